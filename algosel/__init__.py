@@ -1,0 +1,1 @@
+"""Convolution with an open choice of algorithm."""

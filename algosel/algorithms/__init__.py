@@ -1,0 +1,1 @@
+"""The convolution algorithms: `contract` says what one is, `registry` lists them."""

@@ -1,0 +1,1 @@
+"""CPU algorithms, on NumPy and SciPy."""

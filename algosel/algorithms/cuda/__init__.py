@@ -1,0 +1,1 @@
+"""GPU algorithms. `<name>.py` plans the launches of `kernels/<name>.cu`."""

@@ -1,0 +1,49 @@
+"""What the GPU algorithms share: the host side of kernels/common, and the terms of their estimates."""
+
+from typing import TypeVar
+
+from algosel.algorithms.contract import Algorithm, Config
+from algosel.backends.cuda.program import Program
+from algosel.device import Device
+from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+LAUNCH_US = 1.3  # a kernel that loads and stores once, inside a graph
+INT32_MAX = 2**31 - 1
+SHARED_RESERVED_BYTES = 1024  # what the driver keeps for each resident block
+
+
+class CudaAlgorithm(Algorithm[ConfigT, Program]):
+    pass
+
+
+def element_defines(problem: Problem) -> dict[str, int]:
+    """The macros that common/element.cuh reads."""
+    return {
+        "PRECISION": PRECISIONS.index(problem.precision),
+        "ACTIVATION": ACTIVATIONS.index(problem.activation),
+    }
+
+
+def shape_argument(problem: Problem) -> tuple[int, ...]:
+    """The `Shape` of common/indexing.cuh."""
+    sizes = problem.n, problem.c, problem.h, problem.w, problem.k, problem.r, problem.s, problem.p, problem.q
+    return *sizes, *problem.stride, *problem.pad, *problem.dilation, problem.group_c, problem.group_k
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The `Divisor` of common/indexing.cuh: division by a multiplication and a shift."""
+    shift = (value - 1).bit_length()
+    return value, (1 << 32) * ((1 << shift) - value) // value + 1, shift
+
+
+def resident_blocks(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
+    """How many blocks fit on one multiprocessor."""
+    by_shared = (device.shared_bytes + SHARED_RESERVED_BYTES) // (shared_bytes + SHARED_RESERVED_BYTES)
+    return max(1, min(32, by_shared, device.threads_per_processor // threads, 65536 // (threads * registers)))
+
+
+def overlapped(*times_us: float) -> float:
+    """The time of activities that run at once: the longest, and a little more when others come close."""
+    return float(sum(time**3 for time in times_us) ** (1 / 3))

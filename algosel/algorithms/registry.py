@@ -1,0 +1,31 @@
+"""The one list of algorithms, and the candidates that it yields for a problem."""
+
+from typing import Any
+
+from algosel.algorithms.contract import Algorithm, Candidate, Refusal
+from algosel.device import Device
+from algosel.problem import Problem
+
+ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
+    "cuda": (),
+    "cpu": (),
+}
+
+
+def candidates(problem: Problem, device: Device) -> tuple[list[Candidate], list[Refusal]]:
+    """All that can run the problem within the workspace limit, and why the other algorithms cannot."""
+    accepted, refused = [], []
+    for algorithm in ALGORITHMS[device.kind]:
+        reason = algorithm.refusal(problem, device)
+        if reason is None:
+            costed = [
+                Candidate(algorithm, config, algorithm.cost(problem, config, device))
+                for config in algorithm.configs(problem, device)
+            ]
+            accepted += [each for each in costed if each.cost.workspace_bytes <= device.workspace_limit]
+            least = min(each.cost.workspace_bytes for each in costed)
+            if least > device.workspace_limit:
+                reason = f"needs {least:,} bytes of workspace, over the limit of {device.workspace_limit:,}"
+        if reason is not None:
+            refused.append(Refusal(algorithm.name, reason))
+    return accepted, refused

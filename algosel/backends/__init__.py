@@ -1,0 +1,1 @@
+"""What runs a plan: CUDA, the CPU, and the array libraries that hold the data."""

@@ -1,0 +1,1 @@
+"""Compiles, loads, launches and times CUDA kernels. Importing it starts nothing."""

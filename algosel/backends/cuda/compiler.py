@@ -1,0 +1,77 @@
+"""CUDA C++ to machine code through NVRTC. Needs no GPU."""
+
+import hashlib
+import re
+from functools import cache
+from typing import Any
+
+from algosel.backends.cuda import cache as disk
+from algosel.backends.cuda.driver import INSTALL_HINT, check, require
+from algosel.backends.cuda.program import Kernel
+from algosel.errors import BackendError
+from algosel.resources import data_folder
+
+_INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+
+@cache
+def sources(name: str) -> dict[str, str]:
+    """The text of a file under kernels/, and then of every header that it reaches."""
+    found = {name: (data_folder("kernels") / name).read_text(encoding="utf-8")}
+    for header in _INCLUDE.findall(found[name]):
+        found |= sources(header)
+    return found
+
+
+@cache
+def source_digest(source: str) -> str:
+    """Changes whenever `kernels/<source>.cu` or one of its headers does."""
+    return hashlib.sha256(repr(sources(f"{source}.cu")).encode()).hexdigest()
+
+
+@cache
+def _nvrtc() -> tuple[Any, tuple[int, int]]:
+    nvrtc = require("cuda.bindings.nvrtc")
+    try:
+        return nvrtc, check(nvrtc.nvrtcVersion(), "loading NVRTC")
+    except RuntimeError as error:
+        raise BackendError(f"NVRTC, the CUDA compiler library, was not found: {INSTALL_HINT}") from error
+
+
+def _options(kernel: Kernel, arch: int) -> list[str]:
+    target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma exists only in Hopper's own target
+    return [f"-arch={target}", "-std=c++17", *(f"-D{name}={value}" for name, value in kernel.defines)]
+
+
+def build(kernel: Kernel, arch: int, *extra_options: str) -> tuple[bytes, str]:
+    """Compiles afresh. Returns the binary and the log, to which `--ptxas-options=-v` adds resources."""
+    nvrtc, _ = _nvrtc()
+    names, texts = zip(
+        *((n.encode(), t.encode()) for n, t in sources(f"{kernel.source}.cu").items()), strict=True
+    )
+    created = nvrtc.nvrtcCreateProgram(texts[0], names[0], len(names) - 1, list(texts[1:]), list(names[1:]))
+    program = check(created, "starting a compilation")
+    try:
+        options = [option.encode() for option in (*_options(kernel, arch), *extra_options)]
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytes(check(nvrtc.nvrtcGetProgramLogSize(program), "reading the compiler's log"))
+        check(nvrtc.nvrtcGetProgramLog(program, log), "reading the compiler's log")
+        message = log.rstrip(b"\0").decode(errors="replace")
+        if failed:
+            raise BackendError(f"NVRTC could not compile {kernel} for sm_{arch}:\n{message}")
+        binary = bytes(check(nvrtc.nvrtcGetCUBINSize(program), "reading the compiled kernel"))
+        check(nvrtc.nvrtcGetCUBIN(program, binary), "reading the compiled kernel")
+        return binary, message
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin(kernel: Kernel, arch: int) -> bytes:
+    """From the disk cache if it is there. NVRTC releases the GIL, so threads compile in parallel."""
+    identity = source_digest(kernel.source), _options(kernel, arch), _nvrtc()[1]
+    key = f"{kernel.source}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+    binary = disk.read(key)
+    if binary is None:
+        binary, _ = build(kernel, arch)
+        disk.write(key, binary)
+    return binary

@@ -1,0 +1,159 @@
+"""Runs a Program on raw pointers. Arguments are packed once; a call only patches addresses."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from algosel.backends.cuda import compiler
+from algosel.backends.cuda.driver import api, check, current, describe, primary_context
+from algosel.backends.cuda.program import (
+    Addresses,
+    Int64,
+    Kernel,
+    Launch,
+    Pointer,
+    Program,
+    Runner,
+    Step,
+    TensorMap,
+    aligned,
+)
+from algosel.backends.cuda.tensor_maps import EncodedMap
+
+
+@cache
+def _function(kernel: Kernel, index: int) -> Any:
+    """Modules are never unloaded: a captured graph may still launch them."""
+    driver, device = api(), describe(index)
+    module = check(driver.cuModuleLoadData(compiler.cubin(kernel, device.arch)), f"loading {kernel.source}")
+    function = check(driver.cuModuleGetFunction(module, kernel.entry.encode()), f"finding {kernel.entry}")
+    names = driver.CUfunction_attribute
+    static = check(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), "loading")
+    dynamic_limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    check(driver.cuFuncSetAttribute(function, dynamic_limit, device.shared_bytes - static), "loading")
+    return function
+
+
+@cache
+def _attributes(cluster: int, overlap: bool) -> list[Any]:
+    driver = api()
+    attributes = []
+    if cluster > 1:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x = cluster
+        attribute.value.clusterDim.y = attribute.value.clusterDim.z = 1
+        attributes.append(attribute)
+    if overlap:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    return attributes
+
+
+def _constant(argument: Int64 | int | float | tuple[int, ...]) -> Any:
+    if isinstance(argument, Int64):
+        return ctypes.c_int64(argument.value)
+    if isinstance(argument, tuple):
+        return (ctypes.c_uint32 * len(argument))(*argument)
+    return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int32(argument)
+
+
+class _PackedLaunch:
+    def __init__(self, launch: Launch, index: int) -> None:
+        driver = api()
+        self._entry = launch.kernel.entry
+        self._function = _function(launch.kernel, index)
+        self._launch = driver.cuLaunchKernelEx
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes = launch.shared_bytes
+        overlap = describe(index).arch >= 90 and os.environ.get("ALGOSEL_OVERLAP") != "0"
+        if attributes := _attributes(launch.cluster, overlap):
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        self._stream = 0
+
+        self._pointers: list[tuple[Any, int, int]] = []
+        self._maps: list[tuple[EncodedMap, int, int]] = []
+        self._constants = []
+        locations = []
+        for argument in launch.arguments:
+            if isinstance(argument, TensorMap):
+                encoded = EncodedMap(argument)
+                self._maps.append((encoded, int(argument.pointer.slot), argument.pointer.offset_bytes))
+                locations.append(encoded.location)
+            elif isinstance(argument, Pointer):
+                cell = ctypes.c_uint64()
+                self._pointers.append((cell, int(argument.slot), argument.offset_bytes))
+                locations.append(ctypes.addressof(cell))
+            else:
+                self._constants.append(_constant(argument))
+                locations.append(ctypes.addressof(self._constants[-1]))
+        self._table = (ctypes.c_uint64 * len(locations))(*locations)
+        self._table_location = ctypes.addressof(self._table)
+
+    def __call__(self, addresses: Addresses, stream: int) -> None:
+        for cell, slot, offset in self._pointers:
+            base = addresses[slot]
+            cell.value = base and base + offset
+        for encoded, slot, offset in self._maps:
+            encoded.point_at(addresses[slot] + offset)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        result = self._launch(self._config, self._function, self._table_location, 0)
+        if result[0]:
+            check(result, f"launching {self._entry}")
+
+
+class Executable:
+    """A Program loaded on one GPU. Threads may share it, and that GPU need not be their current one."""
+
+    def __init__(self, program: Program, index: int) -> None:
+        self.program = program
+        self.workspace_bytes = program.workspace_bytes
+        self._filters_at = aligned(program.scratch_bytes)
+        self._index = index
+        self._context = int(primary_context(index))
+        self._current_context = api().cuCtxGetCurrent
+        self._lock = threading.Lock()  # a launch releases the GIL while it reads the packed arguments
+        self._whole = self._load(program.all_steps)
+
+    def __call__(self, x: int, w: int, bias: int, y: int, workspace: int, stream: int) -> None:
+        """`bias` is 0 if there is none; `workspace` holds `workspace_bytes`."""
+        self._run(self._whole, (x, w, bias, y, workspace, workspace + self._filters_at), stream)
+
+    def transform_filters(self, w: int, filters: int, scratch: int, stream: int) -> None:
+        """Fills `filters`, of `program.filter_bytes`, for `run_prepared`."""
+        self._run(self._filter_runners, (0, w, 0, 0, scratch, filters), stream)
+
+    def run_prepared(
+        self, x: int, w: int, bias: int, y: int, scratch: int, filters: int, stream: int
+    ) -> None:
+        self._run(self._prepared_runners, (x, w, bias, y, scratch, filters), stream)
+
+    @cached_property
+    def _filter_runners(self) -> list[Runner]:
+        return self._load(self.program.filter_steps)
+
+    @cached_property
+    def _prepared_runners(self) -> list[Runner]:
+        return self._load(self.program.steps)
+
+    def _load(self, steps: Sequence[Step]) -> list[Runner]:
+        with current(self._index):
+            return [_PackedLaunch(s, self._index) if isinstance(s, Launch) else s.load() for s in steps]
+
+    def _run(self, runners: list[Runner], addresses: Addresses, stream: int) -> None:
+        with self._lock:
+            if int(self._current_context()[1]) == self._context:
+                for runner in runners:
+                    runner(addresses, stream)
+            else:
+                with current(self._index):
+                    for runner in runners:
+                        runner(addresses, stream)

@@ -1,0 +1,25 @@
+"""The exceptions algosel raises on purpose."""
+
+
+class AlgoselError(RuntimeError):
+    """Base of them all. A RuntimeError, as PyTorch's convolution errors are."""
+
+
+class ArgumentError(AlgoselError, ValueError):
+    """A shape, size or option has a value that makes no sense."""
+
+
+class ArgumentTypeError(AlgoselError, TypeError):
+    """An argument is of the wrong type or dtype."""
+
+
+class RefusedError(AlgoselError):
+    """The requested algorithm cannot run this problem."""
+
+
+class BackendError(AlgoselError):
+    """The CUDA driver, NVRTC or CuPy is missing or reported a failure."""
+
+
+class FileError(AlgoselError):
+    """A workload, dataset or model cannot be read or written."""
