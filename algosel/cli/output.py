@@ -1,0 +1,28 @@
+"""What the commands share in printing: results go to standard output, all else to standard error."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_UNWRAPPED_WIDTH = 200
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that prints names from users' files as they are, never as markup or emoji."""
+    # Rich assumes 80 columns for a pipe, and would cut candidate ids there.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED_WIDTH
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def note(message: str) -> None:
+    """One line of progress, warning or error."""
+    print(" ".join(message.splitlines()), file=sys.stderr, flush=True)

@@ -1,0 +1,112 @@
+"""What the model sees of a candidate. Training and dispatch both call `matrix`, so they cannot disagree.
+
+Stored models refer to features by name: a feature whose meaning changes needs a new name.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algosel.algorithms.contract import Candidate
+from algosel.device import Device
+from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
+
+CONFIG_SLOTS = 6
+
+
+def _alignment(size_bytes: int) -> int:
+    """The widest access, up to a cache line, that rows of this length allow."""
+    return min(size_bytes & -size_bytes, 128)
+
+
+def _least_bytes(problem: Problem) -> int:
+    return problem.input_bytes + problem.weight_bytes + problem.output_bytes
+
+
+_OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
+    **{name: attrgetter(name) for name in ("n", "c", "k", "r", "s", "p", "q", "w", "groups")},
+    **{name: attrgetter(name) for name in ("group_c", "group_k", "terms", "element_bytes", "bias")},
+    **{name: attrgetter(name) for name in ("input_bytes", "weight_bytes", "output_bytes")},
+    "taps": lambda p: p.r * p.s,
+    "plane": lambda p: p.p * p.q,
+    "pixels": lambda p: p.n * p.p * p.q,
+    "stride": lambda p: p.stride[0] * p.stride[1],
+    "dilation": lambda p: p.dilation[0] * p.dilation[1],
+    "padding": lambda p: p.pad[0] + p.pad[1],
+    "intensity": lambda p: p.flops / _least_bytes(p),
+    "precision": lambda p: PRECISIONS.index(p.precision),
+    "activation": lambda p: ACTIVATIONS.index(p.activation),
+    "nhwc": lambda p: p.layout == "nhwc",
+    "weights_nhwc": lambda p: p.weight_layout == "nhwc",
+    "c_alignment": lambda p: _alignment(p.group_c * p.element_bytes),
+    "k_alignment": lambda p: _alignment(p.group_k * p.element_bytes),
+    "row_alignment": lambda p: _alignment(p.w * p.element_bytes),
+    "plane_alignment": lambda p: _alignment(p.p * p.q * p.element_bytes),
+}
+_OF_COST = ("time_us", "launches", "tiles", "waves", "fill", "workspace_bytes")
+# Trees cannot divide, so the other terms of a cost come as the ratios that say what bounds a kernel.
+_RATIOS = {
+    "compute_share": ("compute_us", "time_us"),
+    "memory_share": ("memory_us", "time_us"),
+    "latency_share": ("latency_us", "time_us"),
+    "flops_per_tile": ("flops", "tiles"),
+    "bytes_per_tile": ("bytes", "tiles"),
+    "tiles_at_once": ("tiles", "waves"),
+    "extra_flops": ("flops", "least_flops"),
+    "extra_bytes": ("bytes", "least_bytes"),
+    "cache_pressure": ("bytes", "cache_bytes"),
+    "wave_fill": ("waves", "whole_waves"),
+    "processor_fill": ("tiles", "whole_rounds"),
+}
+_COST_TERMS = (*_OF_COST, "flops", "bytes", "compute_us", "memory_us", "latency_us")
+_TERMS = (*_COST_TERMS, "least_flops", "least_bytes", "cache_bytes", "whole_waves", "whole_rounds")
+_ABOVE, _BELOW = (np.array([_TERMS.index(pair[side]) for pair in _RATIOS.values()]) for side in (0, 1))
+_TILES, _WAVES = _TERMS.index("tiles"), _TERMS.index("waves")
+_cost_terms = attrgetter(*_COST_TERMS)
+
+NAMES = (*_OF_PROBLEM, *_OF_COST, *_RATIOS, *(f"config_{slot}" for slot in range(CONFIG_SLOTS)))
+
+
+@cache
+def config_fields(config_type: Any) -> tuple[str, ...]:
+    """The fields that fill the features `config_0` and onwards."""
+    return tuple(field.name for field in fields(config_type))[:CONFIG_SLOTS]
+
+
+@cache
+def _config_reader(config_type: Any) -> Callable[[Any], tuple[int, ...]]:
+    names = config_fields(config_type)
+    unused = (0,) * (CONFIG_SLOTS - len(names))
+    if len(names) < 2:  # attrgetter gives a tuple only for two names or more
+        return lambda config: (*(getattr(config, name) for name in names), *unused)
+    read = attrgetter(*names)
+    return lambda config: read(config) + unused
+
+
+def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) -> NDArray[np.float32]:
+    """A row for each candidate and a column for each of `NAMES`."""
+    count = len(candidates)
+    values: list[float] = []
+    for each in candidates:
+        values += _cost_terms(each.cost)
+        values += _config_reader(each.config.__class__)(each.config)  # type: ignore[arg-type]
+    stated = np.fromiter(values, np.float64, len(values)).reshape(count, len(_COST_TERMS) + CONFIG_SLOTS)
+
+    terms = np.empty((len(_TERMS), count))
+    terms[:-5] = stated[:, :-CONFIG_SLOTS].T
+    terms[-5], terms[-4], terms[-3] = problem.flops, _least_bytes(problem), device.cache_bytes
+    terms[-2] = np.ceil(terms[_WAVES])
+    terms[-1] = np.ceil(terms[_TILES] / device.processors) * device.processors
+
+    rows = np.empty((count, len(NAMES)), np.float32)
+    costs_at, ratios_at = len(_OF_PROBLEM), len(_OF_PROBLEM) + len(_OF_COST)
+    rows[:, :costs_at] = [float(read(problem)) for read in _OF_PROBLEM.values()]
+    rows[:, costs_at:ratios_at] = stated[:, : len(_OF_COST)]
+    rows[:, ratios_at:-CONFIG_SLOTS] = (terms[_ABOVE] / np.maximum(terms[_BELOW], 1e-9)).T
+    rows[:, -CONFIG_SLOTS:] = stated[:, -CONFIG_SLOTS:]
+    return rows

@@ -1,0 +1,125 @@
+"""LightGBM's trees as flat arrays, walked with NumPy alone.
+
+Importing LightGBM takes seconds, and a process that has loaded one of its models can hang after a fork.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Several ensembles, each a row of `roots`, over one pool of nodes.
+
+    A walk at `node` moves on by `step[node]`, and by one more if its `feature[node]` is over
+    `threshold[node]`. A leaf has no step and an infinite threshold, so all trees of all candidates can
+    advance together, a level at a time. Node 0 is a leaf of value 0 that pads the shorter ensembles.
+    """
+
+    roots: NDArray[np.intp]
+    step: NDArray[np.intp]
+    feature: NDArray[np.intp]
+    threshold: NDArray[np.float32]
+    value: NDArray[np.float32]
+    depth: int
+
+    def predict(
+        self, rows: NDArray[np.float32], ensembles: NDArray[np.intp], trees: slice = slice(None)
+    ) -> NDArray[np.float64]:
+        """For each row of features, the sum of these trees of its ensemble."""
+        nodes = self.roots[ensembles, trees]
+        flat = rows.ravel()
+        starts = np.arange(0, rows.size, rows.shape[1]).repeat(nodes.shape[1]).reshape(nodes.shape)
+        for _ in range(self.depth):
+            cells = self.feature.take(nodes)
+            cells += starts
+            goes_right = flat.take(cells) > self.threshold.take(nodes)
+            nodes += self.step.take(nodes)
+            nodes += goes_right
+        total: NDArray[np.float64] = self.value.take(nodes).sum(axis=1, dtype=np.float64)
+        return total
+
+    def reading(self, columns: Sequence[int | None]) -> tuple["Forest", set[int]]:
+        """The forest for rows that hold its feature `i` in `columns[i]`, or not at all where that is None.
+
+        Also the ensembles that ask for a feature which is not there, and so must not be used.
+        """
+        feature = np.array([-1 if column is None else column for column in columns], np.intp)[self.feature]
+        lost = np.flatnonzero((feature < 0) & (self.step > 0))
+        # An ensemble's nodes lie together, from its first root on.
+        grown = np.flatnonzero(self.roots[:, 0])
+        broken = grown[np.searchsorted(self.roots[grown, 0], lost, side="right") - 1]
+        return replace(self, feature=np.maximum(feature, 0)), set(broken.tolist())
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        return {
+            "roots": self.roots.astype(np.int32),
+            "step": self.step.astype(np.uint16),
+            "feature": self.feature.astype(np.uint16),
+            "number": np.where(self.step > 0, self.threshold, self.value),
+            "depth": np.array(self.depth, np.int32),
+        }
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, NDArray[Any]]) -> "Forest":
+        """Raises ValueError unless every walk stays inside the arrays."""
+        roots, step, feature = (arrays[name].astype(np.intp) for name in ("roots", "step", "feature"))
+        number = arrays["number"].astype(np.float32)
+        if not (
+            roots.ndim == 2 and roots.size and step.shape == feature.shape == number.shape == (step.size,)
+        ):
+            raise ValueError("its arrays do not fit together")
+        splits = step > 0
+        furthest = max(roots.max(), (np.arange(step.size) + step + splits).max())
+        if furthest >= step.size or min(roots.min(), step.min(), feature.min()) < 0:
+            raise ValueError("it points to nodes that it does not hold")
+        if not np.isfinite(number).all():
+            raise ValueError("it holds numbers that are not finite")
+        threshold = np.where(splits, number, np.float32(np.inf))
+        return Forest(roots, step, feature, threshold, number, int(arrays["depth"]))
+
+
+def export(models: Sequence[str]) -> Forest:
+    """One ensemble for each of LightGBM's text models, and a last one that is empty.
+
+    The models must have been trained without categorical features and missing values.
+    """
+    ensembles = [[_parse(block) for block in text.split("\nTree=")[1:]] for text in models]
+    roots = np.zeros((len(models) + 1, max([1, *map(len, ensembles)])), np.int32)
+    nodes, depth = [(0, 0, 0.0)], 0
+    for row, trees in enumerate(ensembles):
+        for column, tree in enumerate(trees):
+            roots[row, column] = len(nodes)
+            levels, tree_nodes = _breadth_first(tree)
+            nodes += tree_nodes
+            depth = max(depth, levels)
+    step, feature, exact = np.array(nodes).T
+    number = exact.astype(np.float32)
+    # Features are float32, so a threshold rounded *down* to float32 sends every one the same way.
+    number = np.where((step > 0) & (number > exact), np.nextafter(number, np.float32(-np.inf)), number)
+    arrays = {"roots": roots, "step": step, "feature": feature, "number": number, "depth": np.array(depth)}
+    return Forest.from_arrays(arrays)
+
+
+def _parse(block: str) -> dict[str, list[str]]:
+    pairs = (line.split("=") for line in block.split("\n\n")[0].splitlines()[1:])
+    return {name: values.split() for name, values in pairs}
+
+
+def _breadth_first(tree: dict[str, list[str]]) -> tuple[int, list[tuple[int, int, float]]]:
+    """The depth, and (step, feature, threshold or value) of each node, with siblings side by side."""
+    # LightGBM numbers splits from 0 up, and leaves from -1 down.
+    queue = [(0 if len(tree["leaf_value"]) > 1 else -1, 0)]
+    nodes = []
+    for position, (index, level) in enumerate(queue):
+        if index < 0:
+            nodes.append((0, 0, float(tree["leaf_value"][~index])))
+        else:
+            step = len(queue) - position
+            nodes.append((step, int(tree["split_feature"][index]), float(tree["threshold"][index])))
+            queue += [(int(tree[side][index]), level + 1) for side in ("left_child", "right_child")]
+    return queue[-1][1], nodes
