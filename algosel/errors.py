@@ -1,4 +1,7 @@
-"""The exceptions algosel raises on purpose."""
+"""The exceptions algosel raises on purpose, and its warnings."""
+
+import sys
+import warnings
 
 
 class AlgoselError(RuntimeError):
@@ -23,3 +26,11 @@ class BackendError(AlgoselError):
 
 class FileError(AlgoselError):
     """A workload, dataset or model cannot be read or written."""
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning that points at the first caller outside algosel."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "algosel":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
