@@ -94,7 +94,7 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
     values: list[float] = []
     for each in candidates:
         values += _cost_terms(each.cost)
-        values += _config_reader(each.config.__class__)(each.config)  # type: ignore[arg-type]
+        values += _config_reader(each.config.__class__)(each.config)
     stated = np.fromiter(values, np.float64, len(values)).reshape(count, len(_COST_TERMS) + CONFIG_SLOTS)
 
     terms = np.empty((len(_TERMS), count))

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import tempfile
-import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from algosel.device import Device
-from algosel.errors import ArgumentError, FileError
+from algosel.errors import ArgumentError, FileError, warn
 from algosel.model.forest import Forest
 from algosel.model.predictor import Description, Learned, Model
 from algosel.resources import data_folder
@@ -40,7 +39,7 @@ def find(device: Device, folder: Path | None = None) -> Model | None:
         try:
             return _load_for(device, tuned)
         except (FileError, ArgumentError) as error:
-            warnings.warn(f"ignoring the tuned model: {error}", stacklevel=2)
+            warn(f"ignoring the tuned model: {error}")
     shipped = data_folder("models") / device.key
     return _load_for(device, shipped) if os.path.exists(shipped / MANIFEST) else None
 

@@ -1,0 +1,36 @@
+"""`algosel train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from algosel.cli.output import JsonFlag, console, note
+
+
+def command(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Sweeps of one device.")],
+    out: Annotated[Path, typer.Option(metavar="MODEL_DIR", help="Where to write the model.")],
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE|NAME",
+            help="Test on this workload's layers, at any batch size, instead of training. Repeatable.",
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fit a model to measurements, validate it and write its card.
+
+    \b
+    Example:
+      algosel train my-sweep --out my-model --exclude scoreboard
+    """
+    from algosel.model.training import train
+    from algosel.report.training import training_report
+
+    card = train(folders, out, exclude=exclude or (), progress=note)
+    if as_json:
+        print(card.to_json(), end="")
+    else:
+        console().print(training_report(card, out))

@@ -1,0 +1,26 @@
+"""Pieces of terminal reports. All text goes in as `Text`, so that no name can act as markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(name: str) -> Text:
+    """Spells out control characters, which a terminal would obey."""
+    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in name))
+
+
+def field(label: str, value: str) -> Text:
+    return Text.assemble((f"{label:<9}", "bold"), printable(value))
+
+
+def new_table(names: Sequence[str], figures: Sequence[str]) -> Table:
+    """Columns of names, then columns of figures."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in names:
+        table.add_column(title, overflow="fold")  # not cut, since ids are there to be copied
+    for title in figures:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
