@@ -1,0 +1,37 @@
+"""Adapters for array libraries. One is imported only when an array of its library arrives."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+from algosel.backends.arrays.library import Library
+from algosel.errors import ArgumentTypeError
+
+_ARRAY_CLASSES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor"}
+
+LIBRARY_BY_TYPE: dict[type, Library] = {}  # the types seen so far, subclasses included
+
+
+def library_of(name: str, array: Any) -> Library:
+    kind = type(array)
+    if kind not in LIBRARY_BY_TYPE:
+        for module, array_class in _ARRAY_CLASSES.items():
+            if isinstance(array, getattr(sys.modules.get(module), array_class, ())):
+                LIBRARY_BY_TYPE[kind] = import_module(f"{__name__}.{module}_library").LIBRARY
+                break
+        else:
+            raise ArgumentTypeError(
+                f"{name} must be a NumPy array, a CuPy array or a torch tensor, got {kind.__name__}"
+            )
+    return LIBRARY_BY_TYPE[kind]
+
+
+def common_library(**arrays: Any) -> Library:
+    """The one library of all the named arrays."""
+    (first, library), *others = ((name, library_of(name, array)) for name, array in arrays.items())
+    for name, other in others:
+        if other is not library:
+            raise ArgumentTypeError(
+                f"{first} is {library.noun} but {name} is {other.noun}; convert one of them"
+            )
+    return library

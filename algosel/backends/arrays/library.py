@@ -1,0 +1,85 @@
+"""What dispatch needs of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from algosel.problem import Problem
+
+Array = Any
+Shape = tuple[int, ...]
+Operands = tuple[Array, Array, Array | None]  # input, weight, bias
+Convolve = Callable[[Array, Array, Array | None], Array]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """An array without its contents or its address."""
+
+    shape: Shape
+    strides: tuple[int, ...]  # in elements; -1 for a step that is not a whole number of them
+    dtype: str  # as NumPy names it
+    gpu: int | None  # None on the host
+
+    @property
+    def place(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+
+def view_of_ndarray(array: Array, gpu: int | None) -> View:
+    """For NumPy and CuPy, which count strides in bytes."""
+    size = max(array.itemsize, 1)
+    strides = tuple(-1 if stride % size else stride // size for stride in array.strides)
+    return View(array.shape, strides, str(array.dtype), gpu)
+
+
+class Library(ABC):
+    """`needs_care`, `signature`, `empty`, `address` and `stream` run on every call, and must be quick."""
+
+    noun: str
+    out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
+
+    @abstractmethod
+    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+        """Equal only for calls that one plan can serve. May raise on anything but this library's arrays."""
+
+    @abstractmethod
+    def view(self, name: str, array: Array) -> View: ...
+
+    @abstractmethod
+    def empty(self, like: Array, shape: Shape, strides: tuple[int, ...]) -> Array:
+        """A dense array with the dtype and device of `like`, from the library's allocator."""
+
+    @abstractmethod
+    def copy(self, target: Array, source: Array) -> None: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """Of its first element."""
+
+    def stream(self, gpu: int) -> int:
+        """The handle of the library's current stream there."""
+        return 0
+
+    def allows_tf32(self) -> bool:
+        """Whether float32 data on a GPU defaults to TF32."""
+        return False
+
+    def claim(self, out: Array) -> None:  # noqa: B027 - most libraries have nothing to do
+        """Called before `out` is overwritten. Raises if it must not be."""
+
+    def needs_care(self, x: Array, w: Array, bias: Array | None) -> bool:
+        """False only if `admit` would do nothing and `wants_gradient` is false."""
+        return False
+
+    def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
+        """The operands as the library's own convolution would see them. Refuses what cannot be served."""
+        return x, w, bias
+
+    def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
+        return False
+
+    def record_gradient(self, problem: Problem, fused: Convolve, linear: Convolve, *operands: Array) -> Array:
+        """`fused(*operands)`, made differentiable. `linear` is the same without the activation."""
+        return fused(*operands)

@@ -1,0 +1,125 @@
+"""Torch tensors, on the CPU and on CUDA devices.
+
+Several names below are private to PyTorch. Their public forms are missing or cost microseconds a call.
+"""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from algosel.backends.arrays.library import Array, Convolve, Library, Operands, View
+from algosel.backends.arrays.torch_gradient import Convolution
+from algosel.errors import ArgumentError, ArgumentTypeError
+from algosel.problem import Problem
+
+_internals: Any = torch._C
+_any_autocast = _internals._is_any_autocast_enabled
+_any_transform = _internals._are_functorch_transforms_active
+_grad_enabled = torch.is_grad_enabled
+_FLOAT32 = torch.float32
+_OPERANDS = ("input", "weight", "bias")
+
+
+def _public_stream(gpu: int) -> int:
+    return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+def _old_fp32_precision() -> str:
+    return "tf32" if torch.backends.cudnn.allow_tf32 else "ieee"
+
+
+# Where the newer setting exists, `allow_tf32` writes to it, and raises on being read after a mix of both.
+_fp32_precision = (
+    partial(_internals._get_fp32_precision_getter, "cuda", "conv")
+    if hasattr(_internals, "_get_fp32_precision_getter")
+    else _old_fp32_precision
+)
+
+
+class TorchLibrary(Library):
+    noun = "a torch tensor"
+    out_of_memory = (MemoryError, torch.cuda.OutOfMemoryError)
+
+    # Bound straight to PyTorch's C functions: a Python frame around each would cost as much as they do.
+    empty = staticmethod(torch.Tensor.new_empty_strided)  # type: ignore[assignment]
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+    stream = staticmethod(getattr(_internals, "_cuda_getCurrentRawStream", _public_stream))
+
+    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+        dtype = x.dtype
+        return (
+            type(x), x.shape, x.stride(), dtype, x.device,
+            type(w), w.shape, w.stride(), w.dtype, w.device,
+            None if bias is None else (type(bias), bias.shape, bias.stride(), bias.dtype, bias.device),
+            dtype is _FLOAT32 and _fp32_precision(),
+        )  # fmt: skip
+
+    def view(self, name: str, array: Array) -> View:
+        _check_plain(name, array)
+        dtype = str(array.dtype).removeprefix("torch.")
+        return View(tuple(array.shape), array.stride(), dtype, array.get_device() if array.is_cuda else None)
+
+    def copy(self, target: Array, source: Array) -> None:
+        target.copy_(source)
+
+    def allows_tf32(self) -> bool:
+        return bool(_fp32_precision() == "tf32")
+
+    def claim(self, out: Array) -> None:
+        if out.requires_grad and _grad_enabled():
+            raise ArgumentError("out requires a gradient, and writing to it is not differentiable")
+        torch.autograd.graph.increment_version(out)  # so that a graph that saved it notices the change
+
+    def needs_care(self, x: Array, w: Array, bias: Array | None) -> bool:
+        return bool(
+            _any_autocast()
+            or _any_transform()
+            or forward_ad._current_level >= 0
+            or self.wants_gradient(x, w, bias)
+        )
+
+    def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
+        if _internals._get_tracing_state():
+            raise ArgumentTypeError("torch.jit.trace cannot record algosel's kernels")
+        for name, tensor in zip(_OPERANDS, (x, w, bias), strict=True):
+            if tensor is not None:
+                _check_plain(name, tensor)
+        return _autocast(x), _autocast(w), None if bias is None else _autocast(bias)
+
+    def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
+        return _grad_enabled() and (
+            x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
+        )
+
+    def record_gradient(self, problem: Problem, fused: Convolve, linear: Convolve, *operands: Array) -> Array:
+        return Convolution.apply(*operands, problem, fused, linear)  # type: ignore[no-untyped-call]
+
+
+def _check_plain(name: str, tensor: Array) -> None:
+    """Kernels read memory, so whatever else a tensor carries would be lost without a word."""
+    if _internals._functorch.is_functorch_wrapped_tensor(tensor):
+        fault = "is inside a torch.func transform (vmap, grad, jvp), which algosel does not support"
+    elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        fault = "is a dual tensor, and algosel has no forward-mode derivative"
+    elif tensor.layout is not torch.strided or tensor.is_nested:
+        fault = "must be a dense tensor, not a sparse, nested or MKL-DNN one"
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        fault = f"is a {type(tensor).__name__}, which need not hold its own data"
+    elif not (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)):
+        fault = f"must be on the CPU or an NVIDIA GPU, but is on {tensor.device}"
+    else:
+        return
+    raise ArgumentTypeError(f"{name} {fault}")
+
+
+def _autocast(tensor: Array) -> Array:
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and tensor.is_floating_point() and tensor.dtype is not torch.float64:
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+LIBRARY = TorchLibrary()

@@ -1,0 +1,80 @@
+"""Getting along with CUDA graph capture: a graph records addresses, and owns nothing they point at."""
+
+import ctypes
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from algosel.backends.cuda import driver
+
+# Each kept object, with a flag that the driver sets once the last graph that needs it is destroyed.
+_kept: deque[tuple[ctypes.c_int64, object]] = deque()
+
+
+def is_capturing(stream: int) -> bool:
+    if not stream:  # the default stream cannot be captured
+        return False
+    failed, status = driver.api().cuStreamIsCapturing(stream)
+    return not failed and bool(status)
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    """Lets this thread load modules and make library plans, which a strict capture would forbid."""
+    api = driver.api()
+    exchange = api.cuThreadExchangeStreamCaptureMode
+    failed, previous = exchange(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        if not failed:
+            exchange(previous)
+
+
+def keep(stream: int, resource: object) -> None:
+    """If `stream` is being captured, keeps `resource` alive for as long as the graph can be replayed."""
+    if _kept:
+        _release_finished()
+    if is_capturing(stream):
+        _kept.append((_flag_on_destruction(stream), resource))
+
+
+def _release_finished() -> None:
+    """Stops at the first live entry and moves it to the back, so that many graphs make no call slow."""
+    with suppress(IndexError):
+        while (entry := _kept.popleft())[0].value:
+            _libc().free(ctypes.byref(entry[0]))
+            with relaxed():  # destroying an FFT plan frees memory
+                del entry
+        _kept.append(entry)
+
+
+def _flag_on_destruction(stream: int) -> ctypes.c_int64:
+    """If the driver declines any step, the flag is never set: a leak is better than a dangling graph.
+
+    The driver calls back from a thread of its own, perhaps while the interpreter exits, so neither the
+    callback nor the flag is Python's: C's `time` takes one pointer and stores a nonzero value there.
+    """
+    api, libc = driver.api(), _libc()
+    address = libc.calloc(1, ctypes.sizeof(ctypes.c_int64))
+    failed, _, _, graph, *_ = api.cuStreamGetCaptureInfo(stream)
+    if not failed:
+        callback = api.CUhostFn(ctypes.cast(libc.time, ctypes.c_void_p).value)
+        no_sync = int(api.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+        failed, token = api.cuUserObjectCreate(address, callback, 1, no_sync)
+    if not failed:
+        api.cuGraphRetainUserObject(
+            graph, token, 1, int(api.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+        )
+    return ctypes.c_int64.from_address(address)
+
+
+@cache
+def _libc() -> Any:
+    libc = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
+    libc.calloc.restype = ctypes.c_void_p
+    libc.calloc.argtypes = ctypes.c_size_t, ctypes.c_size_t
+    return libc

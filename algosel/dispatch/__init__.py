@@ -1,0 +1,155 @@
+"""`conv2d`, `prepare` and `explain`: arrays -> Problem -> cached plan -> launch. See docs/api.md."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any, SupportsIndex, TypeVar
+from weakref import WeakValueDictionary
+
+from algosel import selection
+from algosel.backends.arrays import common_library
+from algosel.dispatch.call import dense_copy
+from algosel.dispatch.dispatcher import Dispatcher
+from algosel.dispatch.layouts import suggested_layout
+from algosel.dispatch.request import (
+    Arguments,
+    Request,
+    check_without_input,
+    decide,
+    library_for,
+    limited,
+    read_filters,
+    read_request,
+)
+from algosel.dispatch.settings import ACTIVE, Algorithms, options
+from algosel.errors import ArgumentError
+from algosel.problem import Problem
+from algosel.selection import Decision
+
+__all__ = ["conv2d", "explain", "options", "prepare"]
+
+ArrayT = TypeVar("ArrayT")
+Sizes = SupportsIndex | Sequence[SupportsIndex]
+
+_CALLS = 4096  # kinds of call that conv2d remembers
+_PREPARED_CALLS = 64  # and that each prepared function does
+
+_shared = Dispatcher(_CALLS)
+
+
+def conv2d(
+    input: ArrayT,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: SupportsIndex = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """Convolves with the candidate predicted to be fastest.
+
+    The first seven arguments are those of `torch.nn.functional.conv2d`, as NumPy arrays, CuPy arrays or
+    torch tensors. The result is of the input's library, dtype and device.
+
+    Args:
+        activation: "relu", "relu6", "silu" or "gelu", applied after the bias.
+        precision: "tf32" lets float32 data be multiplied with less accuracy, and "fp32" forbids it.
+        algorithm: a family, a candidate id, or a list of them, to choose among.
+        workspace_limit: the most scratch memory that a candidate may use, in bytes.
+        out: receives the result and is returned. It may have any strides and overlap the other arrays.
+    """
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
+    return _shared.run(input, weight, bias, arguments, ACTIVE.get(), out)  # type: ignore[no-any-return]
+
+
+def prepare(
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: SupportsIndex = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+) -> Callable[[Any], Any]:
+    """Returns `f(input)`, which is `conv2d` with these arguments and a copy of `weight` and `bias`.
+
+    On a GPU, a candidate that transforms its filters does so on the first call only. The options in force
+    now stay with `f`.
+    """
+    library = common_library(weight=weight, **({} if bias is None else {"bias": bias}))
+    weight_view, bias_view = read_filters(library, weight, bias)
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
+    check_without_input(library, weight_view, Arguments(*arguments))
+    arguments = deepcopy(arguments)  # the caller may go on to change a list
+    weight = dense_copy(library, weight, weight_view.shape, suggested_layout(weight_view))
+    if bias_view is not None:
+        bias = dense_copy(library, bias, bias_view.shape, "nchw")
+    dispatcher = Dispatcher(_PREPARED_CALLS, ACTIVE.get(), WeakValueDictionary())
+
+    def prepared(input: Any) -> Any:
+        return dispatcher.run(input, weight, bias, arguments, ACTIVE.get(), None)
+
+    return prepared
+
+
+def explain(
+    input: Any,
+    weight: Any = None,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: SupportsIndex = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: Any = None,
+    device: str | None = None,
+) -> Decision:
+    """What `conv2d` runs for the same arguments, or for a `Problem` in place of the arrays. Runs nothing.
+
+    `device` is "cpu", "cuda", or a known GPU such as "h100", which need not be present. It defaults to
+    that of the arrays, and for a Problem to the GPU if there is one.
+    """
+    arguments = Arguments(
+        stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
+    )
+    if isinstance(input, Problem):
+        _check_nothing_repeats_a_problem(weight, bias, out, arguments)
+        problem, settings = input, arguments.settings().over(ACTIVE.get())
+        target = selection.resolve_device(device)
+    else:
+        request = _request(input, weight, bias, out, arguments)
+        problem, settings = request.problem, request.settings
+        target = request.device if device is None else selection.resolve_device(device)
+    decision = decide(problem, limited(target, settings), settings)
+    _shared.forget_other_choices(decision)
+    return decision
+
+
+def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Request:
+    library = library_for(x, w, bias, out)
+    request = read_request(library, *library.admit(x, w, bias), arguments, ACTIVE.get())
+    if out is not None:
+        request.check_out(library, out)
+    if request.is_empty:
+        raise ArgumentError(f"input of shape {request.x.shape} is an empty batch, for which nothing runs")
+    return request
+
+
+def _check_nothing_repeats_a_problem(weight: Any, bias: Any, out: Any, arguments: Arguments) -> None:
+    given = {"weight": weight, "bias": bias, "out": out, **arguments._asdict()}
+    for name, value in given.items():
+        if name not in ("algorithm", "workspace_limit") and value is not Arguments._field_defaults.get(name):
+            raise ArgumentError(f"{name} cannot be given beside a Problem, which describes the whole call")

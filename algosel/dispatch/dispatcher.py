@@ -1,0 +1,110 @@
+"""Finds the Call for some arrays and arguments: with one lookup if it has been made before."""
+
+import marshal
+import operator
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from algosel.backends.arrays import LIBRARY_BY_TYPE
+from algosel.backends.arrays.library import Array, Library
+from algosel.dispatch.bounded import Bounded
+from algosel.dispatch.call import Call
+from algosel.dispatch.request import Arguments, library_for, read_request
+from algosel.dispatch.runners import FilterStore
+from algosel.dispatch.settings import UNSET, Settings
+from algosel.errors import ArgumentError
+from algosel.selection import Decision
+
+# Arguments enter a key marshalled. That takes lists, and tells 1 from 1.0 and True, which a tuple would let
+# past the checks. Version 2 is the last in which the bytes depend on the values alone.
+_MARSHAL_VERSION = 2
+
+
+class Dispatcher:
+    def __init__(self, capacity: int, fixed: Settings = UNSET, filters: FilterStore | None = None) -> None:
+        """`fixed` overrides the options of each call."""
+        self.calls: Bounded[Call] = Bounded(capacity)
+        self._fixed = fixed
+        self._filters = filters
+
+    def run(
+        self,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        arguments: tuple[Any, ...],
+        active: Settings,
+        out: Array | None,
+    ) -> Array:
+        """`arguments` is a bare tuple of the fields of Arguments, which is quicker to build."""
+        call = None
+        try:
+            library = LIBRARY_BY_TYPE[type(x)]
+            if not library.needs_care(x, w, bias):
+                call = self.calls[
+                    library.signature(x, w, bias), marshal.dumps(arguments, _MARSHAL_VERSION), active
+                ]
+        except (KeyError, AttributeError, RuntimeError, TypeError, ValueError):
+            pass  # a new call, or a wrong one that the checks will put into words
+        if call is None:
+            return self._run_checked(x, w, bias, Arguments(*arguments), active, out)
+        return call.run(x, w, bias, out)
+
+    def forget_other_choices(self, decision: Decision) -> None:
+        """A model can change on disk; after `explain` has read the new one, calls must follow it too."""
+        for key, call in list(dict.items(self.calls)):
+            if call.chosen != decision.chosen and call.request.problem == decision.problem:
+                self.calls.pop(key, None)
+
+    def _run_checked(
+        self,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        arguments: Arguments,
+        active: Settings,
+        out: Array | None,
+    ) -> Array:
+        library = library_for(x, w, bias, out)
+        x, w, bias = library.admit(x, w, bias)
+        call = self._find(library, x, w, bias, arguments, active)
+        if not library.wants_gradient(x, w, bias):
+            return call.run(x, w, bias, out)
+        if out is not None:
+            raise ArgumentError("out cannot be used when input, weight or bias requires a gradient")
+        problem = call.request.problem
+        # The backward pass may run in another thread, and after the caller's settings have changed.
+        settings = call.request.settings._replace(precision=problem.precision, algorithm=None)
+        geometry = problem.stride, problem.padding, problem.dilation, problem.groups
+        linear = partial(self.run, arguments=tuple(Arguments(*geometry)), active=settings, out=None)
+        return library.record_gradient(problem, call.run, linear, x, w, bias)
+
+    def _find(
+        self, library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, active: Settings
+    ) -> Call:
+        key: Hashable = None
+        with suppress(TypeError, ValueError):  # whatever has no plain form fails the checks below
+            key = library.signature(x, w, bias), marshal.dumps(_plain(arguments), _MARSHAL_VERSION), active
+        call = self.calls.get(key)
+        if call is None:
+            request = read_request(library, x, w, bias, arguments, self._fixed.over(active))
+            call = Call(library, request, self._filters)
+            if key is not None:
+                self.calls.put(key, call)
+        return call
+
+
+def _plain(value: Any) -> Any:
+    """With built-in types only. Marshal would write a NumPy number as bare bytes, without its type."""
+    if value is None or type(value) in (int, bool, float, str):
+        return value
+    if isinstance(value, str):
+        return "".join(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence):
+        items = [_plain(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return operator.index(value)

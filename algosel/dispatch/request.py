@@ -1,0 +1,183 @@
+"""From arrays and arguments to a Problem, or to an error that names what is wrong with them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from algosel import selection
+from algosel.backends import cpu
+from algosel.backends.arrays import common_library
+from algosel.backends.arrays.library import Array, Library, Shape, View
+from algosel.backends.cuda import driver
+from algosel.device import Device
+from algosel.dispatch.layouts import stored_layout, suggested_layout
+from algosel.dispatch.settings import Settings
+from algosel.errors import ArgumentError, ArgumentTypeError
+from algosel.problem import LARGEST_SIZE, Problem, as_integer
+
+_PRECISIONS = {"float32": ("fp32", "tf32"), "float16": ("fp16",), "bfloat16": ("bf16",)}
+
+
+class Arguments(NamedTuple):
+    """Those of `conv2d` that are not arrays, as the caller gave them."""
+
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    activation: Any = None
+    precision: Any = None
+    algorithm: Any = None
+    workspace_limit: Any = None
+
+    def settings(self) -> Settings:
+        return Settings.checked(self.precision, self.algorithm, self.workspace_limit)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A checked call, without its data. For an empty batch, `problem` has one image."""
+
+    problem: Problem
+    settings: Settings
+    x: View
+    w: View
+    bias: View | None
+
+    @property
+    def result_shape(self) -> Shape:
+        return *self.x.shape[:-3], *self.problem.output_shape[1:]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.x.shape
+
+    @property
+    def device(self) -> Device:
+        return limited(cpu.describe() if self.x.gpu is None else driver.describe(self.x.gpu), self.settings)
+
+    def decide(self) -> selection.Decision:
+        return decide(self.problem, self.device, self.settings)
+
+    def check_out(self, library: Library, out: Array) -> View:
+        view = library.view("out", out)
+        _check_alike("input", self.x, "out", view)
+        if view.shape != self.result_shape:
+            raise ArgumentError(f"out has shape {view.shape}, but the result has shape {self.result_shape}")
+        steps = (stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1)
+        if not self.is_empty and 0 in steps:
+            raise ArgumentError(f"out, of shape {view.shape}, is broadcast: its elements share memory")
+        return view
+
+
+def limited(device: Device, settings: Settings) -> Device:
+    limit = settings.workspace_limit
+    return device if limit is None else replace(device, workspace_limit=limit)
+
+
+def decide(problem: Problem, device: Device, settings: Settings) -> selection.Decision:
+    return selection.decide(problem, device, algorithm=settings.algorithm, model=settings.model)
+
+
+def library_for(x: Array, w: Array, bias: Array | None, out: Array | None) -> Library:
+    optional = {name: array for name, array in (("bias", bias), ("out", out)) if array is not None}
+    return common_library(input=x, weight=w, **optional)
+
+
+def read_request(
+    library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, defaults: Settings
+) -> Request:
+    """`defaults` fill in the settings that `arguments` leave open."""
+    x_view = library.view("input", x)
+    w_view, bias_view = read_filters(library, w, bias)
+    _check_alike("input", x_view, "weight", w_view)
+    if len(x_view.shape) not in (3, 4) or 0 in x_view.shape[-3:]:
+        raise ArgumentError(
+            f"input must have shape (N, C, H, W) or (C, H, W), with no zero but N; got {x_view.shape}"
+        )
+    settings = arguments.settings().over(defaults)
+    precision = _precision(library, x_view, arguments.precision, settings.precision)
+    problem = _problem(x_view, w_view, bias is not None, arguments, precision)
+    return Request(problem, settings, x_view, w_view, bias_view)
+
+
+def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, View | None]:
+    w_view = library.view("weight", w)
+    if w_view.dtype not in _PRECISIONS:
+        raise ArgumentTypeError(f"weight has dtype {w_view.dtype}; algosel takes {', '.join(_PRECISIONS)}")
+    if len(w_view.shape) != 4 or 0 in w_view.shape:
+        raise ArgumentError(f"weight must have shape (K, C / groups, R, S), with no zero; got {w_view.shape}")
+    if bias is None:
+        return w_view, None
+    bias_view = library.view("bias", bias)
+    _check_alike("weight", w_view, "bias", bias_view)
+    if bias_view.shape != w_view.shape[:1]:
+        raise ArgumentError(
+            f"bias must have shape {w_view.shape[:1]} for weight of shape {w_view.shape}, got {bias_view.shape}"
+        )
+    return w_view, bias_view
+
+
+def check_without_input(library: Library, w_view: View, arguments: Arguments) -> None:
+    """Raises what any input would, so that `prepare` fails where the mistake is made."""
+    _precision(library, w_view, arguments.precision, arguments.settings().precision)
+    k, _, r, s = w_view.shape
+    side = LARGEST_SIZE // 2  # large enough for any filter, and leaves room for padding
+    Problem(
+        n=1,
+        c=as_integer("groups", arguments.groups, 1),
+        h=side,
+        w=side,
+        k=k,
+        r=r,
+        s=s,
+        **_geometry(arguments),
+    )
+
+
+def _check_alike(first: str, first_view: View, second: str, second_view: View) -> None:
+    if first_view.gpu != second_view.gpu:
+        raise ArgumentError(
+            f"{first} is on {first_view.place} but {second} is on {second_view.place}; move one of them"
+        )
+    if first_view.dtype != second_view.dtype:
+        raise ArgumentTypeError(
+            f"{first} has dtype {first_view.dtype} but {second} has dtype {second_view.dtype}; they must match"
+        )
+
+
+def _precision(library: Library, data: View, argument: str | None, setting: str | None) -> str:
+    possible = _PRECISIONS[data.dtype]
+    if setting is not None and setting in possible:
+        return setting
+    # One `options` block may well hold float32 layers and 16-bit ones.
+    if argument is not None or setting not in (None, *_PRECISIONS["float32"]):
+        raise ArgumentError(
+            f"precision={setting!r} does not apply to {data.dtype} data, which takes "
+            f"{' or '.join(map(repr, possible))}; algosel never converts the data"
+        )
+    return possible[-1] if data.gpu is not None and library.allows_tf32() else possible[0]
+
+
+def _geometry(arguments: Arguments) -> dict[str, Any]:
+    return {
+        name: getattr(arguments, name) for name in ("stride", "padding", "dilation", "groups", "activation")
+    }
+
+
+def _problem(x: View, w: View, bias: bool, arguments: Arguments, precision: str) -> Problem:
+    n, c, height, width = (1, *x.shape)[-4:]
+    k, group_c, r, s = w.shape
+    layout = "nhwc" if "nhwc" in (suggested_layout(x), suggested_layout(w)) else "nchw"
+    try:
+        problem = Problem(
+            n=max(n, 1), c=c, h=height, w=width, k=k, r=r, s=s, bias=bias, precision=precision,
+            layout=layout, weight_layout=stored_layout(w, layout), **_geometry(arguments),
+        )  # fmt: skip
+    except ArgumentError as error:
+        raise ArgumentError(f"{error} (input of shape {x.shape}, weight of shape {w.shape})") from None
+    if problem.group_c != group_c:
+        raise ArgumentError(
+            f"input of shape {x.shape} has {c} channels, but weight of shape {w.shape} with "
+            f"groups={problem.groups} needs {group_c * problem.groups}"
+        )
+    return problem

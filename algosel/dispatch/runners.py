@@ -1,0 +1,133 @@
+"""Runs one candidate on the addresses of dense, aligned arrays, and finds it the memory that it needs."""
+
+from collections.abc import Callable, Hashable
+from types import SimpleNamespace
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from algosel.algorithms.contract import Candidate, ceil_div
+from algosel.backends.arrays.library import Array, Library, Shape
+from algosel.backends.cpu import storage
+from algosel.backends.cuda import capture, driver, launcher
+from algosel.backends.cuda.program import Launch, Program
+from algosel.dispatch.bounded import Bounded
+from algosel.dispatch.layouts import dense_strides
+from algosel.dispatch.request import Request
+from algosel.problem import Problem
+
+_STREAMS = 16  # how many keep a copy of one set of transformed filters
+
+# Takes an array to allocate like, then the addresses of input, weight, bias (or 0) and output.
+Runner = Callable[[Array, int, int, int, int], None]
+# Transformed filters, by transform and then by stream. Image sizes with the same transform share them.
+FilterStore = WeakValueDictionary[Hashable, Bounded[Array]]
+
+
+def load(library: Library, request: Request, candidate: Candidate, filters: FilterStore | None) -> Runner:
+    """With `filters`, the weights are promised never to change."""
+    problem, gpu = request.problem, request.x.gpu
+    plan = candidate.plan(problem, request.device)
+    if gpu is None:
+        return _HostRunner(plan, problem).run
+    if filters is not None and plan.filter_steps:
+        transform = candidate.algorithm.name, problem.precision, plan.filter_steps, plan.filter_bytes, gpu
+        by_stream = filters.setdefault(transform, Bounded(_STREAMS))
+        return _PreparedRunner(library, plan, problem, gpu, by_stream).run
+    return _GpuRunner(library, plan, problem, gpu).run
+
+
+class _HostRunner:
+    """Views made from addresses serve every library alike, bfloat16 and unbatched input included."""
+
+    def __init__(self, plan: Callable[..., None], problem: Problem) -> None:
+        self._plan = plan
+        self._problem = problem
+        self._dtype = storage.dtype_of(problem.precision)
+
+    def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
+        problem = self._problem
+        self._plan(
+            self._view(x, problem.input_shape, problem.layout),
+            self._view(w, problem.weight_shape, problem.weight_layout),
+            self._view(bias, (problem.k,), problem.layout) if bias else None,
+            self._view(y, problem.output_shape, problem.layout, read_only=False),
+        )
+
+    def _view(self, address: int, shape: Shape, layout: str, read_only: bool = True) -> Array:
+        interface = {
+            "version": 3,
+            "data": (address, read_only),
+            "typestr": self._dtype.str,
+            "shape": shape,
+            "strides": tuple(stride * self._dtype.itemsize for stride in dense_strides(shape, layout)),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+class _GpuRunner:
+    """Workspace goes back to the allocator once the work is queued: both libraries reuse it in stream order."""
+
+    def __init__(self, library: Library, program: Program, problem: Problem, gpu: int) -> None:
+        with driver.current(gpu), capture.relaxed():
+            self._executable = launcher.Executable(program, gpu)
+        self._gpu = gpu
+        self._empty, self._address, self._stream = library.empty, library.address, library.stream
+        self._element_bytes = problem.element_bytes
+        self._workspace_shape = self._shape_of(program.workspace_bytes)
+        # Kernels are never unloaded, but a library's plans die with the executable.
+        self._owns_plans = not all(isinstance(step, Launch) for step in program.filter_steps + program.steps)
+
+    def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
+        stream = self._stream(self._gpu)
+        if self._owns_plans:
+            capture.keep(stream, self._executable)
+        if self._workspace_shape[0]:
+            workspace = self._empty(like, self._workspace_shape, (1,))
+            self._executable(x, w, bias, y, self._address(workspace), stream)
+        else:
+            self._executable(x, w, bias, y, 0, stream)
+
+    def _shape_of(self, size_bytes: int) -> Shape:
+        return (ceil_div(size_bytes, self._element_bytes),)
+
+
+class _PreparedRunner(_GpuRunner):
+    """Each stream transforms the filters for itself, so none ever waits for another."""
+
+    def __init__(
+        self, library: Library, program: Program, problem: Problem, gpu: int, by_stream: Bounded[Array]
+    ) -> None:
+        super().__init__(library, program, problem, gpu)
+        self._by_stream = by_stream
+        self._scratch_shape = self._shape_of(program.scratch_bytes)
+        self._filters_shape = self._shape_of(program.filter_bytes)
+
+    def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
+        stream = self._stream(self._gpu)
+        if capture.is_capturing(stream):
+            self._capture(like, x, w, bias, y, stream)
+        else:
+            self._launch(like, x, w, bias, y, stream, self._by_stream.get(stream))
+
+    def _capture(self, like: Array, x: int, w: int, bias: int, y: int, stream: int) -> None:
+        """A transform that is merely recorded fills nothing, so only an earlier one can be kept."""
+        ready = dict(self._by_stream)
+        if not ready:
+            super().run(like, x, w, bias, y)
+            return
+        filters = ready.get(stream, next(iter(ready.values())))
+        capture.keep(stream, (self._executable, filters))
+        with capture.relaxed():  # the prepared steps load on first use
+            self._launch(like, x, w, bias, y, stream, filters)
+
+    def _launch(
+        self, like: Array, x: int, w: int, bias: int, y: int, stream: int, filters: Array | None
+    ) -> None:
+        buffer = self._empty(like, self._scratch_shape, (1,)) if self._scratch_shape[0] else None
+        scratch = 0 if buffer is None else self._address(buffer)
+        if filters is None:
+            filters = self._empty(like, self._filters_shape, (1,))
+            self._executable.transform_filters(w, self._address(filters), scratch, stream)
+            self._by_stream.put(stream, filters)
+        self._executable.run_prepared(x, w, bias, y, scratch, self._address(filters), stream)

@@ -1,0 +1,71 @@
+"""`options`, and the order in which settings override each other."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from algosel.errors import ArgumentTypeError
+from algosel.problem import PRECISIONS, as_integer, check_choice
+from algosel.selection import algorithm_names
+
+Algorithms = str | Sequence[str] | None
+
+
+class Settings(NamedTuple):
+    """None leaves a setting open. A tuple, because every call hashes one."""
+
+    precision: str | None = None
+    algorithm: tuple[str, ...] | None = None
+    workspace_limit: int | None = None
+    model: str | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        precision: str | None,
+        algorithm: Algorithms,
+        workspace_limit: int | None,
+        model: str | os.PathLike[str] | None = None,
+    ) -> "Settings":
+        check_choice("precision", precision, (None, *PRECISIONS))
+        if not (model is None or isinstance(model, str | os.PathLike)):
+            raise ArgumentTypeError(f"model must be the path of a folder, got {model!r}")
+        return cls(
+            precision,
+            algorithm_names(algorithm),
+            None if workspace_limit is None else as_integer("workspace_limit", workspace_limit, 0),
+            None if model is None else os.path.abspath(os.path.expanduser(model)),
+        )
+
+    def over(self, weaker: "Settings") -> "Settings":
+        return self._make(other if own is None else own for own, other in zip(self, weaker, strict=True))
+
+
+UNSET = Settings()
+ACTIVE: ContextVar[Settings] = ContextVar("algosel.options", default=UNSET)
+
+
+def options(
+    *,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    model: str | os.PathLike[str] | None = None,
+) -> AbstractContextManager[None]:
+    """Sets defaults for the calls inside a `with` block, in this thread or asyncio task.
+
+    A call's own arguments override them, and an inner block inherits what it does not set.
+    `precision="fp32"` and `"tf32"` concern float32 data alone. `model` is a folder from `algosel train`.
+    """
+    return _activate(Settings.checked(precision, algorithm, workspace_limit, model))
+
+
+@contextmanager
+def _activate(settings: Settings) -> Iterator[None]:
+    token = ACTIVE.set(settings.over(ACTIVE.get()))
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
