@@ -26,6 +26,11 @@ def element_defines(problem: Problem) -> dict[str, int]:
     }
 
 
+def cuda_core_defines(problem: Problem) -> dict[str, int]:
+    """The same without tensor cores, where tf32 is computed as fp32 and shares its binary."""
+    return element_defines(problem) | ({"PRECISION": 0} if problem.precision == "tf32" else {})
+
+
 def shape_argument(problem: Problem) -> tuple[int, ...]:
     """The `Shape` of common/indexing.cuh."""
     sizes = problem.n, problem.c, problem.h, problem.w, problem.k, problem.r, problem.s, problem.p, problem.q
