@@ -3,12 +3,26 @@
 from typing import Any
 
 from algosel.algorithms.contract import Algorithm, Candidate, Refusal
+from algosel.algorithms.cpu import direct as cpu_direct
+from algosel.algorithms.cpu import direct_depthwise as cpu_direct_depthwise
+from algosel.algorithms.cpu import fft as cpu_fft
+from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
+from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
+from algosel.algorithms.cpu import winograd as cpu_winograd
 from algosel.device import Device
 from algosel.problem import Problem
 
 ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
     "cuda": (),
-    "cpu": (),
+    "cpu": (
+        cpu_direct.Direct(),
+        cpu_direct_depthwise.DirectDepthwise(),
+        cpu_unroll_gemm.UnrollGemm(),
+        cpu_implicit_gemm.ImplicitGemm(),
+        cpu_implicit_gemm.ImplicitGemmPointwise(),
+        cpu_winograd.Winograd(),
+        cpu_fft.Fft(),
+    ),
 }
 
 
