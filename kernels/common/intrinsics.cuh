@@ -22,6 +22,13 @@ __device__ inline unsigned char* dynamic_shared() {
   return dynamic_shared_memory;
 }
 
+// The same on all multiprocessors, and independent of their clock rate.
+__device__ inline u64 global_time_ns() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
+  return now;
+}
+
 __device__ inline u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 __device__ inline float fp16_to_float(u16 bits) {
