@@ -177,6 +177,12 @@ def test_nan_stays_in_its_sample_and_out_of_later_calls(layout, groups):
         assert np.array_equal(run(problem, plan, (x, w, None)), clean), candidate.id
 
 
+def test_numpy_settings_are_left_alone():
+    before = np.geterr(), np.getbufsize()
+    check_all(Problem(n=1, c=1, h=34, w=34, k=1, r=3, s=3))
+    assert (np.geterr(), np.getbufsize()) == before
+
+
 def test_threads_share_a_plan():
     problem = Problem(n=2, c=16, h=20, w=20, k=16, r=3, s=3, padding=1)
     inputs = [operands(problem, np.random.default_rng(seed)) for seed in range(16)]

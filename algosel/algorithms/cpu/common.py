@@ -19,6 +19,7 @@ from algosel.problem import Pair, Problem
 _CALL_US = 10.0
 _STEP_US = 10.0
 _CORE_CACHE_BYTES = 1 << 20
+_UFUNC_BUFFER = 1024  # elements; NumPy copies shorter rows into a buffer, which only pays for short ones
 _WIDE_PRODUCT_PIXELS = 1024  # a planar image of this size gains nothing from being joined with others
 
 
@@ -93,6 +94,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
         def convolve(x: Array, w: Array, bias: Array | None, out: Array) -> None:
             # Overflow and NaN are results, as they are on a GPU, and no reason to warn.
             with scratch.Buffers(schedule.buffers) as buffers, np.errstate(all="ignore"):
+                np.setbufsize(_UFUNC_BUFFER)  # undone with the error state
                 self.run(problem, schedule, buffers, Operands(x, w, bias, out))
 
         return convolve
