@@ -9,11 +9,20 @@ from algosel.algorithms.cpu import fft as cpu_fft
 from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
+from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
+from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
+from algosel.algorithms.cuda.unroll_gemm import UnrollGemm
+from algosel.algorithms.cuda.winograd import Winograd
 from algosel.device import Device
 from algosel.problem import Problem
 
 ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
-    "cuda": (),
+    "cuda": (
+        UnrollGemm(),
+        ImplicitGemmWgmma(),
+        ImplicitGemmMma(),
+        Winograd(),
+    ),
     "cpu": (
         cpu_direct.Direct(),
         cpu_direct_depthwise.DirectDepthwise(),

@@ -1,0 +1,178 @@
+"""The job of a tensor-core kernel: a convolution over packed operands, seen as a matrix product.
+
+Packed means that channels are innermost and that each group's fill a multiple of 16 bytes. A plain or a
+batched matrix product is the same job with 1x1 filters, which is how `unroll_gemm` and `winograd` use it.
+"""
+
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import NamedTuple
+
+from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.cuda.common import divisor
+from algosel.backends.cuda.program import Int64, Pointer
+from algosel.device import Device
+from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Pair, Problem
+
+MOST_ROWS = 2**31 - 1024  # the kernels count rows, and those of a last tile, in an int32
+SLAB_ROWS = 64
+STAGING_BYTES = 10240  # as in common/gemm_output.cuh
+_MOST_TERMS = 65536
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Gemm:
+    precision: str
+    n: int = 1
+    h: int = 1
+    w: int
+    p: int = 1
+    q: int
+    groups: int
+    group_c: int
+    group_k: int
+    r: int = 1
+    s: int = 1
+    stride: Pair = (1, 1)
+    pad: Pair = (0, 0)
+    pad_after: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    planar: bool = False  # the input is NCHW, and the filters are 1x1
+    output_plane: int = 0  # the pixels of one image if the output is NCHW; 0 for NHWC
+    float_output: bool = False  # float32 whatever the operands are
+    activation: str | None = None
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.precision]
+
+    @property
+    def result_bytes(self) -> int:
+        return 4 if self.float_output else self.element_bytes
+
+    @property
+    def weight_parts(self) -> int:
+        return weight_parts(self.precision)
+
+    @property
+    def products(self) -> int:
+        """Tensor-core products for each one of the convolution's."""
+        return 3 if self.precision == "fp32" else 1
+
+    @property
+    def pointwise(self) -> bool:
+        return self.r == self.s == 1 and self.stride == (1, 1) and self.pad == self.pad_after == (0, 0)
+
+    @property
+    def image_rows(self) -> int:
+        return round_up(self.p * self.q, SLAB_ROWS) if self.planar else self.p * self.q
+
+    @property
+    def rows(self) -> int:
+        return self.n * self.image_rows
+
+    @property
+    def useful_flops(self) -> int:
+        return 2 * self.n * self.p * self.q * self.groups * self.group_k * self.group_c * self.r * self.s
+
+    @property
+    def weight_bytes(self) -> int:
+        terms = self.r * self.s * self.group_c
+        return self.weight_parts * self.groups * self.group_k * terms * self.element_bytes
+
+    @property
+    def bytes(self) -> int:
+        read_pixels = min(self.h * self.w, self.p * self.q * self.r * self.s)
+        image = (
+            read_pixels * self.group_c * self.element_bytes
+            + self.p * self.q * self.group_k * self.result_bytes
+        )
+        return self.n * self.groups * image + self.weight_bytes
+
+    def defines(self) -> dict[str, int]:
+        """The macros that common/gemm_output.cuh reads."""
+        return {
+            "PRECISION": PRECISIONS.index(self.precision),
+            "ACTIVATION": ACTIVATIONS.index(self.activation),
+            "NCHW_OUTPUT": self.output_plane > 0,
+            "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
+        }
+
+    def output_argument(self, first_row: int) -> tuple[int, ...]:
+        """The `Output` of common/gemm_output.cuh."""
+        vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
+        image_rows = self.image_rows if self.planar else self.output_plane or 1
+        sizes = self.rows, self.groups * self.group_k, self.group_k
+        return *sizes, vector, self.output_plane, first_row, *divisor(image_rows)
+
+    def tile_order(self, bm: int, device: Device) -> tuple[int, tuple[int, int, int]]:
+        """`groups_first` and `middle_tiles`: group by group if all groups' weights would crowd the cache."""
+        groups_first = self.weight_bytes < device.cache_bytes // 8
+        return int(groups_first), divisor(self.groups if groups_first else ceil_div(self.rows, bm))
+
+    def tiles(self, bm: int, bn: int) -> int:
+        return ceil_div(self.rows, bm) * self.groups * ceil_div(self.group_k, bn)
+
+
+class Operands(NamedTuple):
+    x: Pointer
+    w: Pointer
+    bias: Pointer | Int64
+    y: Pointer
+    first_row: int = 0  # of an NCHW output, within the image that `y` points at; a multiple of 8 if it can be
+
+
+def weight_parts(precision: str) -> int:
+    """float32 weights are stored as a TF32 high part and a remainder."""
+    return 2 if precision == "fp32" else 1
+
+
+def packed_channels(count: int, problem: Problem) -> int:
+    return round_up(count, 16 // problem.element_bytes)
+
+
+def output_plane(problem: Problem) -> int:
+    return problem.p * problem.q if problem.layout == "nchw" else 0
+
+
+def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
+    if device.arch < 80:
+        return "needs the tensor cores of compute capability 8.0 or later"
+    if problem.groups > 1 and problem.group_c == 1 and problem.group_k < 4:
+        return "a depthwise layer would leave tensor-core tiles almost empty"
+    if problem.terms > _MOST_TERMS and problem.precision != "fp32":
+        return f"tensor cores truncate as they add, which is too coarse beyond {_MOST_TERMS:,} terms"
+    sizes = (
+        problem.p * problem.q,
+        problem.h * problem.w,
+        problem.k * problem.terms,
+        16 * max(problem.c, problem.k),
+    )
+    if max(sizes) > MOST_ROWS // 2:
+        return "one image or the weights are too large for 32-bit tile indices"
+    return None
+
+
+def even_chunk(total: int, most: int) -> int:
+    """The size of equal chunks that hold at most `most`, and at least one."""
+    return ceil_div(total, ceil_div(total, max(1, most)))
+
+
+def with_passes(
+    product: Cost, device: Device, *, chunks: int, launches: int, moved_bytes: float, workspace_bytes: int
+) -> Cost:
+    """`chunks` times the product, and `launches` that move `moved_bytes` in all."""
+    if chunks == 1 and not launches:
+        return product
+    memory_us, latency_us = moved_bytes / (0.85 * device.bytes_per_us), 1.4 * launches
+    return replace(
+        product,
+        flops=chunks * product.flops,
+        bytes=chunks * product.bytes + moved_bytes,
+        workspace_bytes=workspace_bytes,
+        launches=chunks + launches,
+        compute_us=chunks * product.compute_us,
+        memory_us=chunks * product.memory_us + memory_us,
+        latency_us=chunks * product.latency_us + latency_us,
+        time_us=chunks * product.time_us + memory_us + latency_us,
+    )

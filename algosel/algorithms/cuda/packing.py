@@ -1,0 +1,99 @@
+"""Launches of kernels/packing.cu, which brings inputs and weights into a GEMM's packed form."""
+
+from dataclasses import dataclass
+
+from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.cuda.common import divisor
+from algosel.algorithms.cuda.gemm import weight_parts
+from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer
+from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
+
+THREADS = 256
+
+
+def matrix_blocks(rows: int, vectors: int) -> int:
+    return ceil_div(rows, 64) * ceil_div(vectors, 8)
+
+
+def matrix_argument(rows: int, vectors: int, along_rows: bool) -> tuple[int, ...]:
+    """The `Matrix` of common/matrix_writer.cuh."""
+    return rows, vectors, int(along_rows), *divisor(ceil_div(vectors, 8))
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Packing:
+    """From `[outer][groups x group_c][plane]` to `[outer][plane][groups][group_c, padded]`."""
+
+    precision: str
+    outer: int
+    groups: int
+    group_c: int
+    plane: int
+    split: bool = False  # into TF32 high and low parts
+
+    @property
+    def needed(self) -> bool:
+        return self.split or self.plane > 1 or self.group_c * ELEMENT_BYTES[self.precision] % 16 != 0
+
+    @property
+    def group_vectors(self) -> int:
+        return ceil_div(self.group_c * ELEMENT_BYTES[self.precision], 16)
+
+    @property
+    def packed_bytes(self) -> int:
+        """0 if the source is fit for use as it is."""
+        return (
+            self.needed * (1 + self.split) * self.outer * self.plane * self.groups * self.group_vectors * 16
+        )
+
+    @property
+    def blocks(self) -> int:
+        return matrix_blocks(self.outer * self.plane, self.groups * self.group_vectors)
+
+    def argument(self) -> tuple[int, ...]:
+        matrix = matrix_argument(self.outer * self.plane, self.groups * self.group_vectors, self.plane > 1)
+        sizes = self.groups * self.group_c, self.group_c, int(self.split)
+        return *matrix, *sizes, *divisor(self.plane), *divisor(self.group_vectors)
+
+
+def weight_packing(problem: Problem, *, taps: int) -> Packing:
+    """Into KRSC, taking each filter as `taps` taps: r x s, or 1 to keep its terms in their order."""
+    turned = problem.weight_layout == "nchw"
+    return Packing(
+        precision=problem.precision,
+        outer=problem.k if turned else problem.k * taps,
+        groups=1,
+        group_c=problem.terms // taps,
+        plane=taps if turned else 1,
+        split=weight_parts(problem.precision) == 2,
+    )
+
+
+Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where
+
+
+def launch(*jobs: Job) -> Launch:
+    """One job or two."""
+    (first, first_from, first_to), (second, second_from, second_to) = jobs[0], jobs[-1]
+    moves_as = (
+        "fp16" if first.precision == "bf16" else "fp32" if first.precision == "tf32" else first.precision
+    )
+    return Launch(
+        Kernel.of("packing", PRECISION=PRECISIONS.index(moves_as), ACTIVATION=0),
+        grid=(sum(job.blocks for job, _, _ in jobs), 1, 1),
+        threads=THREADS,
+        arguments=(
+            first_from,
+            first_to,
+            first.argument(),
+            second_from,
+            second_to,
+            second.argument(),
+            first.blocks,
+        ),
+    )
+
+
+def filter_steps(weights: Packing) -> tuple[tuple[Launch, ...], Pointer]:
+    """The steps that pack the weights, if any are needed, and where the GEMM then finds them."""
+    return ((launch((weights, WEIGHT, FILTERS)),), FILTERS) if weights.needed else ((), WEIGHT)

@@ -1,0 +1,108 @@
+"""Every candidate against the float64 reference, with NaN-filled outputs and guard bands."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from algosel.algorithms.registry import ALGORITHMS, candidates
+from algosel.backends.cuda import driver
+from algosel.backends.cuda.launcher import Executable
+from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from tests.support import gpu
+from tests.support.emulator import operands
+from tests.support.problems import random_problems
+
+COUNT, BATCH = 330, 33
+
+
+def plans_of(problem, **changes):
+    device = replace(driver.describe(0), **changes)
+    return [(each, each.plan(problem, device)) for each in candidates(problem, device)[0]]
+
+
+def faults_of(problems, **changes):
+    plans = [plans_of(problem, **changes) for problem in problems]
+    gpu.compile_all(program for each in plans for _, program in each)
+    draws = gpu.in_parallel(gpu.draws, problems)
+    return [fault for case in zip(problems, plans, draws, strict=True) for fault in gpu.faults(*case)]
+
+
+def seeded_problems():
+    # Activations are compiled in, so only a few problems keep theirs.
+    return [
+        p if i % 10 == 0 else replace(p, activation=None) for i, p in enumerate(random_problems(7, COUNT))
+    ]
+
+
+@pytest.mark.parametrize("first", range(0, COUNT, BATCH))
+def test_random_shapes(first):
+    assert faults_of(seeded_problems()[first : first + BATCH]) == []
+
+
+def test_the_random_shapes_reach_every_algorithm():
+    device = driver.describe(0)
+    reached = {each.algorithm.name for p in seeded_problems() for each in candidates(p, device)[0]}
+    absent = set() if device.arch == 90 else {"implicit_gemm_wgmma"}
+    assert device.arch < 80 or reached == {algorithm.name for algorithm in ALGORITHMS["cuda"]} - absent
+
+
+def in_every_mode(**shape):
+    return [
+        Problem(**shape, precision=precision, layout=layout) for precision in PRECISIONS for layout in LAYOUTS
+    ]
+
+
+def test_blocks_that_take_many_tiles():
+    spatial = in_every_mode(n=24, c=40, h=50, w=52, k=136, r=3, s=3, padding=1, bias=True)
+    pointwise = in_every_mode(n=40, c=136, h=28, w=30, k=264, r=1, s=1)
+    assert faults_of(spatial + pointwise) == []
+
+
+def test_the_longest_sums_that_tensor_cores_accept():
+    assert faults_of(in_every_mode(n=2, c=7280, h=8, w=8, k=16, r=3, s=3)) == []
+
+
+def test_chunks_under_a_small_workspace_limit():
+    problems = in_every_mode(n=7, c=20, h=19, w=23, k=21, r=3, s=3, padding=1, bias=True)
+    assert faults_of(problems, workspace_limit=600_000) == []
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_stays_in_its_sample(poison):
+    for problem in (p for p in seeded_problems()[:66] if p.n >= 3):
+        x, w, bias = operands(problem, np.random.default_rng(0))
+        x[1] = poison
+        inputs = gpu.upload(problem, x, w, bias)
+        for candidate, program in plans_of(problem):
+            values, _ = gpu.run(Executable(program, 0), problem, *inputs)
+            others = np.delete(values.get().reshape(problem.n, -1), 1, axis=0)
+            assert np.isfinite(others).all(), f"{candidate.id} on {problem}"
+
+
+def test_float32_on_tensor_cores_keeps_an_infinity():
+    problem = Problem(n=1, c=32, h=8, w=8, k=32, r=1, s=1)
+    x, w, _ = operands(problem, np.random.default_rng(0), positive=True)
+    x[0, 3] = np.inf
+    inputs = gpu.upload(problem, x, w, None)
+    for candidate, program in plans_of(problem):
+        if candidate.family != "fft":
+            assert (gpu.run(Executable(program, 0), problem, *inputs)[0].get() == np.inf).all(), candidate.id
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_more_than_two_to_the_31_elements(layout):
+    """Input, output and unrolled matrix are all that large. Equal images must give equal outputs."""
+    cupy = driver.require("cupy")
+    problem = Problem(n=2100, c=16, h=256, w=256, k=16, r=3, s=3, padding=1, precision="fp16", layout=layout)
+    if cupy.cuda.Device().mem_info[0] < 5 * problem.input_bytes:
+        pytest.skip("needs 22 GB of GPU memory")
+    draw = gpu.draws(replace(problem, n=1))[-1]
+    image, w, _ = gpu.upload(replace(problem, n=1), draw.x, draw.w, None)
+    x = gpu.Guarded(problem.input_bytes)
+    x.bytes.view(np.uint64).reshape(problem.n, -1)[:] = image.bytes.view(np.uint64)
+    expected = cupy.asarray(gpu.in_memory_order(draw.expected, layout).ravel(), np.float16)
+    for candidate, program in {plan[0].algorithm.name: plan for plan in plans_of(problem)}.values():
+        values, intact = gpu.run(Executable(program, 0), problem, x, w, None)
+        close = abs(values.reshape(problem.n, -1) - expected) < 0.25  # the true outputs are integers
+        assert intact and close.view(np.uint64).min() == 0x0101010101010101, candidate.id
