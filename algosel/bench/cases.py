@@ -1,0 +1,92 @@
+"""Which problems of a workload to time, and in what order."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from algosel.bench.results import Case
+from algosel.errors import ArgumentError
+from algosel.problem import LAYOUTS, PRECISIONS, check_choice
+from algosel.workloads import Layer
+
+DENSE = ("pointwise", "spatial")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    """An empty one lets everything through."""
+
+    names: Sequence[str] = ()
+    families: Sequence[str] = ()
+    precisions: Sequence[str] = ()
+    layouts: Sequence[str] = ()
+    batches: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for precision in self.precisions:
+            check_choice("--precision", precision, PRECISIONS)
+        for layout in self.layouts:
+            check_choice("--layout", layout, LAYOUTS)
+
+    @property
+    def problem_fields(self) -> dict[str, Sequence[Any]]:
+        return {"precision": self.precisions, "layout": self.layouts, "n": self.batches}
+
+    def passes(self, case: Case) -> bool:
+        return self.passes_labels(case) and all(
+            not values or getattr(case.problem, field) in values
+            for field, values in self.problem_fields.items()
+        )
+
+    def passes_labels(self, case: Case) -> bool:
+        family_passes = case.family in self.families or ("dense" in self.families and case.family in DENSE)
+        return (not self.names or case.name in self.names) and (not self.families or family_passes)
+
+
+def choose(layers: Iterable[Layer], filters: Filters) -> list[Case]:
+    """The distinct problems, with no bias or activation, and weights in the input's layout.
+
+    A precision, layout or batch size that no layer has is given to them all, since most workloads state
+    only shapes.
+    """
+    cases = [Case(name=layer.name, family=layer.family, problem=layer.problem) for layer in layers]
+    families = {case.family for case in cases}
+    for name in filters.names:
+        check_choice("--name", name, sorted({case.name for case in cases}))
+    for family in filters.families:
+        check_choice("--family", family, sorted(families | {"dense"}))
+    cases = [case for case in cases if filters.passes_labels(case)]
+    if not cases:
+        raise ArgumentError("no layer of the workload passes the filters")
+    for field, values in filters.problem_fields.items():
+        if values:
+            cases = [case for value in values for case in _having(cases, field, value)]
+    distinct: dict[object, Case] = {}
+    for case in cases:
+        plain = _changed(case, bias=False, activation=None, weight_layout=None)
+        distinct.setdefault(plain.problem, plain)
+    return list(distinct.values())
+
+
+def interleave(cases: Iterable[Case]) -> list[Case]:
+    """One case of each family and mode first, then so that a run cut short anywhere is a fair sample."""
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.family, case.mode].append(case)
+    shuffler = random.Random(0)
+    placed = []
+    for group in groups.values():
+        shuffler.shuffle(group)
+        placed += [(index / len(group), case) for index, case in enumerate(group)]
+    return [case for _, case in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _having(cases: list[Case], field: str, value: Any) -> list[Case]:
+    found = [case for case in cases if getattr(case.problem, field) == value]
+    return found or [_changed(case, **{field: value}) for case in cases]
+
+
+def _changed(case: Case, **changes: Any) -> Case:
+    return replace(case, problem=replace(case.problem, **changes))

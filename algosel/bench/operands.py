@@ -1,0 +1,72 @@
+"""Random operands, and how far one result is from another."""
+
+import torch
+
+from algosel import reference
+from algosel.algorithms.contract import round_up
+from algosel.problem import Problem, strides
+
+MOST_PAIRS = 16
+_ROTATION_BYTES = 512 << 20  # many times a GPU's L2 cache, so that more would change nothing
+_ALIGNMENT_BYTES = 512  # as PyTorch allocates; cuDNN's choice depends on it
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+class Operands:
+    """Carves inputs and weights out of one pool of normal random numbers for each dtype."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._pools: dict[torch.dtype, torch.Tensor] = {}
+
+    def pairs(self, problem: Problem, most: int = MOST_PAIRS) -> list[Pair]:
+        """Inputs and weights to rotate over: two pairs at least, unless `most` is one. None overlap."""
+        input_size, weight_size = (
+            round_up(size_bytes, _ALIGNMENT_BYTES) // problem.element_bytes
+            for size_bytes in (problem.input_bytes, problem.weight_bytes)
+        )
+        pair_size = input_size + weight_size
+        count = min(most, max(2, _ROTATION_BYTES // (pair_size * problem.element_bytes)))
+        pool = self._pool(_DTYPES[problem.precision], count * pair_size)
+
+        def view(shape: tuple[int, ...], layout: str, start: int) -> torch.Tensor:
+            return pool.as_strided(shape, strides(shape, layout), start)
+
+        return [
+            (
+                view(problem.input_shape, problem.layout, start),
+                view(problem.weight_shape, problem.weight_layout, start + input_size),
+            )
+            for start in range(0, count * pair_size, pair_size)
+        ]
+
+    def _pool(self, dtype: torch.dtype, size: int) -> torch.Tensor:
+        if dtype not in self._pools or len(self._pools[dtype]) < size:
+            self._pools.pop(dtype, None)
+            self._pools[dtype] = torch.randn(size + size // 2, dtype=dtype, device=self._device)
+        return self._pools[dtype]
+
+
+def spoil_free_memory(problem: Problem, like: torch.Tensor) -> None:
+    """Fills with NaN the block that the next output is likely to get, which may hold a right answer."""
+    like.new_full(problem.output_shape, torch.nan)
+
+
+def differences(result: torch.Tensor, expected: torch.Tensor) -> reference.Errors:
+    """As `reference.errors`, on the tensors' own device."""
+    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+        return reference.Errors(l2=torch.inf, peak=torch.inf)
+    expected = expected.float()
+    difference = result.float() - expected
+    norm = torch.linalg.vector_norm
+    l2, peak = (
+        float(norm(difference, order) / norm(expected, order).clamp_min(1e-30)) for order in (2, torch.inf)
+    )
+    return reference.Errors(l2=l2, peak=peak)
+
+
+def tolerance(problem: Problem) -> float:
+    """algosel's widest bound, and three times that for the peer, which promises none."""
+    return 4 * reference.error_bound(problem, "fft")

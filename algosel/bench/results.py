@@ -1,0 +1,144 @@
+"""What a benchmark yields, and the CSV file that holds it: one self-contained line for each problem."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from algosel.errors import FileError
+from algosel.problem import Problem, check_choice
+
+STATUSES = ("ok", "wrong", "refused", "failed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A problem to time, and the network and layer family that it stands for."""
+
+    name: str
+    family: str
+    problem: Problem
+
+    @property
+    def mode(self) -> str:
+        return f"{self.problem.precision} {self.problem.layout.upper()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The hardware and the libraries of one run."""
+
+    device: str
+    peer: str
+    versions: str
+    algorithm: str = ""  # what the choice was restricted to
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: str
+    chosen: str = ""
+    source: str = ""
+    algosel_us: float | None = None
+    prepared_us: float | None = None
+    peer_us: float | None = None  # cuDNN's heuristic, or PyTorch on the CPU
+    autotuned_us: float | None = None
+    difference: float | None = None  # relative L2, from the peer's result
+    note: str = ""
+
+    @property
+    def best_peer_us(self) -> float:
+        return min(time_us for time_us in (self.peer_us, self.autotuned_us) if time_us is not None)
+
+
+@dataclass(frozen=True)
+class Row:
+    case: Case
+    outcome: Outcome
+    setup: Setup
+
+    def speed_up(self, prepared: bool = False) -> float | None:
+        """The peer's better time over algosel's. A wrong result has none."""
+        own_us = self.outcome.prepared_us if prepared else self.outcome.algosel_us
+        if self.outcome.status != "ok" or own_us is None:
+            return None
+        return self.outcome.best_peer_us / own_us
+
+
+_SIZES = ("n", "c", "h", "w", "k", "r", "s", "groups")
+_NUMBERS = ("algosel_us", "prepared_us", "peer_us", "autotuned_us", "difference")
+COLUMNS = (
+    *("name", "family", *_SIZES, "stride_h", "stride_w", "pad_h", "pad_w", "dil_h", "dil_w"),
+    *("precision", "layout", "speed_up"),
+    *(field.name for kind in (Outcome, Setup) for field in fields(kind)),
+)
+
+
+def saving(rows: Iterable[Row], path: Path) -> Iterator[Row]:
+    """Passes the rows on, each once it is in the file. The old file stays until the first arrives."""
+    mode = "w"
+    for row in rows:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open(mode, newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+                if mode == "w":
+                    writer.writeheader()
+                writer.writerow(_cells(row))
+        except OSError as error:
+            raise FileError(f"cannot write {path}: {error.strerror}") from error
+        mode = "a"
+        yield row
+
+
+def read(path: Path) -> list[Row]:
+    """The rows of a saved run, less a last line that a kill cut short."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FileError(f"cannot read {path}: {error}") from error
+    reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]), restval="")
+    try:
+        if missing := [column for column in COLUMNS if column not in (reader.fieldnames or ())]:
+            raise FileError(f"{path} was not saved by `algosel bench`: it has no column {missing[0]!r}")
+        return [_row(cells) for cells in reader]
+    except (ValueError, csv.Error) as error:
+        raise FileError(f"{path}, line {reader.line_num}: {error}") from error
+
+
+def _cells(row: Row) -> dict[str, Any]:
+    problem, speed_up = row.case.problem, row.speed_up()
+    padding = (problem.padding,) * 2 if isinstance(problem.padding, str) else problem.padding
+    cells = {name: getattr(problem, name) for name in (*_SIZES, "precision", "layout")}
+    for name, pair in (("stride", problem.stride), ("pad", padding), ("dil", problem.dilation)):
+        cells[f"{name}_h"], cells[f"{name}_w"] = pair
+    cells.update(name=row.case.name, family=row.case.family, speed_up=speed_up and f"{speed_up:.3f}")
+    return cells | asdict(row.outcome) | asdict(row.setup)
+
+
+def _row(cells: dict[str, str]) -> Row:
+    def pair(name: str) -> tuple[int, int]:
+        return int(cells[f"{name}_h"]), int(cells[f"{name}_w"])
+
+    sizes: dict[str, Any] = {name: int(cells[name]) for name in _SIZES}
+    problem = Problem(
+        **sizes,
+        stride=pair("stride"),
+        padding="same" if cells["pad_h"] == "same" else pair("pad"),
+        dilation=pair("dil"),
+        precision=cells["precision"],
+        layout=cells["layout"],
+    )
+    values: dict[str, Any] = {field.name: cells[field.name] for field in fields(Outcome)}
+    values |= {name: float(cells[name]) if cells[name] else None for name in _NUMBERS}
+    outcome = Outcome(**values)
+    check_choice("status", outcome.status, STATUSES)
+    for name in _NUMBERS[:-1]:
+        required = outcome.status == "ok" and name in ("algosel_us", "peer_us")
+        if (required or cells[name]) and not 0 < (values[name] or 0) < math.inf:
+            raise ValueError(f"{name} must be a positive time, got {cells[name]!r}")
+    setup = Setup(**{field.name: cells[field.name] for field in fields(Setup)})
+    return Row(Case(name=cells["name"], family=cells["family"], problem=problem), outcome, setup)

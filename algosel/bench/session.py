@@ -1,0 +1,174 @@
+"""Checks and times one problem after another, beside the peer."""
+
+import math
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+import algosel
+from algosel.backends import cpu
+from algosel.backends.cuda import compiler
+from algosel.backends.cuda.program import Kernel, Launch
+from algosel.bench import operands
+from algosel.bench.cpu_timer import CpuTimer
+from algosel.bench.gpu_timer import GpuTimer
+from algosel.bench.results import Outcome, Setup
+from algosel.bench.timer import ALGOSEL, PREPARED, Call, Timer
+from algosel.device import Device
+from algosel.errors import RefusedError
+from algosel.problem import Problem
+
+# A peer's variant whose first call was this slow, and this many times slower than its other variant's,
+# cannot be the better one, and that call stands as its time.
+_HOPELESS_US = 1000.0
+_HOPELESS_FACTOR = 4
+
+
+class Session:
+    def __init__(self, device: Device, algorithm: tuple[str, ...] | None, prepared: bool) -> None:
+        self._device, self._algorithm = device, algorithm
+        self._own_variants = (ALGOSEL, PREPARED) if prepared else (ALGOSEL,)
+        self._timer: Timer = GpuTimer() if device.kind == "cuda" else CpuTimer(device.processors)
+        self._operands = operands.Operands(device.kind)
+        self.setup = Setup(
+            device=device.name,
+            peer=self._timer.peer,
+            versions=f"algosel {algosel.__version__}, {self._timer.versions}",
+            algorithm=" ".join(algorithm or ()),
+        )
+
+    def warm_up(self, problems: Iterable[Problem]) -> dict[Problem, str]:
+        """Loads the peer's libraries and compiles, in parallel, what is chosen. Returns the choices."""
+        chosen = {}
+        kernels: set[Kernel] = set()
+        with ThreadPoolExecutor(cpu.describe().processors) as compilers:
+            for problem in problems:
+                # Whatever fails here fails again when the problem's turn comes, and is recorded then.
+                with suppress(Exception):
+                    decision = self._explain(problem, self._operands.pairs(problem, most=1)[0])
+                    chosen[problem] = decision.chosen
+                    for kernel in self._kernels(decision) - kernels:
+                        kernels.add(kernel)
+                        compilers.submit(compiler.cubin, kernel, self._device.arch)
+            small = Problem(n=1, c=8, h=8, w=8, k=8, r=3, s=3)
+            for variant in self._timer.peer_variants:
+                self._first_call(variant, small, self._operands.pairs(small, most=1)[0])
+        return chosen
+
+    def measure(self, problem: Problem) -> Outcome:
+        """A failure is an outcome too. Call `recover` after any outcome with a note."""
+        outcome = Outcome(status="failed")
+        try:
+            pairs = self._operands.pairs(problem)
+            decision = self._explain(problem, pairs[0])
+            outcome = replace(outcome, chosen=decision.chosen, source=decision.source)
+            outcome, first_us = self._check(problem, pairs[0], outcome)
+            times_us: dict[str, Any] = self._times_us(problem, pairs, first_us)
+            return replace(outcome, **times_us)
+        except RefusedError as error:
+            return Outcome(status="refused", note=_one_line(str(error)))
+        except Exception as error:
+            if outcome.status == "wrong":
+                return outcome
+            return replace(outcome, status="failed", note=_described(error))
+
+    def recover(self) -> bool:
+        """Whether the device still works."""
+        try:
+            self._timer.recover()
+        except RuntimeError:
+            return False
+        return True
+
+    def _check(
+        self, problem: Problem, pair: operands.Pair, outcome: Outcome
+    ) -> tuple[Outcome, dict[str, float]]:
+        """Calls each variant once. Returns the verdict on algosel's results, and those calls' times."""
+        results, first_us, note = {}, {}, ""
+        for variant in (*self._own_variants, *self._timer.peer_variants):
+            operands.spoil_free_memory(problem, pair[0])
+            try:
+                results[variant], first_us[variant] = self._first_call(variant, problem, pair)
+            except Exception as error:
+                if variant != PREPARED:
+                    raise
+                note = f"with prepared weights: {_described(error)}"
+        # Some of cuDNN's algorithms are loose, so agreeing with either of its choices is enough.
+        expected = [results.pop(variant) for variant in self._timer.peer_variants]
+        bound, largest = operands.tolerance(problem), 0.0
+        for variant, result in results.items():
+            for each in expected:
+                if (errors := operands.differences(result, each)).within(bound):
+                    break
+            else:
+                which = "the prepared result" if variant == PREPARED else "the result"
+                note = (
+                    f"{which} is off by {errors.l2:.1e} (L2) and {errors.peak:.1e} (peak), over {bound:.0e}"
+                )
+                return replace(outcome, status="wrong", difference=errors.l2, note=note), first_us
+            largest = max(largest, errors.l2)
+        return replace(outcome, status="ok", difference=float(f"{largest:.2e}"), note=note), first_us
+
+    def _times_us(
+        self, problem: Problem, pairs: list[operands.Pair], first_us: dict[str, float]
+    ) -> dict[str, float]:
+        peers_us = {variant: first_us[variant] for variant in self._timer.peer_variants}
+        best_peer_us = min(peers_us.values())
+        limit_us = max(_HOPELESS_US, _HOPELESS_FACTOR * best_peer_us)
+        times_us = {variant: time_us for variant, time_us in peers_us.items() if time_us > limit_us}
+        # All variants rotate over the same buffers, so the caches serve them alike.
+        count = max(2, math.ceil(self._timer.sample_us / max(1.0, best_peer_us, first_us[ALGOSEL])))
+        calls = {
+            variant: [self._bind(variant, problem, pair) for pair in pairs[:count]]
+            for variant in first_us
+            if variant not in times_us
+        }
+        for call in calls.get(PREPARED, ()):
+            self._timer.run(PREPARED, problem.precision, call)  # a first call transforms the weights
+        times_us |= self._timer.times_us(problem.precision, calls)
+        return {variant: round(time_us, 3) for variant, time_us in times_us.items()}
+
+    def _first_call(self, variant: str, problem: Problem, pair: operands.Pair) -> tuple[torch.Tensor, float]:
+        return self._timer.first_call(variant, problem.precision, self._bind(variant, problem, pair))
+
+    def _bind(self, variant: str, problem: Problem, pair: operands.Pair) -> Call:
+        x, w = pair
+        if variant == ALGOSEL:
+            return partial(algosel.conv2d, x, w, **self._arguments(problem))
+        if variant == PREPARED:
+            prepare = partial(algosel.prepare, w, **self._arguments(problem))
+            return partial(self._timer.run(variant, problem.precision, prepare), x)
+        return partial(torch.nn.functional.conv2d, x, w, **_geometry(problem))
+
+    def _arguments(self, problem: Problem) -> dict[str, Any]:
+        return _geometry(problem) | {"precision": problem.precision, "algorithm": self._algorithm}
+
+    def _explain(self, problem: Problem, pair: operands.Pair) -> algosel.Decision:
+        """Asks about the tensors: where a dimension is 1, their strides fit more than one layout."""
+        return algosel.explain(*pair, **self._arguments(problem))
+
+    def _kernels(self, decision: algosel.Decision) -> set[Kernel]:
+        if self._device.kind != "cuda":
+            return set()
+        program = decision.candidates[0].candidate.plan(decision.problem, self._device)
+        steps = program.all_steps
+        if PREPARED in self._own_variants:
+            steps += program.filter_steps + program.steps
+        return {step.kernel for step in steps if isinstance(step, Launch)}
+
+
+def _geometry(problem: Problem) -> dict[str, Any]:
+    return {name: getattr(problem, name) for name in ("stride", "padding", "dilation", "groups")}
+
+
+def _described(error: Exception) -> str:
+    return _one_line(f"{type(error).__name__}: {error}")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:300]

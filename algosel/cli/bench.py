@@ -1,0 +1,117 @@
+"""`algosel bench`: conv2d's speed beside cuDNN's, or beside PyTorch's on the CPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from algosel.cli.output import console, note
+from algosel.errors import ArgumentError
+from algosel.problem import check_choice
+
+if TYPE_CHECKING:
+    from algosel.bench.results import Row
+
+_PROGRESS_EVERY_S = 10
+
+
+def command(
+    workload: Annotated[
+        str | None, typer.Option(metavar="FILE|NAME", help="The problems. [default: scoreboard]")
+    ] = None,
+    name: Annotated[list[str] | None, typer.Option(help="Only this network.")] = None,
+    family: Annotated[list[str] | None, typer.Option(help="Only this layer family, such as dense.")] = None,
+    precision: Annotated[list[str] | None, typer.Option(help="fp32, tf32, fp16 or bf16.")] = None,
+    layout: Annotated[list[str] | None, typer.Option(help="nchw or nhwc.")] = None,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="A batch size.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda. [default: the GPU if there is one]")
+    ] = None,
+    algorithm: Annotated[
+        list[str] | None, typer.Option(help="Choose only within this algorithm family or candidate id.")
+    ] = None,
+    model: Annotated[Path | None, typer.Option(metavar="DIR", help="Choose with this model.")] = None,
+    prepared: Annotated[bool, typer.Option("--prepared", help="Also time prepared weights.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each row to this CSV file.")] = None,
+    saved: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="Print a saved run and time nothing.")
+    ] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
+) -> None:
+    """Time conv2d beside cuDNN, or beside PyTorch on the CPU.
+
+    Filters and --algorithm may be repeated. A precision, layout or batch size that no row has is given to
+    all rows. The exit status is 1 if a row failed or gave a wrong result.
+
+    Example: algosel bench --family depthwise --precision fp16 --out depthwise.csv
+    """
+    from algosel import selection, workloads
+    from algosel.bench import cases, results, runner, tables
+    from algosel.model import store
+
+    filters = cases.Filters(
+        names=name or (),
+        families=family or (),
+        precisions=precision or (),
+        layouts=layout or (),
+        batches=batch or (),
+    )
+    interrupted = False
+    if saved:
+        options = "workload", "device", "algorithm", "model", "prepared", "out"
+        for option, value in zip(options, (workload, device, algorithm, model, prepared, out), strict=True):
+            if value:
+                raise ArgumentError(f"--from prints a saved run, so --{option} does not apply")
+        rows = [row for row in results.read(saved) if filters.passes(row.case)]
+        if not rows:
+            raise ArgumentError(f"{saved} has no row that passes the filters")
+    else:
+        if device is not None:
+            check_choice("--device", device, ("cpu", "cuda"))
+        settings = runner.Settings(
+            device=selection.resolve_device(device),
+            algorithm=selection.algorithm_names(algorithm or None),
+            model=model,
+            prepared=prepared,
+        )
+        store.find(settings.device, model)  # a bad model is one error, not one for each row
+        chosen = cases.interleave(cases.choose(workloads.load(workload or "scoreboard"), filters))
+        measured = runner.measure(chosen, settings)
+        note(f"timing {len(chosen)} problems on {settings.device.name}")
+        try:
+            rows, interrupted = _collect(results.saving(measured, out) if out else measured, len(chosen))
+        finally:
+            measured.close()
+
+    if markdown:
+        print(tables.markdown(tables.summarize(rows)))
+    else:
+        tables.show(tables.summarize(rows), console())
+    if interrupted:
+        raise typer.Exit(130)
+    if any(row.outcome.status in ("wrong", "failed") for row in rows):
+        raise typer.Exit(1)
+
+
+def _collect(measured: Iterable[Row], total: int) -> tuple[list[Row], bool]:
+    """The rows, and whether Ctrl-C cut them short."""
+    rows: list[Row] = []
+    start = reported = time.monotonic()
+    try:
+        for row in measured:
+            rows.append(row)
+            if row.outcome.status in ("wrong", "failed"):
+                note(f"{row.outcome.status}: {row.case.problem}, {row.outcome.chosen}: {row.outcome.note}")
+            if time.monotonic() - reported > _PROGRESS_EVERY_S or len(rows) == total:
+                reported = time.monotonic()
+                note(f"{len(rows)} of {total} after {reported - start:.0f} s")
+    except KeyboardInterrupt:
+        if not rows:
+            raise
+        note(f"interrupted after {len(rows)} of {total}")
+        return rows, True
+    return rows, False
