@@ -79,8 +79,9 @@ def problem_values(problem: Problem) -> tuple[Any, ...]:
     """What the problem has under PROBLEM_COLUMNS."""
     pad = (_UNEVEN_SAME, _UNEVEN_SAME) if isinstance(problem.padding, str) else problem.padding
     return (
-        *(getattr(problem, size) for size in _SIZES), *problem.stride, *pad, *problem.dilation, problem.groups,
-        problem.precision, problem.layout, problem.weight_layout, problem.bias, problem.activation or "",
+        *(getattr(problem, size) for size in _SIZES), *problem.stride, *pad, *problem.dilation,
+        problem.groups, problem.precision, problem.layout, problem.weight_layout, problem.bias,
+        problem.activation or "",
     )  # fmt: skip
 
 

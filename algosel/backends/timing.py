@@ -1,0 +1,66 @@
+"""What a device's timer does for a sweep: run a plan on random operands, and report time and output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algosel.problem import Problem
+
+SAMPLED_OUTPUTS = 4096
+NOT_FINITE = "left an output unwritten or not finite"
+
+Positions = NDArray[np.int32]  # rows of n, k, p, q
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    times_us: list[float]  # of one call, in each round
+    values: NDArray[np.float32]  # the sampled outputs
+    flaw: str  # what a look at the whole output found, or ""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Between `start` and `finish` the device works, and the host may prepare the next run."""
+
+    start: Callable[[], None]
+    finish: Callable[[], Trial]
+
+
+class Timer(Protocol):
+    noise_us: float  # what a single cold call may take beyond its steady time
+    long_call_us: float  # from here on a single call is measurement enough
+
+    def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
+        """Makes operands that give outputs of about 1. Returns what `Trial.values` should be."""
+
+    def loads_slowly(self, plan: Any) -> bool: ...
+
+    def load(self, plan: Any) -> Any: ...
+
+    def repetitions(self, call_us: float, best_us: float) -> tuple[int, int]:
+        """Calls a round, and rounds, for a candidate of about `call_us` when the best takes `best_us`."""
+
+    def prepare(self, loaded: Any, calls: int, rounds: int) -> Run: ...
+
+    def check_health(self) -> None:
+        """Raises if a failure has left the device of no more use to this process."""
+
+    def close(self) -> None: ...
+
+
+def sample_positions(shape: tuple[int, int, int, int]) -> Positions:
+    """All outputs of a small problem; else the 16 corners and random ones, many of them on a border."""
+    if np.prod(shape, dtype=float) <= SAMPLED_OUTPUTS:
+        return np.ascontiguousarray(np.indices(shape, np.int32).reshape(4, -1).T)
+    last = np.array(shape) - 1
+    random = np.random.default_rng(0)
+    positions = random.integers(0, shape, (SAMPLED_OUTPUTS, 4), np.int32)
+    bordering = positions[: SAMPLED_OUTPUTS // 2]
+    side = random.integers(0, 8, bordering.shape)
+    bordering[:] = np.where(side == 0, 0, np.where(side == 1, last, bordering))
+    positions[:16] = np.indices((2, 2, 2, 2)).reshape(4, -1).T * last
+    return positions

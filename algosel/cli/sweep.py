@@ -1,0 +1,88 @@
+"""`algosel sweep`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from algosel.cli.output import JsonFlag, note, print_json
+from algosel.problem import check_choice
+
+if TYPE_CHECKING:
+    from algosel.sweep.summary import Summary
+
+_INTERRUPTED = 130
+
+
+class _Progress:
+    """One line that rewrites itself on a terminal, and a line now and then in a log."""
+
+    def __init__(self) -> None:
+        self._is_terminal = sys.stderr.isatty()
+        self._every_s = self._due_s = 0.25 if self._is_terminal else 5.0
+
+    def __call__(self, summary: "Summary") -> None:
+        if summary.seconds >= self._due_s:
+            self._due_s = summary.seconds + self._every_s
+            if self._is_terminal:
+                self._show(summary.progress())
+            else:
+                note(summary.progress())
+
+    def clear(self) -> None:
+        if self._is_terminal:
+            self._show("")
+
+    def _show(self, line: str) -> None:
+        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def command(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset to start or to continue.")],
+    workload: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|NAME",
+            help="A CSV, TSV or JSON file, `networks` or `scoreboard`. Default: a sample around `networks`.",
+        ),
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUES", help="n=1..512, n=8..32:8, layout=nchw,nhwc; repeat for a grid."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE|NAME", help="Leave out this workload's layers, at any batch size."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Default: 120 for the sample, no limit for a workload or grid."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time and check candidates, and store the measurements for `train`.
+
+    Example: algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
+    """
+    from algosel import selection, sweep
+
+    if device is not None:
+        check_choice("--device", device, ("cpu", "cuda"))
+    progress = _Progress()
+    try:
+        summary = sweep.run(
+            out, selection.resolve_device(device), workload=workload, vary=vary or (), exclude=exclude or (),
+            budget_s=budget, progress=progress,
+        )  # fmt: skip
+    finally:
+        progress.clear()
+    if as_json:
+        print_json(summary.to_dict())
+    else:
+        print(summary)
+    if summary.ended == "interrupted":
+        raise typer.Exit(_INTERRUPTED)

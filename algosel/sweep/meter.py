@@ -1,0 +1,197 @@
+"""Times and checks the candidates of one problem, spending little on those that cannot win."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from algosel import reference
+from algosel.algorithms.contract import Candidate
+from algosel.backends.cuda.timer import GpuTimer
+from algosel.backends.timing import Run, Timer, Trial
+from algosel.device import Device
+from algosel.problem import Problem
+from algosel.sweep.cpu_timer import CpuTimer
+
+# Multiples of the best time so far, past which a candidate ...
+_CUT_RATIO = 2.5  # ... is not timed again after its first call
+_SKIP_RATIO = 12.0  # ... is not run, going by its estimate
+_SLOW_LOAD_SKIP_RATIO = 3.0  # ... is not run if it loads slowly; halved while such loads exceed their share
+_SLOW_LOAD_SHARE = 0.15
+
+_ENOUGH_OUTPUTS = 1024
+_ENOUGH_OPERANDS = 64
+_USUAL_PEAK = 3.0  # of 1,024 outputs, as the timers scale them
+_NOTE_LENGTH = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    status: str  # "ok", "cut", "wrong" or "failed"
+    time_us: float = math.nan
+    note: str = ""
+
+    @classmethod
+    def failure(cls, error: Exception) -> "Result":
+        return cls("failed", note=" ".join(f"{type(error).__name__}: {error}".split())[:_NOTE_LENGTH])
+
+
+# Told a candidate's index before it is run, or (with True) before its slow load.
+Watcher = Callable[[int, bool], None]
+
+
+def judge(problem: Problem, family: str, trial: Trial, expected: NDArray[np.float64]) -> str:
+    """What is wrong with a trial's output, or "" if it is within the family's bound."""
+    if trial.flaw:
+        return trial.flaw
+    errors, bound = reference.errors(trial.values, expected), reference.error_bound(problem, family)
+    operands = min(problem.input_bytes, problem.weight_bytes) // problem.element_bytes
+    if np.count_nonzero(expected) < _ENOUGH_OUTPUTS or operands < _ENOUGH_OPERANDS:
+        # Among so few, one cancelling sum or one badly rounded weight would decide the relative error.
+        scale = max(_USUAL_PEAK, np.abs(expected).max())
+        errors = reference.Errors(l2=0.0, peak=float(np.abs(trial.values - expected).max() / scale))
+    return (
+        "" if errors.within(bound) else f"L2 error {errors.l2:.2g}, peak {errors.peak:.2g}, bound {bound:.2g}"
+    )
+
+
+class Meter:
+    """Measures in this process: `Meter(device).measure(problem, candidates)`.
+
+    A kernel that faults leaves the GPU of no use to the process, and raises BackendError.
+    """
+
+    def __init__(self, device: Device, timer: Timer | None = None) -> None:
+        self.device = device
+        self.timer: Timer = timer or (GpuTimer() if device.kind == "cuda" else CpuTimer())
+        self.warm: set[str] = set()  # algorithms past their first call, which imports and initialises
+        self.slow_loads_s = 0.0
+        self._began = time.monotonic()
+
+    def measure(
+        self, problem: Problem, candidates: Sequence[Candidate], *, full: bool = True,
+        best_us: float = math.inf, watcher: Watcher = lambda index, loading: None,
+    ) -> list[Result]:  # fmt: skip
+        """One result for each candidate, in their order.
+
+        With `full`, all that run are timed in full, and the most promising of each family runs.
+        `best_us` is the time of the best candidate measured before.
+        """
+        return _Contest(self, problem, candidates, full, best_us, watcher).hold() if candidates else []
+
+    def affords_slow_loads(self) -> bool:
+        return self.slow_loads_s <= _SLOW_LOAD_SHARE * (time.monotonic() - self._began)
+
+
+class _Contest:
+    def __init__(
+        self, meter: Meter, problem: Problem, candidates: Sequence[Candidate], full: bool, best_us: float,
+        watcher: Watcher,
+    ) -> None:  # fmt: skip
+        self._meter, self._timer, self._watcher = meter, meter.timer, watcher
+        self._problem, self._candidates, self._full = problem, candidates, full
+        self._best_us = best_us
+        self._best_estimate_us = 0.0  # of the candidate that holds the best time
+        self._results: dict[int, Result] = {}
+        self._loaded: dict[int, Any] = {}
+        self._families: set[str] = set()  # those with a candidate loaded
+        self._running: tuple[int, Run] | None = None
+
+    def hold(self) -> list[Result]:
+        candidates, timer = self._candidates, self._timer
+        try:
+            workspace_bytes = max(candidate.cost.workspace_bytes for candidate in candidates)
+            self._expected = timer.stage(self._problem, workspace_bytes)
+        except Exception as error:
+            timer.check_health()
+            return [Result.failure(error)] * len(candidates)
+
+        promising_first = sorted(range(len(candidates)), key=lambda index: candidates[index].cost.time_us)
+        self._each(iter(promising_first), self._first_call)
+        best_us = self._best_us
+        self._each(self._contenders(best_us), lambda index: self._repeat(index, best_us))
+        return [self._results[index] for index in range(len(candidates))]
+
+    def _each(self, indices: Iterator[int], action: Callable[[int], None]) -> None:
+        for index in indices:
+            try:
+                action(index)
+            except Exception as error:
+                self._fail(index, error)
+        self._collect()
+
+    def _fail(self, index: int, error: Exception) -> None:
+        self._timer.check_health()
+        self._results[index] = Result.failure(error)
+
+    def _first_call(self, index: int) -> None:
+        candidate, meter = self._candidates[index], self._meter
+        plan = candidate.plan(self._problem, meter.device)
+        if slow_load := self._timer.loads_slowly(plan):
+            self._collect()
+        if self._is_hopeless(candidate, slow_load):
+            self._results[index] = Result("cut")
+            return
+        if slow_load:
+            self._watcher(index, True)
+        began = time.monotonic()
+        self._loaded[index] = self._timer.load(plan)
+        is_warm = candidate.algorithm.name in meter.warm
+        run = self._timer.prepare(self._loaded[index], 1, 1 if is_warm else 2)
+        meter.slow_loads_s += (time.monotonic() - began) * (slow_load and is_warm)
+        meter.warm.add(candidate.algorithm.name)
+        self._families.add(candidate.family)
+        self._start(index, run)
+
+    def _is_hopeless(self, candidate: Candidate, slow_load: bool) -> bool:
+        estimate_us = candidate.cost.time_us
+        to_beat_us = max(self._best_us, self._best_estimate_us)  # on this device all estimates may be high
+        is_owed = self._full and candidate.family not in self._families
+        if slow_load:
+            if not self._meter.affords_slow_loads():
+                return estimate_us > _SLOW_LOAD_SKIP_RATIO / 2 * to_beat_us
+            return not is_owed and estimate_us > _SLOW_LOAD_SKIP_RATIO * to_beat_us
+        cheap_us = self._timer.long_call_us if self._full else 4 * self._timer.noise_us
+        return not is_owed and estimate_us > max(cheap_us, _SKIP_RATIO * to_beat_us)
+
+    def _contenders(self, best_us: float) -> Iterator[int]:
+        for index in self._loaded:
+            first = self._results[index]
+            if first.status == "ok" and first.time_us < self._timer.long_call_us:
+                if self._full or first.time_us <= _CUT_RATIO * best_us + self._timer.noise_us:
+                    yield index
+                else:
+                    self._results[index] = Result("cut", first.time_us)
+
+    def _repeat(self, index: int, best_us: float) -> None:
+        calls, rounds = self._timer.repetitions(self._results[index].time_us, best_us)
+        self._start(index, self._timer.prepare(self._loaded[index], calls, rounds))
+
+    def _start(self, index: int, run: Run) -> None:
+        """The host prepared this run while the device was busy with the one before."""
+        self._collect()
+        self._watcher(index, False)
+        run.start()
+        self._running = index, run
+
+    def _collect(self) -> None:
+        if self._running is None:
+            return
+        (index, run), self._running = self._running, None
+        try:
+            trial = run.finish()
+        except Exception as error:
+            self._fail(index, error)
+            return
+        candidate, time_us = self._candidates[index], statistics.median_low(trial.times_us)
+        if flaw := judge(self._problem, candidate.family, trial, self._expected):
+            self._results[index] = Result("wrong", note=flaw)
+            return
+        self._results[index] = Result("ok", time_us)
+        if time_us < self._best_us:
+            self._best_us, self._best_estimate_us = time_us, candidate.cost.time_us

@@ -1,0 +1,70 @@
+"""What a sweep has done so far."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from algosel.measurements import STATUSES
+
+_EXAMPLES_PER_KIND = 2
+
+
+@dataclass(slots=True)
+class Summary:
+    device: str
+    folder: str
+    seconds: float = 0.0
+    ended: str = ""  # "finished", "budget" or "interrupted"
+    problems: int = 0
+    statuses: Counter[str] = field(default_factory=Counter)
+    not_run: int = 0  # of those that are "cut"
+    already_stored: int = 0
+    left_out: int = 0  # after their algorithm crashed workers; the next run measures them
+    crashes: int = 0
+    waiting_s: float = 0.0  # with the worker idle, which means waiting for the compiler
+    faults: Counter[str] = field(default_factory=Counter)  # by status and algorithm
+    examples: list[str] = field(default_factory=list)
+
+    @property
+    def measured(self) -> int:
+        """Candidates that ran and were right."""
+        return self.statuses["ok"] + self.statuses["cut"] - self.not_run
+
+    @property
+    def per_second(self) -> float:
+        return self.measured / self.seconds if self.seconds else 0.0
+
+    def add_fault(self, kind: str, example: str) -> None:
+        self.faults[kind] += 1
+        if self.faults[kind] <= _EXAMPLES_PER_KIND:
+            self.examples.append(example)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in (*self.__slots__, "measured", "per_second")}
+        return values | {"statuses": {status: self.statuses[status] for status in STATUSES}}
+
+    def progress(self) -> str:
+        return (
+            f"{self.seconds:.0f} s: {self.problems:,} problems, {self.measured:,} measurements "
+            f"({self.per_second:,.0f} a second), "
+            f"{self.statuses['wrong']} wrong, {self.statuses['failed']} failed"
+        )
+
+    def __str__(self) -> str:
+        counts = {
+            "timed in full": self.statuses["ok"],
+            "cut after one call": self.statuses["cut"] - self.not_run,
+            "not run": self.not_run,
+            "already stored": self.already_stored,
+            "left out after crashes": self.left_out,
+            "workers lost": self.crashes,
+            "s waiting for the compiler": round(self.waiting_s),
+        }
+        lines = [
+            f"{self.device}, {self.progress()}",
+            ", ".join(f"{count:,} {what}" for what, count in counts.items() if count),
+            ", ".join(f"{count:,} {kind}" for kind, count in self.faults.most_common()),
+            *(f"  {example}" for example in self.examples),
+            f"Saved in {self.folder}" + ("." if self.ended == "finished" else "; the same command goes on."),
+        ]
+        return "\n".join(filter(None, lines))

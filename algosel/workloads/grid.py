@@ -1,0 +1,102 @@
+"""Parameter grids: every layer of a workload under every combination of `--vary` values."""
+
+import math
+import random
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from algosel.errors import ArgumentError
+from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem, check_choice
+from algosel.workloads import fields
+from algosel.workloads.layer import LayerKey, layer_key
+
+LARGEST_GRID = 1_000_000
+
+_CHOICES = {"precision": PRECISIONS, "layout": LAYOUTS, "weight_layout": LAYOUTS, "activation": ACTIVATIONS}
+_NAMES = (*Problem.__dataclass_fields__, "kernel_size")
+_RANGE = re.compile(r"(\d{1,10})\.\.(\d{1,10})(?::(\d{1,10}))?")
+
+Axis = list[dict[str, Any]]  # each step's changes to a problem
+
+
+def parse_axis(text: str) -> Axis:
+    """`n=1..512` doubles, `n=8..32:8` adds 8, `layout=nchw,nhwc` lists; `h,w=7,14` sets both."""
+    left, _, right = text.partition("=")
+    names = [fields.field_named(name) or name for name in left.split(",")]
+    try:
+        for name in names:
+            check_choice("the name before '='", name, _NAMES)
+        if not right.strip():
+            raise ArgumentError("no values; write for instance n=1..512 or layout=nchw,nhwc")
+        values = [value for item in right.split(",") for value in _values(item.strip())]
+        axis = [{name: fields.parse(name, value) for name in names} for value in values]
+        for name, value in chain.from_iterable(step.items() for step in axis):
+            if name in _CHOICES:
+                check_choice(name, value, _CHOICES[name])
+    except ArgumentError as error:
+        raise ArgumentError(f"--vary {text}: {error}") from error
+    return axis
+
+
+def _values(item: str) -> Sequence[Any]:
+    if not (match := _RANGE.fullmatch(item)):
+        return [item]
+    first, last, step = int(match[1]), int(match[2]), int(match[3] or 1)
+    if first > last or step < 1:
+        raise ArgumentError(f"the range {item} is empty")
+    if not match[3]:
+        doubled = (max(first, 1) << power for power in range(last.bit_length()))
+        return sorted({first, last, *(value for value in doubled if value < last)})
+    if (last - first) // step >= LARGEST_GRID:
+        raise ArgumentError(f"the range {item} has more than {LARGEST_GRID:,} values")
+    return range(first, last + 1, step)
+
+
+def expand(
+    problems: Sequence[Problem], vary: Sequence[str], *, seed: int = 0, excluded: Collection[LayerKey] = ()
+) -> Iterator[Problem]:
+    """The distinct problems of the grid, shuffled. Combinations that are no convolution are passed over."""
+    axes = [parse_axis(text) for text in vary]
+    names = [name for axis in axes for name in axis[0]]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ArgumentError(f"--vary names {repeated} twice")
+    bases = list(dict.fromkeys(problems))
+    size = len(bases) * math.prod(map(len, axes))
+    if size > LARGEST_GRID:
+        raise ArgumentError(f"the grid has {size:,} problems, over the limit of {LARGEST_GRID:,}")
+    found = _walk(bases, axes, random.Random(seed).sample(range(size), size), excluded)
+    return chain([next(found)], found)  # so that an empty grid is an error now
+
+
+def _walk(
+    bases: Sequence[Problem], axes: Sequence[Axis], order: Sequence[int], excluded: Collection[LayerKey]
+) -> Iterator[Problem]:
+    seen: set[Problem] = set()
+    reason = "all of its layers are excluded"
+    for number in order:
+        changes: dict[str, Any] = {}
+        for axis in axes:
+            number, index = divmod(number, len(axis))
+            changes |= axis[index]
+        try:
+            problem = _changed(bases[number], changes)
+        except ArgumentError as error:
+            reason = str(error)
+            continue
+        if problem not in seen and layer_key(problem) not in excluded:
+            seen.add(problem)
+            yield problem
+    if not seen:
+        raise ArgumentError(f"the workload holds no problem to measure: {reason}")
+
+
+def _changed(problem: Problem, changes: dict[str, Any]) -> Problem:
+    values = problem.to_dict()
+    if problem.weight_layout == problem.layout:
+        values["weight_layout"] = None  # follows a varied layout
+    values |= changes
+    if "kernel_size" in values:
+        values["r"], values["s"] = values.pop("kernel_size")
+    return Problem(**values)

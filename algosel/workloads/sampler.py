@@ -1,0 +1,186 @@
+"""An endless, seeded stream of problems to train on: networks' layers, and shapes around and beyond them.
+
+Draws are independent, so any prefix is a fair sample. Kernels compile the filter's size, stride and dilation
+in, so those come from short lists, while batch, image size and channels vary freely.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from random import Random
+from typing import TypeVar
+
+from algosel.device import Device
+from algosel.errors import ArgumentError
+from algosel.problem import Problem
+from algosel.workloads.files import load
+from algosel.workloads.layer import LayerKey, layer_key
+
+T = TypeVar("T")
+
+# Most of the networks' layers are pointwise, but the other kinds have more algorithms to tell apart.
+_KINDS = {"pointwise": 26, "spatial": 29, "depthwise": 22, "grouped": 12, "stem": 11}
+_BATCHES = {1: 36, 2: 4, 4: 4, 8: 10, 16: 6, 32: 8, 64: 24, 128: 5, 256: 3}
+_NARROW_TERMS = 64  # shorter sums make poor use of tensor cores
+_LARGE_SHARE = 0.12
+_MOST_VAIN_DRAWS = 10_000
+
+
+@dataclass(frozen=True)
+class _Limits:
+    modes: Mapping[tuple[str, str], int]
+    usual_us: float  # at the device's peak rates
+    large_us: float
+    size_bytes: int
+
+
+_LIMITS = {
+    "cuda": _Limits(
+        {
+            ("fp16", "nhwc"): 17, ("fp16", "nchw"): 17, ("tf32", "nhwc"): 17, ("tf32", "nchw"): 17,
+            ("fp32", "nchw"): 17, ("fp32", "nhwc"): 7, ("bf16", "nhwc"): 4, ("bf16", "nchw"): 4,
+        },
+        usual_us=150, large_us=1200, size_bytes=2 << 30,
+    ),
+    "cpu": _Limits(
+        {
+            ("fp32", "nchw"): 45, ("fp32", "nhwc"): 35, ("fp16", "nchw"): 5, ("fp16", "nhwc"): 5,
+            ("bf16", "nchw"): 4, ("bf16", "nhwc"): 4, ("tf32", "nchw"): 1, ("tf32", "nhwc"): 1,
+        },
+        usual_us=1500, large_us=10_000, size_bytes=64 << 20,
+    ),
+}  # fmt: skip
+
+
+def sample(device: Device, *, seed: int = 0, excluded: Collection[LayerKey] = ()) -> Iterator[Problem]:
+    """Distinct problems that the device runs in a short time, none of them an `excluded` layer."""
+    random, limits = Random(seed), _LIMITS[device.kind]
+    by_kind: defaultdict[str, dict[LayerKey, Problem]] = defaultdict(dict)
+    for layer in load("networks"):
+        by_kind[layer.family][layer_key(layer.problem)] = layer.problem
+    layers = {kind: list(distinct.values()) for kind, distinct in by_kind.items()}
+    seen: set[Problem] = set()
+    vain_draws = 0
+    while (vain_draws := vain_draws + 1) < _MOST_VAIN_DRAWS:
+        try:
+            shape = _draw_shape(random, layers)
+        except ArgumentError:  # a filter larger than its image
+            continue
+        problem = _fit(_draw_mode(random, shape, limits), device, limits, random.random() < _LARGE_SHARE)
+        if problem and problem not in seen and layer_key(problem) not in excluded:
+            seen.add(problem)
+            vain_draws = 0
+            yield problem
+
+
+def _weighted(random: Random, weights: Mapping[T, int]) -> T:
+    return random.choices(list(weights), list(weights.values()))[0]
+
+
+def _between(random: Random, least: float, most: float) -> int:
+    """Uniform in the logarithm."""
+    return max(1, round(math.exp(random.uniform(math.log(least), math.log(most)))))
+
+
+def _draw_shape(random: Random, layers: Mapping[str, list[Problem]]) -> Problem:
+    origin = _weighted(random, {"network": 42, "around": 40, "beyond": 18})
+    if origin == "beyond":
+        return random.choice((_large_filter, _large_depthwise, _few_channels, _narrow_groups, _unusual))(
+            random
+        )
+    layer = replace(random.choice(layers[_weighted(random, _KINDS)]), n=_batch(random))
+    return _around(random, layer) if origin == "around" else layer
+
+
+def _draw_mode(random: Random, shape: Problem, limits: _Limits) -> Problem:
+    precision, layout = _weighted(random, limits.modes)
+    weight_layout = layout if random.random() < 0.96 else "nhwc" if layout == "nchw" else "nchw"
+    bias = random.random() < 0.2
+    return replace(shape, precision=precision, layout=layout, weight_layout=weight_layout, bias=bias)
+
+
+def _fit(problem: Problem, device: Device, limits: _Limits, is_large: bool) -> Problem | None:
+    """Halves the batch until the problem is within the limits."""
+    rate = device.flops_per_us
+    if problem.terms >= _NARROW_TERMS and problem.group_k >= 8:
+        rate = max(rate, device.tensor_flops_per_us / {"fp32": 6, "tf32": 2}.get(problem.precision, 1))
+    while True:
+        size_bytes = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        time_us = max(problem.flops / rate, size_bytes / device.bytes_per_us)
+        if size_bytes <= limits.size_bytes and time_us <= (limits.large_us if is_large else limits.usual_us):
+            return problem
+        if problem.n == 1:
+            return None
+        problem = replace(problem, n=problem.n // 2)
+
+
+def _batch(random: Random) -> int:
+    return _weighted(random, _BATCHES) if random.random() < 0.88 else _between(random, 2, 300)
+
+
+def _channels(random: Random, near: int) -> int:
+    multiple = _weighted(random, {1: 15, 4: 10, 8: 30, 16: 15, 32: 20, 64: 10})
+    return multiple * max(1, round(_between(random, near / 2.5, near * 2.5) / multiple))
+
+
+def _around(random: Random, layer: Problem) -> Problem:
+    """The layer's filter with other channels and on another image."""
+    scale = 2 ** random.uniform(-1, 1) if random.random() < 0.7 else 1
+    aspect = 2 ** random.uniform(-0.7, 0.7) if random.random() < 0.2 else 1
+    sized = replace(layer, h=max(1, round(layer.h * scale)), w=max(1, round(layer.w * scale * aspect)))
+    if layer.groups == 1:
+        c = layer.c if layer.c <= 4 else _channels(random, layer.c)
+        return replace(sized, c=c, k=_channels(random, layer.k))
+    is_depthwise = layer.group_c == 1
+    groups = _channels(random, layer.groups) if is_depthwise else _between(random, 2, 3 * layer.groups)
+    return replace(sized, c=groups * layer.group_c, k=groups * layer.group_k, groups=groups)
+
+
+def _square(
+    random: Random, n: int, c: int, side: int, k: int, r: int, groups: int = 1, stride: int = 1
+) -> Problem:
+    padding = r // 2 if random.random() < 0.6 else 0
+    return Problem(n=n, c=c, h=side, w=side, k=k, r=r, s=r, stride=stride, padding=padding, groups=groups)
+
+
+def _large_filter(random: Random) -> Problem:
+    """Image processing, where FFTs compete."""
+    c, k = (random.choice((1, 1, 1, 3, 4, 16, 32)) for _ in range(2))
+    r = random.choice((11, 15, 25, 41, 63))
+    return _square(random, _between(random, 1, 128), c, _between(random, 64, 1024), k, r)
+
+
+def _large_depthwise(random: Random) -> Problem:
+    c, side = _channels(random, 256), _between(random, 12, 96)
+    r, s = random.choice(((13, 13), (13, 13), (21, 21), (27, 27), (35, 35), (1, 11), (11, 1)))
+    return Problem(n=_batch(random), c=c, h=side, w=side, k=c, r=r, s=s, padding="same", groups=c)
+
+
+def _few_channels(random: Random) -> Problem:
+    """Small networks on huge batches, and networks' last layers."""
+    r = random.choice((3, 5, 7))
+    if random.random() < 0.3:
+        k = random.choice((1, 2, 3, 4))
+        return _square(random, _batch(random), _channels(random, 64), _between(random, 32, 512), k, min(r, 3))
+    c, k = random.choice((1, 1, 2, 3, 4, 6, 8)), random.choice((2, 4, 6, 8, 16, 32))
+    return _square(random, _between(random, 16, 16_000), c, _between(random, 14, 200), k, r)
+
+
+def _narrow_groups(random: Random) -> Problem:
+    groups, width = _between(random, 2, 64), random.choice((1, 2, 4, 8, 16, 24, 32, 48, 64, 128))
+    k = groups * width * (2 if width == 1 or random.random() < 0.15 else 1)
+    r, stride = random.choice(((1, 1), (3, 1), (3, 1), (3, 2)))
+    return _square(random, _batch(random), groups * width, _between(random, 6, 112), k, r, groups, stride)
+
+
+def _unusual(random: Random) -> Problem:
+    """Odd channel counts, on rows, strips and very large images."""
+    c, k = _between(random, 5, 512), _between(random, 5, 512)
+    h, w = random.choice((1, _between(random, 2, 1024), _between(random, 2, 1024))), _between(random, 8, 1024)
+    r, s, dilation = random.choice(
+        ((1, 1, 1), (3, 3, 1), (3, 3, 1), (3, 3, 2), (1, 3, 1), (5, 5, 1), (7, 7, 1))
+    )
+    if random.random() < 0.5:
+        c, k = (-(-channels // 16) * 16 for channels in (c, k))
+    return Problem(n=_batch(random), c=c, h=h, w=w, k=k, r=r, s=s, dilation=dilation, padding="same")

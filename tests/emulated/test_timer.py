@@ -1,0 +1,137 @@
+"""The GPU timer and the meter's rules, on a fake driver that runs the timer's kernels in the emulator."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from algosel.backends.cuda.probes import Arena
+from algosel.errors import BackendError
+from algosel.problem import Problem
+from algosel.sweep.meter import Meter
+from tests.support.fake_driver import DEVICE, FakeDriver, scripted
+
+SMALL = Problem(n=1, c=2, h=5, w=5, k=3, r=3, s=3, padding=1, precision="fp16")
+SAMPLED = Problem(n=3, c=8, h=15, w=13, k=9, r=1, s=1, precision="fp16", layout="nhwc")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return FakeDriver().install(monkeypatch)
+
+
+def statuses(results):
+    return [result.status for result in results]
+
+
+def test_neither_the_launch_of_a_graph_nor_reading_the_clock_counts(gpu):
+    times_us = [2.0, 2.1, 30.0, 700.0, 9000.0]
+    results = Meter(DEVICE).measure(SMALL, [scripted(time_us, estimate_us=5) for time_us in times_us])
+    assert [result.time_us for result in results] == pytest.approx(times_us)
+    assert not gpu.graphs
+    assert not gpu.executables
+
+
+@pytest.mark.parametrize(("time_us", "copies"), [(2.0, 16), (50.0, 5), (400.0, 2)])
+def test_calls_rotate_over_inputs_and_weights(gpu, time_us, copies):
+    Meter(DEVICE).measure(SMALL, [scripted(time_us)])
+    assert len({x for _, x, _ in gpu.calls}) == len({w for _, _, w in gpu.calls}) == copies
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(n=2, c=6, h=9, w=8, k=4, r=3, s=2, stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
+        Problem(n=1, c=5, h=6, w=7, k=3, r=2, s=4, padding="same", layout="nhwc", weight_layout="nchw"),
+        replace(SMALL, precision="bf16", weight_layout="nhwc", bias=True, activation="gelu"),
+        Problem(n=1, c=40, h=3, w=3, k=1, r=3, s=3, precision="fp16", bias=True),
+        replace(SAMPLED, precision="tf32", activation="relu"),
+    ],
+    ids=str,
+)
+def test_a_right_output_passes(gpu, problem):
+    assert Meter(DEVICE).measure(problem, [scripted(300.0)])[0].status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "note"),
+    [
+        ("corner", "peak"),
+        ("scale", "L2 error 0.002"),
+        ("race", "peak"),
+        ("gap", "unwritten"),
+        ("underrun", "outside"),
+        ("overrun", "outside"),
+    ],
+)
+def test_a_wrong_output_is_caught_after_a_right_one(gpu, mistake, note):
+    right, wrong = Meter(DEVICE).measure(SAMPLED, [scripted(300.0), scripted(301.0, mistake)])
+    assert (right.status, wrong.status) == ("ok", "wrong")
+    assert note in wrong.note
+    assert math.isnan(wrong.time_us)
+
+
+def test_operands_are_normal(gpu):
+    Meter(DEVICE).timer.stage(SAMPLED, 0)
+    copies = Arena.of(SAMPLED, 0, DEVICE).inputs
+    x = gpu.pool[copies.start : copies.stop].view(np.float16).astype(float)
+    assert [x.mean(), x.std(), (x**4).mean() / 3, x[1:] @ x[:-1] / x.size] == pytest.approx(
+        [0, 1, 1, 0], abs=0.04
+    )
+
+
+def test_a_refused_launch_is_a_result_and_the_rest_goes_on(gpu):
+    results = Meter(DEVICE).measure(SMALL, [scripted(200.0), scripted(201.0, "launch"), scripted(202.0)])
+    assert statuses(results) == ["ok", "failed", "ok"]
+    assert "CUDA_ERROR_INVALID_VALUE" in results[1].note
+    assert not gpu.graphs
+
+
+def test_a_fault_is_raised_while_the_watcher_names_its_candidate(gpu):
+    watched = []
+    candidates = [scripted(4.0), scripted(3.0, "fault"), scripted(2.0)]
+    with pytest.raises(BackendError, match="ILLEGAL_ADDRESS"):
+        Meter(DEVICE).measure(SMALL, candidates, watcher=lambda index, loading: watched.append(index))
+    assert watched == [2, 1]
+
+
+def test_hopeless_candidates_are_cut_or_not_run(gpu):
+    loads = []
+    candidates = [
+        *(scripted(time_us) for time_us in (100.0, 200.0, 500.0, 6000.0)),
+        scripted(400.0, family="fft", loads=loads),
+    ]
+    results = Meter(DEVICE).measure(SMALL, candidates, full=False)
+    assert statuses(results) == ["ok", "ok", "cut", "cut", "cut"]
+    assert [each.time_us for each in results] == pytest.approx(
+        [100, 200, 500, math.nan, math.nan], nan_ok=True
+    )
+    assert not loads
+
+
+def test_a_problem_timed_in_full_has_every_family(gpu):
+    candidates = [
+        *(scripted(time_us) for time_us in (100.0, 2000.0, 9000.0)),
+        scripted(9001.0, family="winograd"),
+        *(scripted(time_us, family="fft", loads=[]) for time_us in (800.0, 900.0)),
+    ]
+    assert statuses(Meter(DEVICE).measure(SMALL, candidates)) == ["ok", "ok", "cut", "ok", "ok", "cut"]
+
+
+def test_estimates_that_are_all_too_high_skip_nothing(gpu):
+    candidates = [scripted(200.0 - index, estimate_us=9000 + index) for index in range(4)]
+    assert statuses(Meter(DEVICE).measure(SMALL, candidates, full=False)) == ["ok"] * 4
+
+
+def test_the_pool_is_allocated_once_and_a_problem_too_large_fails_alone(gpu):
+    meter = Meter(DEVICE)
+    for problem in (SMALL, SAMPLED):
+        meter.measure(problem, [scripted(300.0)])
+    assert gpu.allocations == 1
+    (result,) = meter.measure(replace(SMALL, n=10**6), [scripted(300.0)])
+    assert result.status == "failed"
+    assert "OUT_OF_MEMORY" in result.note
+    assert meter.measure(SMALL, [scripted(300.0)])[0].status == "ok"
+    meter.timer.close()
+    assert gpu.pool is None
