@@ -2,6 +2,7 @@
 
 import marshal
 import operator
+import sys
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -39,6 +40,10 @@ class Dispatcher:
         out: Array | None,
     ) -> Array:
         """`arguments` is a bare tuple of the fields of Arguments, which is quicker to build."""
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            # A compiler that traced what follows would free the arrays whose addresses it passes on.
+            return torch.compiler.disable(self.run)(x, w, bias, arguments, active, out)
         call = None
         try:
             library = LIBRARY_BY_TYPE[type(x)]

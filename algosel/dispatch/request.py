@@ -112,7 +112,8 @@ def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, 
     _check_alike("weight", w_view, "bias", bias_view)
     if bias_view.shape != w_view.shape[:1]:
         raise ArgumentError(
-            f"bias must have shape {w_view.shape[:1]} for weight of shape {w_view.shape}, got {bias_view.shape}"
+            f"bias must have shape {w_view.shape[:1]} for weight of shape {w_view.shape}, "
+            f"got {bias_view.shape}"
         )
     return w_view, bias_view
 
@@ -141,7 +142,7 @@ def _check_alike(first: str, first_view: View, second: str, second_view: View) -
         )
     if first_view.dtype != second_view.dtype:
         raise ArgumentTypeError(
-            f"{first} has dtype {first_view.dtype} but {second} has dtype {second_view.dtype}; they must match"
+            f"{first} has dtype {first_view.dtype} but {second} has dtype {second_view.dtype}; convert one"
         )
 
 

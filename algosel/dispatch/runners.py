@@ -66,7 +66,7 @@ class _HostRunner:
 
 
 class _GpuRunner:
-    """Workspace goes back to the allocator once the work is queued: both libraries reuse it in stream order."""
+    """Workspace is freed once the work is queued: both libraries' allocators reuse it in stream order."""
 
     def __init__(self, library: Library, program: Program, problem: Problem, gpu: int) -> None:
         with driver.current(gpu), capture.relaxed():

@@ -40,7 +40,7 @@ class Settings(NamedTuple):
         )
 
     def over(self, weaker: "Settings") -> "Settings":
-        return self._make(other if own is None else own for own, other in zip(self, weaker, strict=True))
+        return weaker._replace(**{name: value for name, value in self._asdict().items() if value is not None})
 
 
 UNSET = Settings()

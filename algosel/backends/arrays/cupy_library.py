@@ -1,7 +1,7 @@
 """CuPy arrays."""
 
 import math
-from collections.abc import Hashable
+from typing import Any
 
 import cupy
 
@@ -12,7 +12,7 @@ from algosel.backends.cuda import capture
 class CuPyLibrary(Library):
     noun = "a CuPy array"
 
-    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+    def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         return (
             type(x), x.shape, x.strides, x.dtype, x.data.device_id,
             type(w), w.shape, w.strides, w.dtype, w.data.device_id,

@@ -1,7 +1,7 @@
 """What dispatch needs of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ class Library(ABC):
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
     @abstractmethod
-    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+    def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         """Equal only for calls that one plan can serve. May raise on anything but this library's arrays."""
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """NumPy arrays."""
 
-from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from algosel.errors import ArgumentError, ArgumentTypeError
 class NumPyLibrary(Library):
     noun = "a NumPy array"
 
-    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+    def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         return (
             type(x), x.shape, x.strides, x.dtype,
             type(w), w.shape, w.strides, w.dtype,

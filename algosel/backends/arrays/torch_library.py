@@ -3,12 +3,10 @@
 Several names below are private to PyTorch. Their public forms are missing or cost microseconds a call.
 """
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from algosel.backends.arrays.library import Array, Convolve, Library, Operands, View
 from algosel.backends.arrays.torch_gradient import Convolution
@@ -16,6 +14,7 @@ from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
 _internals: Any = torch._C
+_forward_ad: Any = torch.autograd.forward_ad
 _any_autocast = _internals._is_any_autocast_enabled
 _any_transform = _internals._are_functorch_transforms_active
 _grad_enabled = torch.is_grad_enabled
@@ -48,7 +47,7 @@ class TorchLibrary(Library):
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
     stream = staticmethod(getattr(_internals, "_cuda_getCurrentRawStream", _public_stream))
 
-    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+    def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         dtype = x.dtype
         return (
             type(x), x.shape, x.stride(), dtype, x.device,
@@ -77,8 +76,8 @@ class TorchLibrary(Library):
         return bool(
             _any_autocast()
             or _any_transform()
-            or forward_ad._current_level >= 0
-            or self.wants_gradient(x, w, bias)
+            or _forward_ad._current_level >= 0
+            or (_grad_enabled() and self.wants_gradient(x, w, bias))
         )
 
     def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
@@ -102,7 +101,7 @@ def _check_plain(name: str, tensor: Array) -> None:
     """Kernels read memory, so whatever else a tensor carries would be lost without a word."""
     if _internals._functorch.is_functorch_wrapped_tensor(tensor):
         fault = "is inside a torch.func transform (vmap, grad, jvp), which algosel does not support"
-    elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    elif _forward_ad._current_level >= 0 and _forward_ad.unpack_dual(tensor).tangent is not None:
         fault = "is a dual tensor, and algosel has no forward-mode derivative"
     elif tensor.layout is not torch.strided or tensor.is_nested:
         fault = "must be a dense tensor, not a sparse, nested or MKL-DNN one"
