@@ -86,7 +86,7 @@ class Problem:
         check_choice("layout", layout, LAYOUTS)
         check_choice("weight_layout", weight_layout, (None, *LAYOUTS))
         check_choice("activation", activation, ACTIVATIONS)
-        if not hasattr(bias, "__bool__") or getattr(bias, "ndim", 0) or bias not in (True, False):
+        if getattr(bias, "shape", None) or bias not in (True, False):
             raise ArgumentTypeError(f"bias must be True or False, got {bias!r}")
         sizes = {"n": n, "c": c, "h": h, "w": w, "k": k, "r": r, "s": s, "groups": groups}
         state = vars(self)

@@ -7,12 +7,14 @@
 // x is NHWC and w is KRSC, each group's channels filling a multiple of 16 bytes; y is NHWC or NCHW.
 // PLANAR: x is NCHW under 1x1 filters, and each image is padded to whole slabs of 64 rows.
 // FP32: w holds the K filters' TF32 high parts and then their low parts; x is split in registers.
+// TAPS > 1: a step is a whole filter row. Output lines are padded to the input's width, which makes the next
+//   tap the same rows shifted, so one load with a small halo serves all and L2 is read TAPS times less.
 // SPLIT: the blocks of a cluster share one tile's reduction. Otherwise blocks are persistent.
 //
 // A group's last step may reach into the next group's channels, which meet zero weights: NaN and infinity
 // can pass between neighbouring groups within a pixel's window.
 //
-// The host defines BM, BN, ROW_BYTES, CONSUMERS, BLOCKS_PER_SM, PLANAR, SPLIT and SPARE_REGISTERS.
+// The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, SPLIT and SPARE_REGISTERS.
 
 #include "common/hopper.cuh"
 #include "common/gemm_output.cuh"
@@ -30,14 +32,16 @@ struct Work {
 constexpr int ROW_ELEMENTS = ROW_BYTES / ELEMENT_BYTES;
 constexpr int PRODUCTS = ROW_BYTES / 32;  // wgmma takes 32 bytes of channels at a time
 constexpr int SLABS = BM / 64 / CONSUMERS;
-constexpr int SLAB_BYTES = 64 * ROW_BYTES, X_BYTES = BM * ROW_BYTES, W_BYTES = BN * ROW_BYTES;
-constexpr int STAGE_BYTES = X_BYTES + W_BYTES * (PRECISION == FP32 ? 2 : 1);
+constexpr int SLAB_BYTES = 64 * ROW_BYTES, W_BYTES = BN * ROW_BYTES;
+constexpr int X_BYTES = BM * ROW_BYTES + (TAPS > 1 ? 1024 : 0);
+constexpr int STAGE_BYTES = X_BYTES + W_BYTES * (PRECISION == FP32 ? 2 : TAPS);
 constexpr int BARRIER_BYTES = 1024;
 constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row of one channel
 // wgmma cannot transpose 32-bit operands, nor split them.
 #define THROUGH_REGISTERS (PRECISION == FP32 || (PLANAR && ELEMENT_BYTES == 4))
 static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 || SLABS == 1);
+static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
 struct Tile {
   int row, group, filter, filters;  // `filter` counts over all groups; `filters` are left in this one
@@ -102,11 +106,12 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& w, Ring ring
       } else {
         load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, s * work.dilation_w, r * work.dilation_h);
       }
-      load_tile(ring.data() + X_BYTES, w, ring.full(), channel, tap, tile.filter);
+#pragma unroll
+      for (int i = 0; i < TAPS; ++i) load_tile(ring.data() + X_BYTES + i * W_BYTES, w, ring.full(), channel, tap + i, tile.filter);
       if (PRECISION == FP32) load_tile(ring.data() + X_BYTES + W_BYTES, w, ring.full(), channel, tap, out.k + tile.filter);
       if (++channel_step == work.channel_steps.value) {
-        channel_step = 0, ++tap;
-        if (++s == work.s.value) s = 0, ++r;
+        channel_step = 0, tap += TAPS;
+        if ((s += TAPS) == work.s.value) s = 0, ++r;
       }
     }
   } while (!SPLIT && (index += gridDim.x) < work.tiles);
@@ -138,7 +143,7 @@ __device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab) {
 #endif
 
 // Adds `steps` stages to the sums, handing each stage back once it has been read.
-__device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup) {
+__device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int tap_rows) {
   const bool signals = threadIdx.x % 32 == 0;
   [[maybe_unused]] u32 previous = 0;
   __builtin_assume(steps > 0);  // a path around the loop would make the assembler serialise the products
@@ -186,10 +191,12 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
     const u64 x = operand<PLANAR ? 128 : ROW_BYTES>(slabs);
     wgmma_begin();
 #pragma unroll
-    for (int k = 0; k < PRODUCTS; ++k)
-#pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab)
-        wgmma_shared<PLANAR>(sums[slab], x + (slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32)) / 16, w + 2 * k);
+    for (int i = 0; i < TAPS * PRODUCTS * SLABS; ++i) {
+      // The swizzle is a function of the address, so an operand may start at any row.
+      const int slab = i % SLABS, k = i / SLABS % PRODUCTS, tap = i / SLABS / PRODUCTS;
+      const u32 x_bytes = slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32) + tap * tap_rows * ROW_BYTES;
+      wgmma_shared<PLANAR>(sums[slab], x + x_bytes / 16, w + (tap * W_BYTES + k * 32) / 16);
+    }
     wgmma_end<1>();  // this step stays in flight; the one before is done
     if (step > 0 && signals) barrier_arrive(previous);
     previous = ring.empty();
@@ -272,7 +279,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
       start_sums(sums, bias && share.rank == 0 ? bias + tile.filter : nullptr, tile.filters);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
-      multiply(sums, ring, share.steps, warpgroup);
+      multiply(sums, ring, share.steps, warpgroup, work.dilation_w);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
         pin(sums[slab]);

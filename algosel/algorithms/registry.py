@@ -9,6 +9,10 @@ from algosel.algorithms.cpu import fft as cpu_fft
 from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
+from algosel.algorithms.cuda.direct import Direct
+from algosel.algorithms.cuda.fft import Fft
+from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
+from algosel.algorithms.cuda.direct_tiled import DirectTiled
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
 from algosel.algorithms.cuda.unroll_gemm import UnrollGemm
@@ -18,6 +22,10 @@ from algosel.problem import Problem
 
 ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
     "cuda": (
+        Direct(),
+        Fft(),
+        DirectDepthwise(),
+        DirectTiled(),
         UnrollGemm(),
         ImplicitGemmWgmma(),
         ImplicitGemmMma(),

@@ -2,7 +2,7 @@
 //
 // Four warps hold a slab of 64 rows (pixels) in the tensor cores' layout: sum 4 * j + i of lane l in
 // warp v belongs to row 16 * v + l / 4 + 8 * (i / 2) and column 8 * j + 2 * (l % 4) + i % 2.
-// The host defines NCHW_OUTPUT, and FLOAT_OUTPUT where 16-bit operands give float32 results.
+// The host defines NCHW_OUTPUT, PADDED_LINES, and FLOAT_OUTPUT where 16-bit operands give float32 results.
 #pragma once
 #include "common/element.cuh"
 #include "common/indexing.cuh"
@@ -22,11 +22,18 @@ struct Output {
   int vector;          // how many neighbouring results may be stored at once
   int pixels;          // of one image
   int first_row;       // NCHW: where row 0 lies in the first image
+  int q;
   Divisor image_rows;  // NCHW: the rows that stand for one image; those past `pixels` are padding
+  Divisor line_rows;   // PADDED_LINES: the rows that stand for one line; those past `q` are padding
 
   // Where filter 0 of a row lies, or -1 if the row is padding.
   __device__ i64 offset(int row) const {
     if (row >= rows) return -1;
+    if (PADDED_LINES) {
+      const int across = line_rows.peel(row);
+      if (across >= q) return -1;
+      row = row * q + across;
+    }
     if (!NCHW_OUTPUT) return (i64)row * k;
     int image = row + first_row;
     const int pixel = image_rows.peel(image);
@@ -77,31 +84,52 @@ __device__ inline void stage_results(Result* staged, const float* sums, int lane
 #endif
 }
 
+// Copies one piece from each of the first `lines` of at most MOST lines, a few at a time where it can.
+template <typename Piece, int MOST>
+__device__ inline void copy_lines(const Result* from, int from_step, Result* to, i64 to_step, int lines) {
+  constexpr int AT_ONCE = MOST < 4 ? MOST : 4;
+  lines = min(lines, MOST);
+#pragma unroll 1
+  for (; lines >= AT_ONCE; lines -= AT_ONCE) {
+    Piece pieces[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i, from += from_step) pieces[i] = *(const Piece*)from;
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i, to += to_step) *(Piece*)to = pieces[i];
+    if (MOST == AT_ONCE) return;
+  }
+#pragma unroll 1
+  for (; lines > 0; --lines, from += from_step, to += to_step) *(Piece*)to = *(const Piece*)from;
+}
+
 // Copies staged results out, V at a time: NCHW by all four warps, NHWC by each for its own 16 rows.
 template <int V, int COLUMNS, int PITCH>
 __device__ inline void drain(const Result* staged, Result* y, const Output& out, int row, int filters, int thread) {
   using Piece = Vector<Result, V>;
-  constexpr bool WIDEST = sizeof(Piece) == 16;  // the others stay rolled up, to keep the code small
   if constexpr (NCHW_OUTPUT) {
     constexpr int ACROSS = 64 / V, DOWN = 128 / ACROSS;
     const int pixel = thread % ACROSS * V, first = thread / ACROSS;
     const i64 offset = out.offset(row + pixel);
-    if (offset < 0) return;
-    y += offset + (i64)first * out.pixels;
-#pragma unroll(4)
-    for (int i = 0; i < COLUMNS; i += DOWN) {
-      const Piece piece = *(const Piece*)(staged + (first + i) * PITCH + pixel);
-      if (first + i < filters) *(Piece*)(y + (i64)i * out.pixels) = piece;
-    }
+    if (offset >= 0)
+      copy_lines<Piece, COLUMNS / DOWN>(staged + first * PITCH + pixel, DOWN * PITCH, y + offset + (i64)first * out.pixels,
+                                        (i64)DOWN * out.pixels, (filters - first + DOWN - 1) / DOWN);
   } else {
-    constexpr int ACROSS = COLUMNS / V, PASSES = 16 * ACROSS / 32;
-    y += (i64)row * out.k;
-#pragma unroll(WIDEST ? PASSES : 2)
-    for (int pass = 0; pass < PASSES; ++pass) {
-      const u32 i = pass * 32 + thread % 32;
-      const int line = i / ACROSS, column = i % ACROSS * V;
-      const Piece piece = *(const Piece*)(staged + line * PITCH + column);
-      if (row + line < out.rows && column < filters) *(Piece*)(y + (i64)line * out.k + column) = piece;
+    constexpr int ACROSS = COLUMNS / V < 32 ? COLUMNS / V : 32, DOWN = 32 / ACROSS;
+    const int first = thread % 32 / ACROSS;
+#pragma unroll 1
+    for (int column = thread % ACROSS * V; column < min(filters, COLUMNS); column += ACROSS * V) {
+      const Result* const from = staged + first * PITCH + column;
+      if (PADDED_LINES) {
+#pragma unroll(16 / DOWN < 4 ? 16 / DOWN : 4)
+        for (int line = 0; line < 16; line += DOWN) {
+          const i64 offset = out.offset(row + first + line);
+          if (offset >= 0) *(Piece*)(y + offset + column) = *(const Piece*)(from + line * PITCH);
+        }
+      } else {
+        copy_lines<Piece, 16 / DOWN>(from, DOWN * PITCH, y + (i64)(row + first) * out.k + column, DOWN * out.k,
+                                     (out.rows - row - first + DOWN - 1) / DOWN);
+      }
+      if (ACROSS * V == COLUMNS) break;
     }
   }
 }

@@ -38,6 +38,7 @@ class Gemm:
     pad_after: Pair = (0, 0)
     dilation: Pair = (1, 1)
     planar: bool = False  # the input is NCHW, and the filters are 1x1
+    line_rows: int = 0  # that stand for one output line, where those are more than q
     output_plane: int = 0  # the pixels of one image if the output is NCHW; 0 for NHWC
     float_output: bool = False  # float32 whatever the operands are
     activation: str | None = None
@@ -65,7 +66,7 @@ class Gemm:
 
     @property
     def image_rows(self) -> int:
-        return round_up(self.p * self.q, SLAB_ROWS) if self.planar else self.p * self.q
+        return round_up(self.p * self.q, SLAB_ROWS) if self.planar else self.p * (self.line_rows or self.q)
 
     @property
     def rows(self) -> int:
@@ -95,15 +96,26 @@ class Gemm:
             "PRECISION": PRECISIONS.index(self.precision),
             "ACTIVATION": ACTIVATIONS.index(self.activation),
             "NCHW_OUTPUT": self.output_plane > 0,
+            "PADDED_LINES": self.line_rows > 0,
             "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
         }
 
     def output_argument(self, first_row: int) -> tuple[int, ...]:
         """The `Output` of common/gemm_output.cuh."""
         vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
+        if self.line_rows and self.output_plane:
+            vector = gcd(vector, self.q, self.line_rows)
         image_rows = self.image_rows if self.planar else self.output_plane or 1
         sizes = self.rows, self.groups * self.group_k, self.group_k
-        return *sizes, vector, self.output_plane, first_row, *divisor(image_rows)
+        return (
+            *sizes,
+            vector,
+            self.output_plane,
+            first_row,
+            self.q,
+            *divisor(image_rows),
+            *divisor(self.line_rows or 1),
+        )
 
     def tile_order(self, bm: int, device: Device) -> tuple[int, tuple[int, int, int]]:
         """`groups_first` and `middle_tiles`: group by group if all groups' weights would crowd the cache."""

@@ -58,7 +58,7 @@ def _chunk(problem: Problem, workspace_limit: int, planar: bool) -> _Chunk:
     weights = packing.weight_packing(problem, taps=problem.r * problem.s)
     image_bytes = 0 if planar else image.packed_bytes
     tile_columns = problem.groups * ceil_div(problem.group_k, 16)
-    most = MOST_ROWS // (max(pixels, problem.p * problem.q + 64) * ceil_div(tile_columns, 64))
+    most = MOST_ROWS // (max(pixels, 2 * problem.p * problem.q + 64) * ceil_div(tile_columns, 64))
     if image_bytes:
         most = min(most, (workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT) // image_bytes)
     n = even_chunk(problem.n, most)

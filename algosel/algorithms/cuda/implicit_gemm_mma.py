@@ -97,7 +97,7 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
         kernel = Kernel.of(
-            self.name, BM=tile.bm, BN=tile.bn, TEAMS=tile.teams, STAGES=tile.stages,
+            self.name, self.name, BM=tile.bm, BN=tile.bn, TEAMS=tile.teams, STAGES=tile.stages,
             BLOCKS_PER_SM=_resident(gemm, tile, device), **gemm.defines(),
         )  # fmt: skip
         groups_first, middle_tiles = gemm.tile_order(tile.bm, device)
