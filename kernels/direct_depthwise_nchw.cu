@@ -1,0 +1,104 @@
+// Depthwise convolution, NCHW. Filters are K x R x S in either weight layout.
+//
+// A thread computes TILE_H x TILE_W outputs of one plane, reading its window straight into registers,
+// row by row; neighbours' overlap is served by L1. Tiles are numbered through all planes, so a small
+// plane leaves no lane idle. There is no shared memory and no barrier.
+// Rows are read in aligned pieces of WIDTH elements. WIDTH divides W and TILE_W x stride, so a piece is
+// all image or all padding, and every window starts LEAD elements into one. STORE_WIDTH divides Q.
+#include "common/depthwise.cuh"
+
+static_assert(WIDTH == 1 || DILATION_W == 1);
+static_assert(TILE_W % STORE_WIDTH == 0 && (STORE_WIDTH == 1 || SPACING_W == 1));
+
+constexpr int PIECES = ceil_div(LEAD + COLUMNS, WIDTH);
+
+// The window uses only the end of its first piece and the start of its last: those loads are narrower.
+__device__ constexpr int narrowed(int used) {
+  int width = WIDTH;
+  while (PIECES > 1 && width / 2 >= used) width /= 2;
+  return width;
+}
+constexpr int HEAD = narrowed(WIDTH - LEAD), TAIL = narrowed(LEAD + COLUMNS - (PIECES - 1) * WIDTH);
+
+struct Row {
+  Packed<HEAD> head;
+  Packed<WIDTH> body[PIECES > 2 ? PIECES - 2 : 1];
+  Packed<TAIL> tail;
+
+  // `from` points at column `left`, where the first piece starts.
+  __device__ void load(const Element* from, bool valid, int left, int width) {
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const int offset = piece * WIDTH * DILATION_W;
+      const bool present = valid & inside(left + offset, width);
+      if (piece == 0) head = load_or_zero<HEAD>(from + WIDTH - HEAD, present);
+      else if (piece < PIECES - 1) body[piece - 1] = load_or_zero<WIDTH>(from + offset, present);
+      else tail = load_or_zero<TAIL>(from + offset, present);
+    }
+  }
+
+  __device__ float get(int column) const {
+    const int piece = (LEAD + column) / WIDTH, i = (LEAD + column) % WIDTH;
+    return piece == 0 ? head.get(i - (WIDTH - HEAD)) : piece < PIECES - 1 ? body[piece - 1].get(i) : tail.get(i);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_nchw(
+    const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Axis down, Axis across,
+    Divisor filters, Divisor multiplier) {
+  int plane = blockIdx.x * blockDim.x + threadIdx.x;
+  const int q = SPACING_W == 1 ? across.tiles.peel(plane) * TILE_W : across.peel(plane, TILE_W);
+  const int p = down.peel(plane, TILE_H);
+  int n = plane;
+  const int k = filters.peel(n);
+
+  const int top = p * shape.stride_h - shape.pad_h, left = q * shape.stride_w - shape.pad_w - LEAD;
+  const Element* corner = x + ((i64)multiplier.divide(plane) * shape.h + top) * shape.w + left;
+  const int row_bytes = shape.dilation_h * shape.w * ELEMENT_BYTES;
+  const int out_row_bytes = down.spacing.value * shape.q * ELEMENT_BYTES;
+  const Element* filter = w + k * TAPS;
+  Element* out = y + ((i64)plane * shape.p + p) * shape.q + q;
+  Row window[ROWS];
+  const auto load_row = [&](int row) {
+    window[row].load(advance(corner, row, row_bytes), inside(top + row * shape.dilation_h, shape.h), left, shape.w);
+  };
+
+  // Filter, bias and as much of the window as fits are all in flight at once.
+  constexpr int AHEAD = rows_ahead(WIDTH == 1 ? COLUMNS : ceil_div(COLUMNS * ELEMENT_BYTES, 4) + 1);
+  if (never(corner, filter, out)) return;
+  wait_for_inputs();
+  if (n >= shape.n) return;
+#pragma unroll
+  for (int row = 0; row < AHEAD; ++row) load_row(row);
+  float taps[TAPS];
+#pragma unroll
+  for (int e = 0; e < TAPS; ++e) taps[e] = to_float(filter[e]);
+  const float start = load_or_zero<1>(bias + k, bias != nullptr).get(0);
+
+  float sums[TILE_H][TILE_W];
+#pragma unroll
+  for (int e = 0; e < TILE_H * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = start;
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+    float values[COLUMNS];
+#pragma unroll
+    for (int column = 0; column < COLUMNS; ++column) values[column] = window[row].get(column);
+#pragma unroll
+    for (int i = 0; i < TILE_H; ++i) {
+      const int r = row - i * STEP_H;
+      if (!inside(r, R)) continue;
+#pragma unroll
+      for (int s = 0; s < S; ++s)
+#pragma unroll
+        for (int j = 0; j < TILE_W; ++j) sums[i][j] += values[j * STEP_W + s] * taps[r * S + s];
+      if (r < R - 1) continue;
+#pragma unroll
+      for (int j = 0; j < TILE_W; j += STORE_WIDTH) {
+        const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(&sums[i][j]);
+        if ((p + i * down.spacing.value < shape.p) & (q + j * SPACING_W < shape.q))
+          *(Packed<STORE_WIDTH>*)(advance(out, i, out_row_bytes) + j * SPACING_W) = values;
+      }
+    }
+    if (row + AHEAD < ROWS) load_row(row + AHEAD);
+  }
+}
