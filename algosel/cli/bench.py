@@ -21,18 +21,23 @@ _PROGRESS_EVERY_S = 10
 
 def command(
     workload: Annotated[
-        str | None, typer.Option(metavar="FILE|NAME", help="The problems. [default: scoreboard]")
+        str | None, typer.Option(metavar="FILE|NAME", help="The problems. Default: scoreboard.")
     ] = None,
-    name: Annotated[list[str] | None, typer.Option(help="Only this network.")] = None,
-    family: Annotated[list[str] | None, typer.Option(help="Only this layer family, such as dense.")] = None,
-    precision: Annotated[list[str] | None, typer.Option(help="fp32, tf32, fp16 or bf16.")] = None,
-    layout: Annotated[list[str] | None, typer.Option(help="nchw or nhwc.")] = None,
-    batch: Annotated[list[int] | None, typer.Option(min=1, help="A batch size.")] = None,
+    name: Annotated[list[str] | None, typer.Option(metavar="NETWORK", help="Only this network.")] = None,
+    family: Annotated[
+        list[str] | None, typer.Option(metavar="FAMILY", help="Only this layer family, such as dense.")
+    ] = None,
+    precision: Annotated[
+        list[str] | None, typer.Option(metavar="PRECISION", help="fp32, tf32, fp16 or bf16.")
+    ] = None,
+    layout: Annotated[list[str] | None, typer.Option(metavar="LAYOUT", help="nchw or nhwc.")] = None,
+    batch: Annotated[list[int] | None, typer.Option(metavar="N", min=1, help="A batch size.")] = None,
     device: Annotated[
-        str | None, typer.Option(help="cpu or cuda. [default: the GPU if there is one]")
+        str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
     ] = None,
     algorithm: Annotated[
-        list[str] | None, typer.Option(help="Choose only within this algorithm family or candidate id.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Choose only within this algorithm family or candidate id."),
     ] = None,
     model: Annotated[Path | None, typer.Option(metavar="DIR", help="Choose with this model.")] = None,
     prepared: Annotated[bool, typer.Option("--prepared", help="Also time prepared weights.")] = False,
@@ -47,7 +52,9 @@ def command(
     Filters and --algorithm may be repeated. A precision, layout or batch size that no row has is given to
     all rows. The exit status is 1 if a row failed or gave a wrong result.
 
-    Example: algosel bench --family depthwise --precision fp16 --out depthwise.csv
+    \b
+    Example:
+      algosel bench --family depthwise --precision fp16 --out depthwise.csv
     """
     from algosel import selection, workloads
     from algosel.bench import cases, results, runner, tables
