@@ -3,20 +3,20 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import algosel
+from algosel.cli import bench, explain, sweep, train
 from algosel.cli.output import note
 from algosel.errors import AlgoselError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name in ("explain", "sweep", "train", "bench"):
-    if find_spec(f"algosel.cli.{_name}"):
-        app.command(_name)(import_module(f"algosel.cli.{_name}").command)
+app.command("explain")(explain.command)
+app.command("sweep")(sweep.command)
+app.command("train")(train.command)
+app.command("bench")(bench.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -25,4 +25,4 @@ def print_json(value: Any) -> None:
 
 def note(message: str) -> None:
     """One line of progress, warning or error."""
-    print(" ".join(message.splitlines()), file=sys.stderr, flush=True)
+    print(" ".join(line.strip() for line in message.splitlines()), file=sys.stderr, flush=True)

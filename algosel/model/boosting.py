@@ -26,6 +26,7 @@ SHORTLIST = 12
 FAR_WEIGHT = 0.05  # of a candidate with no chance, whose time is still reported
 
 _COMMON = {
+    "objective": "huber",  # linear beyond `alpha`, so that one disturbed timing does not bend its neighbours
     "max_depth": 6,  # a dispatch pays for every level
     "num_leaves": 32,
     "max_bin": 127,
@@ -38,9 +39,8 @@ _COMMON = {
     "num_threads": 1,  # algorithms are fitted side by side instead, so the core count changes nothing
     "verbosity": -1,
 }
-_COARSE = {"objective": "l2", "learning_rate": 0.25}
-# Huber's loss keeps one disturbed timing from bending its neighbours.
-_FINE = {"objective": "huber", "alpha": 0.15, "learning_rate": 0.15, "feature_fraction": 0.5}
+_COARSE = {"alpha": 0.7, "learning_rate": 0.25}
+_FINE = {"alpha": 0.15, "learning_rate": 0.15, "feature_fraction": 0.5}
 
 
 @dataclass(frozen=True)

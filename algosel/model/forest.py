@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_LIGHTGBM_ZERO = np.float32(1e-35)  # it reads values up to this size as 0
+
 
 @dataclass(frozen=True, eq=False)
 class Forest:
@@ -21,8 +23,8 @@ class Forest:
     """
 
     roots: NDArray[np.intp]
-    step: NDArray[np.intp]
-    feature: NDArray[np.intp]
+    step: NDArray[np.uint8]  # narrow, since a new shape finds the processor's caches cold
+    feature: NDArray[np.uint8]
     threshold: NDArray[np.float32]
     value: NDArray[np.float32]
     depth: int
@@ -35,11 +37,8 @@ class Forest:
         flat = rows.ravel()
         starts = np.arange(0, rows.size, rows.shape[1]).repeat(nodes.shape[1]).reshape(nodes.shape)
         for _ in range(self.depth):
-            cells = self.feature.take(nodes)
-            cells += starts
-            goes_right = flat.take(cells) > self.threshold.take(nodes)
-            nodes += self.step.take(nodes)
-            nodes += goes_right
+            goes_right = flat.take(starts + self.feature.take(nodes)) > self.threshold.take(nodes)
+            nodes += self.step.take(nodes) + goes_right.view(np.uint8)
         total: NDArray[np.float64] = self.value.take(nodes).sum(axis=1, dtype=np.float64)
         return total
 
@@ -48,18 +47,19 @@ class Forest:
 
         Also the ensembles that ask for a feature which is not there, and so must not be used.
         """
-        feature = np.array([-1 if column is None else column for column in columns], np.intp)[self.feature]
-        lost = np.flatnonzero((feature < 0) & (self.step > 0))
+        missing = np.array([column is None for column in columns])
+        lost = np.flatnonzero(missing.take(self.feature) & (self.step > 0))
         # An ensemble's nodes lie together, from its first root on.
         grown = np.flatnonzero(self.roots[:, 0])
         broken = grown[np.searchsorted(self.roots[grown, 0], lost, side="right") - 1]
-        return replace(self, feature=np.maximum(feature, 0)), set(broken.tolist())
+        moved = np.array([column or 0 for column in columns], np.uint8)
+        return replace(self, feature=moved.take(self.feature)), set(broken.tolist())
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         return {
             "roots": self.roots.astype(np.int32),
-            "step": self.step.astype(np.uint16),
-            "feature": self.feature.astype(np.uint16),
+            "step": self.step,
+            "feature": self.feature,
             "number": np.where(self.step > 0, self.threshold, self.value),
             "depth": np.array(self.depth, np.int32),
         }
@@ -67,15 +67,15 @@ class Forest:
     @staticmethod
     def from_arrays(arrays: Mapping[str, NDArray[Any]]) -> "Forest":
         """Raises ValueError unless every walk stays inside the arrays."""
-        roots, step, feature = (arrays[name].astype(np.intp) for name in ("roots", "step", "feature"))
-        number = arrays["number"].astype(np.float32)
-        if not (
-            roots.ndim == 2 and roots.size and step.shape == feature.shape == number.shape == (step.size,)
-        ):
+        roots = arrays["roots"].astype(np.intp)
+        step, feature, number = arrays["step"], arrays["feature"], arrays["number"]
+        typed = step.dtype == feature.dtype == np.uint8 and number.dtype == np.float32
+        shaped = roots.ndim == 2 and step.shape == feature.shape == number.shape == (step.size,)
+        if not (typed and shaped):
             raise ValueError("its arrays do not fit together")
         splits = step > 0
-        furthest = max(roots.max(), (np.arange(step.size) + step + splits).max())
-        if furthest >= step.size or min(roots.min(), step.min(), feature.min()) < 0:
+        furthest = max(roots.max(), (np.arange(step.size, dtype=np.int32) + step + splits).max())
+        if roots.min() < 0 or furthest >= step.size:
             raise ValueError("it points to nodes that it does not hold")
         if not np.isfinite(number).all():
             raise ValueError("it holds numbers that are not finite")
@@ -86,7 +86,7 @@ class Forest:
 def export(models: Sequence[str]) -> Forest:
     """One ensemble for each of LightGBM's text models, and a last one that is empty.
 
-    The models must have been trained without categorical features and missing values.
+    The models must have no categorical features, no missing values and under 256 leaves a tree.
     """
     ensembles = [[_parse(block) for block in text.split("\nTree=")[1:]] for text in models]
     roots = np.zeros((len(models) + 1, max([1, *map(len, ensembles)])), np.int32)
@@ -97,12 +97,15 @@ def export(models: Sequence[str]) -> Forest:
             levels, tree_nodes = _breadth_first(tree)
             nodes += tree_nodes
             depth = max(depth, levels)
-    step, feature, exact = np.array(nodes).T
+    steps, features, values = zip(*nodes, strict=True)
+    step, feature, exact = np.array(steps, np.uint8), np.array(features, np.uint8), np.array(values)
     number = exact.astype(np.float32)
     # Features are float32, so a threshold rounded *down* to float32 sends every one the same way.
-    number = np.where((step > 0) & (number > exact), np.nextafter(number, np.float32(-np.inf)), number)
-    arrays = {"roots": roots, "step": step, "feature": feature, "number": number, "depth": np.array(depth)}
-    return Forest.from_arrays(arrays)
+    too_high = (number > exact) | (number == -_LIGHTGBM_ZERO)
+    number = np.where((step > 0) & too_high, np.nextafter(number, np.float32(-np.inf)), number)
+    return Forest.from_arrays(
+        {"roots": roots, "step": step, "feature": feature, "number": number, "depth": np.array(depth)}
+    )
 
 
 def _parse(block: str) -> dict[str, list[str]]:

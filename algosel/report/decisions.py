@@ -17,7 +17,7 @@ RUNNERS_UP = 3
 def decision_report(decision: Decision, *, everything: bool = False) -> RenderableType:
     """The choice, its runners-up and the best of each family, or else `everything`; then the refusals."""
     ranked = decision.candidates
-    table = new_table(("#", "Candidate", "Family"), ("Predicted us", "Ratio", "Workspace"))
+    table = new_table(("#", "Candidate"), ("Predicted us", "Ratio", "Workspace"))
     shown = range(len(ranked)) if everything else _highlights(ranked)
     for place in shown:
         each = ranked[place]
@@ -25,7 +25,6 @@ def decision_report(decision: Decision, *, everything: bool = False) -> Renderab
         cells = (
             str(place + 1),
             each.id,
-            each.family,
             _time(each.predicted_us),
             ratio,
             _size(each.workspace_bytes),

@@ -3,6 +3,8 @@
 import math
 import random
 from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
 
 from algosel import measurements
 from algosel.algorithms import registry
@@ -11,6 +13,8 @@ from algosel.device import H100
 from algosel.problem import Problem
 
 DEVICE = replace(H100, key="toy", name="Toy GPU")
+# Trained on these algorithms and kept as it was written: never train it again.
+SAMPLE_MODEL = Path(__file__).parents[1] / "data" / "model_v1"
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,9 @@ class Winograd(Tiled):
         return 4.0 if problem.c < 100 else 1.1
 
 
-ALGORITHMS = (Direct(), Tiled(), Winograd())
+def registered():
+    """A context in which these are the GPU's algorithms."""
+    return mock.patch.dict(registry.ALGORITHMS, cuda=(Direct(), Tiled(), Winograd()))
 
 
 def true_us(problem, candidate):

@@ -1,0 +1,84 @@
+"""The exported forest gives LightGBM's own predictions."""
+
+import lightgbm
+import numpy as np
+import pytest
+
+from algosel.model.forest import Forest, export
+
+PARAMETERS = {"verbosity": -1, "num_threads": 1, "use_missing": False, "min_data_in_leaf": 2}
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random = np.random.default_rng(0)
+    drawn = random.normal(size=(400, 4)) * [1, 1e9, 1e-6, 2]
+    drawn[:, 3] = drawn[:, 3].round()
+    return drawn.astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def boosters(rows):
+    """Deep and lopsided, shallow and short, and one that cannot split at all."""
+    smooth = np.sin(rows[:, 0]) + (rows[:, 1] > 0) * rows[:, 3] + rows[:, 2] * 1e6
+    return [
+        lightgbm.train({**PARAMETERS, "num_leaves": leaves}, lightgbm.Dataset(rows, targets), trees)
+        for targets, leaves, trees in (
+            (smooth, 40, 30),
+            (rows[:, 3].copy(), 3, 5),
+            (np.full(len(rows), 2.5), 3, 5),
+        )
+    ]
+
+
+@pytest.fixture(scope="module")
+def forest(boosters):
+    return Forest.from_arrays(export([booster.model_to_string() for booster in boosters]).to_arrays())
+
+
+def test_each_row_gets_its_own_ensembles_prediction(rows, boosters, forest):
+    ensembles = np.arange(len(rows)) % 4
+    expected = np.array([*(booster.predict(rows, num_threads=1) for booster in boosters), 0 * ensembles])
+    np.testing.assert_allclose(forest.predict(rows, ensembles), ensembles.choose(expected), atol=1e-6)
+
+
+@pytest.mark.parametrize("towards", [-np.inf, None, np.inf])
+def test_values_at_and_beside_every_threshold_go_lightgbms_way(rows, boosters, forest, towards):
+    splits = np.flatnonzero(forest.step)
+    values = forest.threshold[splits]
+    if towards:
+        values = np.nextafter(values, np.float32(towards))
+    probes = np.resize(rows, (len(splits), rows.shape[1]))
+    probes[np.arange(len(splits)), forest.feature[splits]] = values
+    predicted = forest.predict(probes, np.zeros(len(probes), np.intp))
+    np.testing.assert_allclose(predicted, boosters[0].predict(probes, num_threads=1), atol=1e-6)
+
+
+def test_a_slice_of_trees_is_lightgbms_range_of_iterations(rows, boosters, forest):
+    expected = boosters[0].predict(rows, start_iteration=7, num_iteration=9, num_threads=1)
+    predicted = forest.predict(rows, np.zeros(len(rows), np.intp), slice(7, 16))
+    np.testing.assert_allclose(predicted, expected, atol=1e-6)
+
+
+def test_features_may_move_and_a_lost_one_breaks_only_the_ensembles_that_use_it(rows, forest):
+    ensembles = np.arange(len(rows)) % 2
+    moved, broken = forest.reading([3, 2, 1, 0])
+    assert not broken
+    np.testing.assert_array_equal(moved.predict(rows[:, ::-1], ensembles), forest.predict(rows, ensembles))
+    assert forest.reading([None, 1, 2, 3])[1] == {0}
+    assert forest.reading([0, 1, 2, None])[1] == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("roots", lambda roots: roots + 10**6),
+        ("step", lambda step: step + np.uint8(1)),
+        ("feature", lambda feature: feature[1:]),
+        ("number", lambda number: number * np.float32(np.nan)),
+    ],
+)
+def test_arrays_that_are_no_forest_are_refused(forest, name, spoil):
+    arrays = forest.to_arrays()
+    with pytest.raises(ValueError, match=r"^its? "):
+        Forest.from_arrays({**arrays, name: spoil(arrays[name])})

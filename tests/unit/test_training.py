@@ -1,0 +1,176 @@
+"""Training, validation and the model card, on invented algorithms whose true times are known."""
+
+import gzip
+import json
+import math
+from dataclasses import replace
+
+import lightgbm
+import numpy as np
+import pytest
+
+from algosel import measurements
+from algosel.algorithms import registry
+from algosel.errors import FileError
+from algosel.model import features, store, training
+from algosel.model.evaluation import evaluate
+from algosel.model.samples import collect
+from algosel.workloads import layer_key
+from tests.support import toy_gpu
+from tests.support.toy_gpu import DEVICE, measure, problems, true_us, write
+
+
+@pytest.fixture(scope="module", autouse=True)
+def toy_algorithms():
+    with toy_gpu.registered():
+        yield
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """From a sweep that cut short or skipped most of the losers."""
+    folder = tmp_path_factory.mktemp("trained")
+    rows = measure(problems(150, seed=0), cut_over=1.5, skip_over=2)
+    card = training.train([write(folder / "data", rows)], folder / "model")
+    return card, store.load(folder / "model")
+
+
+@pytest.fixture(scope="module")
+def unseen(trained):
+    """(predicted, true, estimated) times of the candidates of new problems."""
+    times = []
+    for problem in problems(100, seed=1):
+        offered = registry.candidates(problem, DEVICE)[0]
+        truth = np.array([(true_us(problem, each), each.cost.time_us) for each in offered]).T
+        times.append((trained[1].predict_us(problem, DEVICE, offered), *truth))
+    return times
+
+
+def test_the_model_chooses_well_on_unseen_layers_and_its_card_says_how_well(trained, unseen):
+    by_model = np.mean([true.min() / true[predicted.argmin()] for predicted, true, _ in unseen])
+    by_estimate = np.mean([true.min() / true[estimated.argmin()] for _, true, estimated in unseen])
+    assert by_model >= 0.99
+    assert 1 - by_model <= (1 - by_estimate) / 2
+    stated = trained[0].validation.groups["all"]
+    assert stated.model.mean == pytest.approx(by_model, abs=0.02)
+    assert stated.model.median_error < 0.05
+
+
+def test_the_card_scores_the_estimate_as_exhaustive_timing_would(trained):
+    shares = []
+    for problem in problems(150, seed=0):
+        offered = registry.candidates(problem, DEVICE)[0]
+        guess = min(offered, key=lambda each: each.cost.time_us)
+        shares.append(min(true_us(problem, each) for each in offered) / true_us(problem, guess))
+    assert trained[0].validation.groups["all"].estimate.mean == pytest.approx(np.mean(shares), abs=0.02)
+
+
+def test_candidates_that_sweeps_cut_or_skip_are_not_predicted_optimistically(unseen):
+    cut = np.concatenate([(predicted / true)[true > 1.5 * true.min()] for predicted, true, _ in unseen])
+    skipped = np.concatenate(
+        [(predicted / true)[guess > 2 * true.min()] for predicted, true, guess in unseen]
+    )
+    for ratios in (cut, skipped):
+        assert len(ratios) > 100
+        assert 0.99 < np.median(ratios) < 1.1
+        assert np.percentile(ratios, 5) > 0.9
+
+
+def test_a_dispatch_predicts_what_the_stored_lightgbm_models_do(trained):
+    model = trained[1]
+    texts = json.loads(gzip.decompress((model.folder / "lightgbm.json.gz").read_bytes()))
+    boosters = {name: lightgbm.Booster(model_str=text) for name, text in texts.items()}
+    offsets = {each.name: each.offset for each in model.description.algorithms}
+    for problem in problems(5, seed=2):
+        offered = registry.candidates(problem, DEVICE)[0]
+        expected = [
+            each.cost.time_us
+            * math.exp(offsets[each.family] + boosters[each.family].predict(row[None], num_threads=1)[0])
+            for each, row in zip(offered, features.matrix(problem, DEVICE, offered), strict=True)
+        ]
+        np.testing.assert_allclose(model.predict_us(problem, DEVICE, offered), expected, rtol=1e-6)
+
+
+def test_the_cards_files_hold_the_figures(trained):
+    card, model = trained
+    stored = json.loads((model.folder / "model_card.json").read_text())
+    assert list(stored["validation"]["groups"]) == ["all", "timed in full", "pointwise", "spatial"]
+    assert stored["cut_rows"] == card.cut_rows > 0
+    mean = stored["validation"]["groups"]["spatial"]["model"]["mean"]
+    assert f"| {mean:.3f} |" in (model.folder / "model_card.md").read_text()
+
+
+def test_wrong_failed_and_retired_rows_leave_no_trace_in_the_model(tmp_path):
+    rows = measure(problems(6, seed=3))
+    sound = [row for row in rows if row.candidate != "direct:32x16"]
+    faulty = [
+        replace(row, status=("wrong", "failed")[row.problem.n % 2], time_us=0.001)
+        for row in rows
+        if row.candidate == "direct:32x16"
+    ]
+    retired = [replace(rows[0], candidate="direct:gone", time_us=0.001)]
+    training.train([write(tmp_path / "sound", sound)], tmp_path / "a")
+    card = training.train([write(tmp_path / "mixed", retired + faulty + sound[::-1])], tmp_path / "b")
+    assert (card.faulty_rows, card.retired_rows, sum(card.rows.values())) == (len(faulty), 1, len(sound))
+    assert (tmp_path / "a/model.json").read_bytes() == (tmp_path / "b/model.json").read_bytes()
+
+
+def test_no_fit_sees_a_layer_that_it_is_scored_on_or_that_is_excluded(tmp_path, monkeypatch):
+    drawn = problems(8, seed=4)
+    workload = tmp_path / "private" / "outside.json"
+    workload.parent.mkdir()
+    workload.write_text(json.dumps([{**drawn[0].to_dict(), "n": 77, "precision": "bf16"}]))
+    fitted, real_fit = [], training.fit
+
+    def recording_fit(samples, device):
+        fitted.append({layer_key(each.problem) for each in samples})
+        return real_fit(samples, device)
+
+    monkeypatch.setattr(training, "fit", recording_fit)
+    card = training.train(
+        [write(tmp_path / "data", measure(drawn))], tmp_path / "out", exclude=[str(workload)]
+    )
+
+    *folds, final = fitted
+    assert final == set(map(layer_key, drawn)) - {layer_key(drawn[0])}
+    assert [sum(layer not in fold for fold in folds) for layer in final] == [1] * len(final)
+    assert card.held_out.groups["all"].model.problems == card.excluded_problems == 2
+    for name in ("model_card.md", "model_card.json"):
+        text = (tmp_path / "out" / name).read_text()
+        assert "outside.json" in text and "private" not in text
+
+
+def test_a_single_row_trains_and_is_not_called_validated(tmp_path):
+    problem = problems(1, seed=5)[0]
+    row = measure([problem])[0]
+    assert training.train([write(tmp_path / "data", [row])], tmp_path / "out").validation is None
+    predicted = store.load(tmp_path / "out").predict_us(
+        problem, DEVICE, registry.candidates(problem, DEVICE)[0]
+    )
+    assert predicted[0] == pytest.approx(row.time_us)
+
+
+def test_nothing_to_train_on_is_an_error(tmp_path):
+    with pytest.raises(FileError, match=r"nothing to train on in .*empty"):
+        training.train([write(tmp_path / "empty", [])], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_scores_worked_out_by_hand(tmp_path):
+    first, second = problems(1, seed=6)
+    measured = {first: (10, 20, 40), second: (50, 40, math.nan)}
+    rows = [
+        replace(row, time_us=time_us)
+        for problem, times_us in measured.items()
+        for row, time_us in zip(measure([problem]), times_us, strict=False)
+    ]
+    samples = collect(measurements.read(write(tmp_path, rows))).samples
+    guesses = {first: [11, 22, 44], second: [25, 40, 1]}
+    predicted = [np.array(guesses[each.problem] + [99.0] * (len(each.ids) - 3)) for each in samples]
+    evaluation = evaluate(samples, predicted)
+
+    model, single = evaluation.groups["all"].model, evaluation.groups["all"].single
+    assert (model.mean, model.tenth_percentile, model.worst) == pytest.approx((0.9, 0.82, 0.8))
+    assert (model.median_error, model.untimed_choices) == pytest.approx((0.1, 1))
+    assert (evaluation.groups["all"].single_id, single.mean) == ("direct:32x16", pytest.approx(0.9))
+    assert [(miss.problem, miss.best) for miss in evaluation.worst_cases] == [(str(second), "direct:64x16")]
