@@ -14,6 +14,7 @@ from algosel.algorithms.cuda.fft import Fft
 from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
 from algosel.algorithms.cuda.direct_tiled import DirectTiled
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
+from algosel.algorithms.cuda.implicit_gemm_thin import ImplicitGemmThin
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
 from algosel.algorithms.cuda.unroll_gemm import UnrollGemm
 from algosel.algorithms.cuda.winograd import Winograd
@@ -29,6 +30,7 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         UnrollGemm(),
         ImplicitGemmWgmma(),
         ImplicitGemmMma(),
+        ImplicitGemmThin(),
         Winograd(),
     ),
     "cpu": (

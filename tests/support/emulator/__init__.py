@@ -38,7 +38,10 @@ def _upload(array, precision):
 
 def _run_steps(steps, memory, arch):
     for step in steps:
-        machine.execute(build.compile_kernel(step.kernel, arch), step, memory)
+        if isinstance(step, Launch):
+            machine.execute(build.compile_kernel(step.kernel, arch), step, memory)
+        else:
+            machine.transform(step, memory)
 
 
 def run(program, problem, x, w, bias=None, *, arch=90, prepared=False):

@@ -4,6 +4,7 @@ import ctypes
 import math
 
 import numpy as np
+import scipy.fft
 
 from algosel.backends.cuda.program import Int64, Pointer, Slot
 from tests.support.emulator import build
@@ -87,3 +88,20 @@ def execute(library, launch, memory, blocks=None):
     if not build.runtime().run_grid(ctypes.byref(request)):
         where = build.source_lines(library, request.failed_at)
         raise EmulationError(f"{request.failure.decode()}{where}\nin {launch}")
+
+
+def transform(step, memory):
+    """Stands in for cuFFT, in its precision, and leaves garbage in the work area."""
+
+    def region(pointer, size_bytes):
+        part = memory[pointer.slot][pointer.offset_bytes : pointer.offset_bytes + size_bytes]
+        if part.size != size_bytes:
+            raise EmulationError(f"{step} reaches past the end of {pointer.slot.name}")
+        return part
+
+    data = region(step.data, step.data_bytes).view(np.complex64).reshape(step.count, *step.shape)
+    axes = range(1, data.ndim)
+    data[...] = (
+        scipy.fft.ifftn(data, axes=axes, norm="forward") if step.inverse else scipy.fft.fftn(data, axes=axes)
+    )
+    region(step.work_area, step.work_bytes)[:] = GARBAGE

@@ -47,6 +47,7 @@ inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
 extern "C" {
 float fmaf(float, float, float), fminf(float, float), fmaxf(float, float), copysignf(float, float);
 float fabsf(float), sqrtf(float), expf(float), exp2f(float), erff(float), tanhf(float), floorf(float);
+double sin(double), cos(double);
 void* memcpy(void*, const void*, size_t);
 int printf(const char*, ...);
 }
@@ -54,6 +55,9 @@ inline bool isfinite(float a) { return __builtin_isfinite(a); }
 inline bool isnan(float a) { return __builtin_isnan(a); }
 inline bool isinf(float a) { return __builtin_isinf(a); }
 inline float __expf(float a) { return expf(a); }
+inline void sincospif(float a, float* sine, float* cosine) {
+  *sine = sin(a * 3.141592653589793), *cosine = cos(a * 3.141592653589793);
+}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float a) { return 1.0f / a; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }

@@ -1,0 +1,100 @@
+"""The register-tiled direct convolution that accepts every legal problem, with no workspace."""
+
+from dataclasses import dataclass
+
+from algosel.algorithms.contract import Cost, ceil_div
+from algosel.algorithms.cuda.common import (
+    INT32_MAX,
+    LAUNCH_US,
+    CudaAlgorithm,
+    cuda_core_defines,
+    overlapped,
+    resident_blocks,
+    shape_argument,
+)
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Int64, Kernel, Launch, Program
+from algosel.device import Device
+from algosel.problem import Problem
+
+THREADS = 128
+_LOAD_CYCLES = 250  # a batch of loads, of which some hit L1 and the others L2
+
+
+@dataclass(frozen=True, slots=True)
+class DirectTile:
+    """The outputs that one thread keeps in registers."""
+
+    pixels: int
+    filters: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.pixels}x{self.filters}"
+
+
+_ONE_FILTER = DirectTile(1, 1), DirectTile(4, 1)
+_FEW_FILTERS = DirectTile(1, 4), DirectTile(4, 4)
+_MANY_FILTERS = DirectTile(1, 4), DirectTile(2, 8), DirectTile(2, 16)
+
+
+def _blocks(problem: Problem, tile: DirectTile) -> int:
+    pixel_blocks = ceil_div(problem.n * problem.p * problem.q, THREADS * tile.pixels)
+    return pixel_blocks * problem.groups * ceil_div(problem.group_k, tile.filters)
+
+
+class Direct(CudaAlgorithm[DirectTile]):
+    name = "direct"
+    family = "direct"
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return None
+
+    def configs(self, problem: Problem, device: Device) -> tuple[DirectTile, ...]:
+        if problem.group_k <= 4:
+            return _ONE_FILTER if problem.group_k == 1 else _FEW_FILTERS
+        return _MANY_FILTERS
+
+    def cost(self, problem: Problem, config: DirectTile, device: Device) -> Cost:
+        pixels, filters, terms = config.pixels, config.filters, problem.terms
+        blocks, sums = _blocks(problem, config), pixels * filters
+        resident = resident_blocks(device, THREADS, THREADS * (16 + 4 * filters), 48 + 4 * sums)
+        waves = blocks / (resident * device.processors)
+
+        # A block's four warps issue side by side but share L1, which serves one line a cycle.
+        channels_last = problem.layout == "nhwc"
+        apart_bytes = problem.element_bytes * problem.stride[1] * (problem.c if channels_last else 1)
+        lines = min(32, 1 + apart_bytes / 4)
+        stored_lines = min(32, 1 + problem.element_bytes * problem.k / 4) if channels_last else 2
+        stages = ceil_div(terms, THREADS)
+        issue = terms * (sums + 12 * pixels + filters / 4 + 2) + stages * (100 + 5 * sums + 10 * filters)
+        issue += 200 + 90 * pixels + 8 * sums
+        cache = 4 * (terms * (pixels * lines + filters / 4 + 1) + sums * stored_lines)
+        compute_us = ceil_div(blocks, device.processors) * max(issue, cache) / device.clock_mhz
+
+        waits = ceil_div(terms, 8 if pixels == 1 else 4) + 3 * stages
+        chain_us = max(1.0, waves) * (waits * _LOAD_CYCLES + issue) / device.clock_mhz
+        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        memory_us = moved / device.bytes_per_us
+        flops = 2 * blocks * THREADS * sums * terms
+        return Cost(
+            flops=flops,
+            bytes=moved,
+            workspace_bytes=0,
+            launches=1,
+            tiles=blocks,
+            waves=waves,
+            fill=problem.flops / flops,
+            compute_us=compute_us,
+            memory_us=memory_us,
+            latency_us=LAUNCH_US + chain_us,
+            time_us=LAUNCH_US + overlapped(compute_us, memory_us, chain_us),
+        )
+
+    def plan(self, problem: Problem, config: DirectTile, device: Device) -> Program:
+        defines = cuda_core_defines(problem) | {"PIXELS": config.pixels, "FILTERS": config.filters}
+        kernel = Kernel.of("direct", "direct", **defines)
+        blocks = _blocks(problem, config)
+        layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
+        tiling = ceil_div(problem.group_k, config.filters), Int64(blocks)
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts, *tiling
+        return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), THREADS, arguments),))

@@ -1,0 +1,310 @@
+"""Overlap-save convolution: cuFFT transforms tiles, and a kernel multiplies their spectra by the filters'."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.cuda.common import (
+    INT32_MAX,
+    LAUNCH_US,
+    CudaAlgorithm,
+    cuda_core_defines,
+    divisor,
+    overlapped,
+    shape_argument,
+)
+from algosel.backends.cuda.program import (
+    BIAS,
+    FILTERS,
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    WEIGHT,
+    Argument,
+    Kernel,
+    Launch,
+    Pointer,
+    Program,
+    Step,
+    aligned,
+    workspace_bytes,
+)
+from algosel.backends.cuda.transforms import Transforms
+from algosel.device import Device
+from algosel.problem import Problem
+
+THREADS = 256
+SIZES = 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096  # few, because each costs cuFFT plans
+_MOST_FILTER_BYTES = 2 << 30  # keeps thread indices and cuFFT's sizes within 32 bits
+_CACHED_MIB, _LARGE_MIB = 16, 256
+_MOST_CACHED_CHUNKS = 64
+_CHEAP_PADDING_BYTES = 2 << 20  # transforming this much takes about as long as another batch's launches
+_LIBRARY_LAUNCH_US = 2.5
+
+
+@dataclass(frozen=True, slots=True)
+class FftTile:
+    height: int
+    width: int
+    chunk_mib: int  # the planes in flight: few enough to stay in L2, or enough to need few launches
+
+    @property
+    def id(self) -> str:
+        return f"{self.height}x{self.width}-{self.chunk_mib}m"
+
+
+class _Axis(NamedTuple):
+    outputs: int
+    stride: int
+    span: int
+    whole: int  # the shortest transform that yields every output
+
+    def per_tile(self, size: int) -> int:
+        return self.outputs if size >= self.whole else (size - self.span) // self.stride + 1
+
+    def tiles(self, size: int) -> int:
+        return ceil_div(self.outputs, self.per_tile(size))
+
+
+@lru_cache(maxsize=16)
+def _axes(problem: Problem) -> tuple[_Axis, _Axis]:
+    def axis(length: int, outputs: int, stride: int, span: int, pad: int) -> _Axis:
+        # Windows that run off the end wrap around into the zeros at the start, which saves one padding.
+        last = (outputs - 1) * stride
+        whole = max(span, last + 1, last + span - pad, min(last + span, length + pad))
+        return _Axis(outputs, stride, span, whole)
+
+    down, across = map(
+        axis, (problem.h, problem.w), (problem.p, problem.q), problem.stride, problem.span, problem.pad
+    )
+    return down, across
+
+
+def _sizes(problem: Problem) -> list[tuple[int, int]]:
+    """From the smallest tile that holds the filter to the smallest that holds the image."""
+    down, across = _axes(problem)
+    tallest = next((size for size in (1, *SIZES) if size >= down.whole), SIZES[-1])
+    widest = next((size for size in SIZES if size >= across.whole), SIZES[-1])
+    least, most = max(problem.span), max(tallest, widest)
+    return [(min(size, tallest), min(size, widest)) for size in SIZES if least <= size <= most]
+
+
+def _padded(planes: int, plane_bytes: int) -> int:
+    """Rounds a batch up to a sum of few powers of two. What lies in the extra planes is never used."""
+    ceiling = 1 << (planes - 1).bit_length()
+    cheap = 1 << (_CHEAP_PADDING_BYTES // plane_bytes).bit_length() >> 1
+    return round_up(planes, min(ceiling, max(1, ceiling // 8, cheap)))
+
+
+class _Chunks(NamedTuple):
+    """The scratch holds a chunk's input planes, then its output planes, then cuFFT's work area."""
+
+    tiles: int
+    per_chunk: int
+    outputs_at: int
+    work_at: int
+    work_bytes: int
+    filter_bytes: int
+
+    @property
+    def workspace_bytes(self) -> int:
+        return workspace_bytes(self.work_at + self.work_bytes, self.filter_bytes)
+
+
+@lru_cache(maxsize=16)
+def _chunks(problem: Problem, tile: FftTile, limit_bytes: int) -> _Chunks:
+    down, across = _axes(problem)
+    tiles = problem.n * down.tiles(tile.height) * across.tiles(tile.width)
+    plane_bytes = 4 * tile.height * tile.width
+    filter_bytes = _padded(problem.k * problem.group_c, plane_bytes) * plane_bytes
+    in_place = problem.c == problem.k == problem.groups
+    tile_bytes = plane_bytes * (problem.c if in_place else problem.c + problem.k)
+    # A power of two, so that the batches of the usual channel counts need no padding.
+    most = 1 << max(1, (tile.chunk_mib << 20) // tile_bytes).bit_length() - 1
+    while True:
+        per_chunk = min(tiles, most)
+        input_bytes = aligned(_padded(per_chunk * problem.c, plane_bytes) * plane_bytes)
+        output_bytes = aligned(_padded(per_chunk * problem.k, plane_bytes) * plane_bytes)
+        outputs_at = 0 if in_place else input_bytes
+        # cuFFT seldom wants more than the data's size, and documents at most eight times that.
+        work_bytes = max(input_bytes, output_bytes, filter_bytes // 8, 8 * plane_bytes)
+        chunks = _Chunks(tiles, per_chunk, outputs_at, outputs_at + output_bytes, work_bytes, filter_bytes)
+        if per_chunk == 1 or chunks.workspace_bytes <= limit_bytes:
+            return chunks
+        most = 1 << (per_chunk - 1).bit_length() - 1
+
+
+def _register_tile(problem: Problem, tiles: int) -> tuple[int, int]:
+    """The tiles and the filters of one thread of the product."""
+    return 4 if tiles > 2 else 1, 4 if problem.group_k > 2 else 1
+
+
+def _frequency_blocks(tile: FftTile) -> int:
+    return ceil_div((tile.height // 2 + 1) * tile.width // 2, 32)
+
+
+def _launch(kernel: Kernel, threads: int, *arguments: Argument) -> Launch:
+    return Launch(kernel, (ceil_div(threads, THREADS), 1, 1), THREADS, arguments)
+
+
+class _Planner:
+    def __init__(self, problem: Problem, tile: FftTile, chunks: _Chunks) -> None:
+        self.problem, self.tile, self.chunks = problem, tile, chunks
+        down, across = _axes(problem)
+        self.outputs = down.per_tile(tile.height), across.per_tile(tile.width)
+        counts = *divisor(down.tiles(tile.height)), *divisor(across.tiles(tile.width))
+        self.geometry = shape_argument(problem), (tile.height, tile.width, *self.outputs, *counts)
+
+    def filter_steps(self) -> tuple[Step, ...]:
+        problem, tile = self.problem, self.tile
+        # The inverse transform is unscaled, and each of the product's three conversions doubles.
+        scale = 1 / (8 * tile.height * tile.width // 2)
+        extent = problem.k, problem.group_c, tile.height, tile.width // 4
+        return (
+            self._move("fft_filters", (WEIGHT, FILTERS), extent, problem.weight_layout, scale),
+            self._transform(FILTERS, problem.k * problem.group_c, inverse=False),
+        )
+
+    def chunk_steps(self, first: int) -> tuple[Step, ...]:
+        problem, tile = self.problem, self.tile
+        tiles = min(self.chunks.per_chunk, self.chunks.tiles - first)
+        results = SCRATCH + self.chunks.outputs_at
+        gathered = tiles, problem.c, tile.height, tile.width // 4
+        scattered = tiles, problem.k, ceil_div(self.outputs[0], 4), self.outputs[1]
+        return (
+            self._move("fft_gather", (INPUT, SCRATCH), gathered, problem.layout, first),
+            self._transform(SCRATCH, tiles * problem.c, inverse=False),
+            self._multiply(tiles, results),
+            self._transform(results, tiles * problem.k, inverse=True),
+            self._move("fft_scatter", (results, BIAS, OUTPUT), scattered, problem.layout, first),
+        )
+
+    def _move(
+        self, entry: str, pointers: tuple[Pointer, ...], extent: tuple[int, ...], layout: str, last: Argument
+    ) -> Launch:
+        count, channels, rows, columns = extent
+        near = min(channels, 32 // self.problem.element_bytes) if layout == "nhwc" else 1
+        sizes = near, columns, rows, ceil_div(channels, near)
+        order = (*(field for size in sizes for field in divisor(size)), count)
+        defines = cuda_core_defines(self.problem) | ({} if entry == "fft_scatter" else {"ACTIVATION": 0})
+        arguments = *pointers, *self.geometry, order, int(layout == "nhwc"), last
+        return _launch(Kernel.of("fft", entry, **defines), count * math.prod(sizes), *arguments)
+
+    def _transform(self, data: Pointer, planes: int, inverse: bool) -> Transforms:
+        height, width = self.tile.height, self.tile.width
+        shape = (height, width // 2) if height > 1 else (width // 2,)
+        count = _padded(planes, 4 * height * width)
+        return Transforms(data, shape, count, inverse, SCRATCH + self.chunks.work_at, self.chunks.work_bytes)
+
+    def _multiply(self, tiles: int, results: Pointer) -> Launch:
+        problem, tile = self.problem, self.tile
+        tiles_each, filters_each = _register_tile(problem, self.chunks.per_chunk)
+        defines = {"PRODUCT_TILES": tiles_each, "PRODUCT_FILTERS": filters_each}
+        kernel = Kernel.of("fft", "fft_multiply", PRECISION=0, ACTIVATION=0, **defines)
+        blocks = _frequency_blocks(tile), ceil_div(tiles, tiles_each), ceil_div(problem.group_k, filters_each)
+        divisors = map(divisor, (tile.width // 2, *blocks))
+        threads, shape = 32 * math.prod(blocks) * problem.groups, shape_argument(problem)
+        return _launch(kernel, threads, SCRATCH, FILTERS, results, shape, tile.height, *divisors, tiles)
+
+
+class Fft(CudaAlgorithm[FftTile]):
+    name = "fft"
+    family = "fft"
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.r == problem.s == 1:
+            return "a 1x1 filter leaves nothing for a transform to save"
+        if max(problem.span) > SIZES[-1]:
+            return f"the dilated filter is longer than the longest transform, {SIZES[-1]}"
+        if not self._ranked(problem, device):
+            return f"the filters' spectra would exceed {_MOST_FILTER_BYTES >> 30} GiB, or the tiles 2^31"
+        return None
+
+    def configs(self, problem: Problem, device: Device) -> list[FftTile]:
+        ranked = self._ranked(problem, device)
+        # A small filter saves too little arithmetic to pay for the planes, whatever the tile.
+        large_filter = problem.r * problem.s >= 49 * math.prod(problem.stride)
+        sizes = ranked[: 3 if large_filter else 1]
+        tiles = [
+            FftTile(height, width, _LARGE_MIB) for work, _, height, width in sizes if work < 3 * sizes[0][0]
+        ]
+        for tile in tiles[: 2 if large_filter else 0]:
+            cached = FftTile(tile.height, tile.width, _CACHED_MIB)
+            small, large = (_chunks(problem, each, device.workspace_limit) for each in (cached, tile))
+            if small.tiles / _MOST_CACHED_CHUNKS <= small.per_chunk < large.per_chunk:
+                tiles.append(cached)
+        return tiles
+
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def _ranked(problem: Problem, device: Device) -> list[tuple[float, int, int, int]]:
+        """Work, plane bytes, height and width of the tiles that fit the workspace, or of the smallest."""
+        down, across = _axes(problem)
+        filters, ranked = problem.k * problem.group_c, []
+        for height, width in _sizes(problem):
+            tiles, plane_bytes = problem.n * down.tiles(height) * across.tiles(width), 4 * height * width
+            if filters * plane_bytes <= _MOST_FILTER_BYTES and tiles <= INT32_MAX:
+                planes = tiles * (problem.c + problem.k + filters / 20) + filters
+                ranked.append((planes * plane_bytes, plane_bytes, height, width))
+        least_planes = 1.5 * filters + 4 * (problem.c + problem.k) + 8
+        return (
+            sorted(each for each in ranked if least_planes * each[1] <= device.workspace_limit) or ranked[:1]
+        )
+
+    def cost(self, problem: Problem, config: FftTile, device: Device) -> Cost:
+        chunks = _chunks(problem, config, device.workspace_limit)
+        count, points = ceil_div(chunks.tiles, chunks.per_chunk), config.height * config.width
+        plane_bytes, passes = 4 * points, 2 if config.height > 1 else 1
+        inputs, outputs = (_padded(chunks.per_chunk * size, plane_bytes) for size in (problem.c, problem.k))
+        filters = chunks.filter_bytes // plane_bytes
+        planes = (inputs + outputs) * chunks.tiles / chunks.per_chunk
+
+        tiles_each, filters_each = _register_tile(problem, chunks.per_chunk)
+        warps = ceil_div(chunks.per_chunk, tiles_each) * ceil_div(problem.group_k, filters_each)
+        warps *= problem.groups * _frequency_blocks(config)
+        steps = count * warps * problem.group_c
+        product_flops = 32 * 16 * steps * tiles_each * filters_each
+        transform_flops = (planes + filters) * 2.5 * points * math.log2(points)
+        # A step of a warp issues its products and separations, and waits for 512 bytes a plane from L2.
+        step_cycles = max(2 * tiles_each * filters_each + 4 * (tiles_each + filters_each), 10 * tiles_each)
+        compute_us = steps * step_cycles / (device.processors * device.clock_mhz)
+
+        # A plane is written, goes in and out for each pass of its transform, and is read.
+        cached = 2 * chunks.work_at <= device.cache_bytes
+        plane_traffic = (planes + filters) * plane_bytes * (2 + 2 * passes) + (
+            count - 1
+        ) * chunks.filter_bytes
+        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes + plane_traffic
+        memory_us = moved / (device.bytes_per_us * (1.2 if cached else 0.8))
+
+        library_launches = passes * (filters.bit_count() + count * (inputs.bit_count() + outputs.bit_count()))
+        own_launches = 1 + 3 * count
+        latency_us = own_launches * LAUNCH_US + library_launches * _LIBRARY_LAUNCH_US
+        chain_us = count * problem.group_c * 500 / device.clock_mhz  # a trip to L2 for each channel
+        blocks = ceil_div(32 * warps, THREADS)
+        return Cost(
+            flops=product_flops + transform_flops,
+            bytes=moved,
+            workspace_bytes=chunks.workspace_bytes,
+            launches=own_launches + library_launches,
+            tiles=blocks,
+            waves=blocks / (2 * device.processors),
+            fill=problem.n * problem.p * problem.q / (chunks.tiles * points),
+            compute_us=compute_us,
+            memory_us=memory_us,
+            latency_us=latency_us + chain_us,
+            time_us=latency_us + memory_us + overlapped(compute_us, chain_us),
+        )
+
+    def plan(self, problem: Problem, config: FftTile, device: Device) -> Program:
+        chunks = _chunks(problem, config, device.workspace_limit)
+        planner = _Planner(problem, config, chunks)
+        firsts = range(0, chunks.tiles, chunks.per_chunk)
+        return Program(
+            filter_steps=planner.filter_steps(),
+            steps=tuple(step for first in firsts for step in planner.chunk_steps(first)),
+            scratch_bytes=chunks.work_at + chunks.work_bytes,
+            filter_bytes=chunks.filter_bytes,
+        )

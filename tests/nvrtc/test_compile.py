@@ -1,0 +1,80 @@
+"""Every algorithm's kernels compile, and take the arguments and the block that their plans give them."""
+
+import itertools
+
+import pytest
+
+from algosel.algorithms.cuda.direct import Direct
+from algosel.algorithms.registry import ALGORITHMS
+from algosel.backends.cuda import compiler
+from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap
+from algosel.device import H100
+from algosel.errors import BackendError
+from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from algosel.resources import data_folder
+from tests.support import cubin
+from tests.support.gpus import OTHER_GPUS, accepted_problems, candidates_of
+
+pytestmark = pytest.mark.usefixtures("nvrtc")
+every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS["cuda"], ids=lambda each: each.name)
+
+
+def size_of(argument):
+    if isinstance(argument, tuple):
+        return 4 * len(argument)
+    return {TensorMap: 128, Pointer: 8, Int64: 8, int: 4, float: 4}[type(argument)]
+
+
+def launches_of(program):
+    return [s for s in (*program.all_steps, *program.filter_steps, *program.steps) if isinstance(s, Launch)]
+
+
+def check_compiled(algorithm, problem, device, turn):
+    offered = candidates_of(algorithm, problem, device)
+    for launch in launches_of(offered[turn % len(offered)].plan(problem, device)):
+        found = cubin.signature(compiler.cubin(launch.kernel, device.arch), launch.kernel.entry, device.arch)
+        assert found.parameter_bytes == [size_of(argument) for argument in launch.arguments], launch
+        assert launch.threads <= found.most_threads, launch
+        assert found.static_shared_bytes + launch.shared_bytes <= device.shared_bytes, launch
+
+
+@every_algorithm
+def test_each_precision_and_layout_on_hopper(algorithm):
+    assert accepted_problems(algorithm), "no random problem reaches this algorithm"
+    for turn, mode in enumerate(itertools.product(PRECISIONS, LAYOUTS)):
+        for problem in [p for p in accepted_problems(algorithm) if (p.precision, p.layout) == mode][:1]:
+            check_compiled(algorithm, problem, H100, turn)
+
+
+@pytest.mark.parametrize("device", OTHER_GPUS, ids=lambda device: f"sm_{device.arch}")
+def test_what_applies_on_another_gpu(device):
+    applying = [algorithm for algorithm in ALGORITHMS["cuda"] if accepted_problems(algorithm, device)]
+    assert {"direct", "fft"} <= {algorithm.name for algorithm in applying}
+    turn = OTHER_GPUS.index(device)
+    for algorithm in applying:
+        problems = accepted_problems(algorithm, device)
+        check_compiled(algorithm, problems[turn % len(problems)], device, turn)
+
+
+def test_every_source_file_is_reached():
+    reached = {
+        launch.kernel.source
+        for algorithm in ALGORITHMS["cuda"]
+        for problem in accepted_problems(algorithm)[:60]
+        for candidate in candidates_of(algorithm, problem)
+        for launch in launches_of(candidate.plan(problem, H100))
+    }
+    assert reached == {path.stem for path in data_folder("kernels").glob("*.cu")} - {"timer"}
+
+
+@pytest.mark.parametrize("arch", [80, 90, 120])
+def test_the_signature_of_a_known_kernel(arch):
+    problem = Problem(n=1, c=1, h=1, w=1, k=1, r=1, s=1)
+    (kernel,) = candidates_of(Direct(), problem)[0].plan(problem, H100).kernels
+    found = cubin.signature(compiler.cubin(kernel, arch), kernel.entry, arch)
+    assert found == cubin.Signature([8, 8, 8, 8, 68, 4, 4, 4, 8], 128, 128 * (16 + 4))
+
+
+def test_a_failure_carries_the_compilers_log():
+    with pytest.raises(BackendError, match=r"(?s)could not compile.*PIXELS"):
+        compiler.build(Kernel.of("direct", PRECISION=0, ACTIVATION=0, FILTERS=1), 90)
