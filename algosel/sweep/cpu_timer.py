@@ -45,7 +45,7 @@ class CpuTimer:
         expected = reference.convolve(ends, x, w, bias if problem.bias else None)
         n, k, p, q = sample_positions(ends.output_shape).T
         self._sampled = images[n], k, p, q
-        return expected[n, k, p, q]
+        return np.asarray(expected[n, k, p, q])
 
     def loads_slowly(self, plan: Plan) -> bool:
         return False

@@ -63,6 +63,9 @@ class Worker:
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._request: Request | None = None
+        self._index: int | None = None  # of the candidate last heard of
+        self._start_s = 0.0
         self._start()
 
     @property
@@ -103,9 +106,7 @@ class Worker:
         self._process = context.Process(target=_serve, args=(theirs, self._device), daemon=True)
         self._process.start()
         theirs.close()
-        self._is_ready = False
-        self._request: Request | None = None
-        self._index: int | None = None
+        self._is_ready, self._request = False, None
         self._since = self._heard = time.monotonic()
         self._patience_s = _SETUP_PATIENCE_S
 

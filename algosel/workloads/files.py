@@ -78,6 +78,8 @@ def _blaming(path: Path, line: int) -> Iterator[None]:
 def _layer(line: int, columns: Sequence[str | None], cells: Sequence[Any]) -> Layer:
     given = ((field, cell) for field, cell in zip(columns, cells, strict=False) if cell not in (None, ""))
     values = {field: fields.parse(field, cell) for field, cell in given if field}
+    if "n" in columns and "n" not in values:  # as under a merged cell, where the default would be a misread
+        raise ArgumentError("no value for n")
     name, family, count = values.pop("name", f"line {line}"), values.pop("family", ""), values.pop("count", 1)
     problem = fields.make_problem(values)
     return Layer(name, family or family_of(problem), count, problem)

@@ -1,0 +1,178 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+
+import numpy as np
+import pytest
+
+from algosel import cli, measurements, sweep
+from algosel.algorithms import registry
+from algosel.algorithms.contract import Candidate
+from algosel.backends import cpu
+from algosel.backends.cuda import compiler
+from algosel.backends.cuda.program import Kernel
+from algosel.backends.timing import SAMPLED_OUTPUTS, sample_positions
+from algosel.device import H100
+from algosel.errors import BackendError
+from algosel.problem import Problem
+from algosel.sweep import jobs, runner, worker
+from algosel.sweep.meter import Meter
+from tests.support.toy_cpu import Behaviour, Toy
+
+ROOT = Path(__file__).parents[2]
+SMALL = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3)
+
+
+@pytest.fixture
+def layers(tmp_path):
+    path = tmp_path / "layers.csv"
+    path.write_text("c,h,w,k,r,s\n4,8,8,4,3,3\n")
+    return path
+
+
+def outcomes(folder):
+    return {row.candidate: (row.status, row.note) for row in measurements.read(folder).table.itertuples()}
+
+
+def test_the_command_measures_a_grid_and_then_only_what_is_missing(tmp_path, layers, capsys):
+    def summary(batches):
+        arguments = ["--workload", str(layers), "--vary", f"n={batches}", "--out", str(tmp_path / "out")]
+        assert cli.run(["sweep", "--device", "cpu", "--json", *arguments]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    first, second = summary("1..2"), summary("1..4")
+    assert (first["ended"], first["problems"], second["problems"]) == ("finished", 2, 1)
+    assert second["already_stored"] == sum(first["statuses"].values())
+    table = measurements.read(tmp_path / "out").table
+    assert set(table["status"]) <= {"ok", "cut"}
+    for n in (1, 2, 4):
+        offered, _ = registry.candidates(replace(SMALL, n=n), cpu.describe())
+        assert sorted(table["candidate"][table["n"] == n]) == sorted(each.id for each in offered)
+
+
+def test_only_rows_of_changed_code_are_measured_again(tmp_path, layers, monkeypatch):
+    monkeypatch.setitem(registry.ALGORITHMS, "cpu", (Toy("toy", "a", "b"),))
+    measurements.create(tmp_path, runner._manifest(cpu.describe()))
+    row = measurements.Measurement(
+        problem=SMALL, candidate="toy:a", family="direct", status="failed", time_us=np.nan, full=False,
+        fingerprint=jobs._module_digest(Toy),
+    )  # fmt: skip
+    measurements.append(tmp_path, [row, replace(row, candidate="toy:b", fingerprint="earlier")])
+    sweep.run(tmp_path, cpu.describe(), workload=layers)
+    assert outcomes(tmp_path) == {"toy:a": ("failed", ""), "toy:b": ("ok", "")}
+
+
+def test_mistakes_crashes_and_hangs_are_results(tmp_path, layers, monkeypatch):
+    toys = Toy("a", "dies", "dies_too"), Toy("b", "hangs"), Toy("c", "off", "idle", "raises", "right")
+    monkeypatch.setitem(registry.ALGORITHMS, "cpu", toys)
+    monkeypatch.setitem(worker.RUN_PATIENCE_S, "cpu", 3.0)
+    summary = sweep.run(tmp_path, cpu.describe(), workload=layers)
+    found = outcomes(tmp_path)
+    assert found.pop("c:off")[0] == "wrong"
+    assert found == {
+        "a:dies": ("failed", "the worker ended with status 3"),
+        "b:hangs": ("failed", "no answer in 3 s"),
+        "c:idle": ("wrong", "left an output unwritten or not finite"),
+        "c:raises": ("failed", "ValueError: no luck"),
+        "c:right": ("ok", ""),
+    }
+    assert (summary.crashes, summary.left_out, summary.ended) == (2, 1, "finished")
+    assert f"c:raises on {SMALL}: ValueError: no luck" in str(summary)
+
+
+def test_the_budget_ends_a_sweep_even_while_a_candidate_hangs(tmp_path, layers, monkeypatch):
+    monkeypatch.setitem(registry.ALGORITHMS, "cpu", (Toy("toy", "hangs"),))
+    summary = sweep.run(tmp_path, cpu.describe(), workload=layers, budget_s=1.5)
+    assert (summary.ended, summary.crashes, outcomes(tmp_path)) == ("budget", 0, {})
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_stopped_sweep_leaves_a_readable_dataset(tmp_path, layers, number, status):
+    out = tmp_path / "out"
+    arguments = ["--device", "cpu", "--workload", layers, "--vary", "h,w=3..60:1", "--vary", "k=1..99:1"]
+    command = [sys.executable, "-m", "algosel", "sweep", *arguments, "--out", out]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True) as process:
+        while process.poll() is None and not any(out.glob("*.parquet")):
+            time.sleep(0.05)
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        process.communicate(timeout=60)  # ends when the worker, which shares the pipe, has gone too
+    assert process.returncode == status
+    assert "ok" in set(measurements.read(out).table["status"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--budget", "0"], "positive number of seconds"),
+        (["--device", "h100"], "'cpu', 'cuda'"),
+        (["--vary", "depth=1..4"], "--vary depth=1..4"),
+        (["--workload", "scoreboard", "--exclude", "scoreboard"], "all of its layers are excluded"),
+    ],
+)
+def test_a_bad_option_is_named_before_anything_is_written(tmp_path, capsys, arguments, message):
+    assert cli.run(["sweep", *arguments, "--out", str(tmp_path / "out")]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_tiny_outputs_raise_no_false_alarm(precision):
+    device = cpu.describe()
+    meter = Meter(device)
+    for c in range(1, 9):
+        problem = Problem(n=3, c=c, h=3, w=3, k=1, r=3, s=3, precision=precision, layout="nhwc", bias=True)
+        results = meter.measure(problem, registry.candidates(problem, device)[0])
+        assert not [result for result in results if result.status in ("wrong", "failed")]
+
+
+def test_sampled_outputs_hold_every_corner_and_stay_inside():
+    shape = 70_000, 9, 1, 300
+    positions = sample_positions(shape)
+    assert positions.shape == (SAMPLED_OUTPUTS, 4)
+    assert ((positions >= 0) & (positions < shape)).all()
+    corners = {(n, k, 0, q) for n in (0, 69_999) for k in (0, 8) for q in (0, 299)}
+    assert corners <= set(map(tuple, positions.tolist()))
+
+
+def test_a_tenth_of_problems_is_timed_in_full():
+    assert 160 < sum(jobs.is_timed_in_full(replace(SMALL, n=n)) for n in range(1, 2001)) < 240
+
+
+def test_popular_kernels_compile_first_and_a_waiting_job_goes_out_in_pieces(monkeypatch):
+    order, go_on = [], Event()
+
+    def cubin(kernel, arch):
+        order.append(kernel.source)
+        if kernel.source == "rare":
+            go_on.wait(60)
+            raise BackendError("syntax error")
+
+    def job(*sources):
+        candidate = Candidate(Toy("toy"), Behaviour("a"), Toy("toy").cost(None, None, None))
+        entries = [jobs.Entry(candidate, str(i), frozenset([Kernel.of(s)])) for i, s in enumerate(sources)]
+        return jobs.Job(SMALL, entries, best_estimate_us=1)
+
+    def take():
+        while not (taken := backlog.take()):
+            backlog.compile()
+            time.sleep(0.005)
+        return taken[0], [entry.fingerprint for entry in taken[1]], backlog.failure(taken[1][0])
+
+    monkeypatch.setattr(compiler, "cubin", cubin)
+    monkeypatch.setattr(jobs.joblib, "cpu_count", lambda: 1)
+    with closing(jobs.Backlog(H100)) as backlog:
+        first, second = job("rare", "common", "common"), job("common")
+        backlog.add(first)
+        backlog.add(second)
+        assert take() == (second, ["0"], None)
+        assert take() == (first, ["1", "2"], None)
+        go_on.set()
+        assert "syntax error" in take()[2].note
+        assert (order, len(backlog)) == (["common", "rare"], 0)

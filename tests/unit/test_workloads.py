@@ -1,0 +1,143 @@
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+from algosel import workloads
+from algosel.backends import cpu
+from algosel.device import H100
+from algosel.errors import ArgumentError, FileError
+from algosel.problem import Problem
+from algosel.workloads import Layer, files, grid, sampler
+
+PROBLEM = Problem(n=8, c=1024, h=14, w=14, k=64, r=3, s=3, stride=2, padding=1, precision="fp16")
+PLAIN = "name,n,c,h,w,k,r,s,stride,padding,precision\nété,8,1024,14,14,64,3,3,2,1,fp16\n"
+HEADER = "c,h,w,k,r,s"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def written(content):
+        path = tmp_path / "layers.txt"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return workloads.load(path)
+
+    return written
+
+
+def test_shipped_workloads():
+    scoreboard = workloads.load("scoreboard")
+    assert len(scoreboard) == 890
+    assert Counter(layer.family for layer in scoreboard)["cliff"] == 40
+    assert len({layer.name for layer in workloads.load("networks")}) == 54
+    with pytest.raises(FileError, match="networks, scoreboard"):
+        workloads.load("netwerks")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(PLAIN.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
+        PLAIN.replace(",", "\t").replace("\n", "\r\n"),
+        "sep=;\nMy layers;;\n\n" + PLAIN.replace(",", ";").replace(";64;", ";64,0;") + ";;;\n",
+        PLAIN.replace("1024", '"1,024"').replace(",64,", ", 64.0 ,") + "# the end",
+        "Layer,Batch,In Channels,Height,Width,out_channels,Kernel Size,Stride,Pad,dtype,time\n"
+        'été,8,1024,14,14,64,3x3,"(2, 2)",1,torch.Float16,12.5',
+        json.dumps([{"name": "été", **PROBLEM.to_dict()}], indent=2),
+    ],
+)
+def test_the_same_layer_however_it_is_saved(load, content):
+    assert load(content) == [Layer("été", "spatial", 1, PROBLEM)]
+
+
+def test_what_explain_prints_is_a_workload_and_defaults_are_the_problems(load):
+    assert load(json.dumps({"problem": PROBLEM.to_dict(), "chosen": "x"}))[0].problem == PROBLEM
+    assert load(f"{HEADER},groups\n4,5,6,7,1,2,")[0].problem == Problem(n=1, c=4, h=5, w=6, k=7, r=1, s=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"title\n{HEADER}\n\n4,8,8,4.5,3,3", ":4: k must be a whole number, got '4.5'"),
+        (f"{HEADER}\n1.000,8,8,4,3,3", ":2: c is '1.000', which may mean 1 or 1000"),
+        (f"{HEADER}\n4,8,8,4,3", ":2: the header has 6 cells and this row has 5"),
+        (f"{HEADER}\n1,024,8,8,4,3,3", ":2: the header has 6 cells and this row has 7"),
+        (f"{HEADER}\n4,8,,4,3,3", ":2: no value for w"),
+        (f"n,{HEADER}\n8,4,8,8,4,3,3\n,4,8,8,4,3,3", ":3: no value for n"),
+        (f"{HEADER},groups\n4,8,8,4,3,3,3", ":2: groups=3 does not divide"),
+        (f"{HEADER},dtype\n4,8,8,4,3,3,int8", ":2: precision must be one of"),
+        (f"{HEADER},stride_h\n4,8,8,4,3,3,2", ":2: stride_h is given without stride_w"),
+        (f"{HEADER},strde\n4,8,8,4,3,3,2", ":1: 'strde' is not a known column; did you mean 'stride'?"),
+        (f"{HEADER},channels\n4,8,8,4,3,3,2", ":1: both 'c' and 'channels' give c"),
+        ("c,h,w,k\n4,8,8,4", ":1: no column for r, s"),
+        (HEADER, ": holds no layers"),
+        (f"[\n{json.dumps(PROBLEM.to_dict())},\n\n{{}}]", ":4: no value for c"),
+        ('[\n{"c": }]', ":2: not valid JSON"),
+        ("[" * 100_000, ":1: not a workload"),
+        (b"PK\3\4\0\0", ": not a text file"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_fault_is_named_by_file_line_and_cause(load, content, message):
+    with pytest.raises(FileError, match=re.escape(f"layers.txt{message}")):
+        load(content)
+
+
+def test_a_huge_file_is_refused(load):
+    with pytest.raises(FileError, match="limit of 16 MiB"):
+        load(b" " * (files.LARGEST_FILE_BYTES + 1))
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [("n=1..8", [1, 2, 4, 8]), ("batch=3..20", [3, 6, 12, 20]), ("n=8..30:8,100", [8, 16, 24, 100])],
+)
+def test_ranges(text, values):
+    assert sorted(problem.n for problem in grid.expand([PROBLEM], [text])) == values
+
+
+def test_a_grid_crosses_axes_and_passes_over_what_is_no_convolution():
+    found = set(grid.expand([PROBLEM, replace(PROBLEM, h=9)], ["h,w=7,28", "layout=nhwc", "groups=2,3"]))
+    assert found == {
+        replace(PROBLEM, h=h, w=h, groups=2, layout="nhwc", weight_layout="nhwc") for h in (7, 28)
+    }
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        (["n"], "no values"),
+        (["n=8..1"], "is empty"),
+        (["n=two"], "whole number"),
+        (["precision=fp16,fp8"], "got 'fp8'"),
+        (["n=1", "batch=2"], "n twice"),
+        (["groups=3"], "does not divide"),
+        (["n=1..2000:1", "c=1..2000:1"], "over the limit"),
+    ],
+)
+def test_a_bad_grid_is_refused(vary, message):
+    with pytest.raises(ArgumentError, match=message):
+        grid.expand([PROBLEM], vary)
+
+
+def test_the_sample_is_seeded_varied_and_free_of_excluded_layers():
+    excluded = workloads.layer_keys(workloads.load("scoreboard"))
+    problems = list(islice(sampler.sample(H100, excluded=excluded), 2000))
+    assert problems[:50] == list(islice(sampler.sample(H100, excluded=excluded), 50))
+    assert problems[:50] != list(islice(sampler.sample(H100, excluded=excluded, seed=1), 50))
+    assert len(set(problems)) == 2000
+    assert excluded.isdisjoint(map(workloads.layer_key, problems))
+    assert 500 < sum(problem.n == 1 for problem in problems) < 800
+    assert len({(problem.precision, problem.layout) for problem in problems}) == 8
+    assert len({(problem.r, problem.s, problem.stride, problem.dilation) for problem in problems}) < 60
+    assert any(problem.r > 30 for problem in problems)
+    assert any(problem.n > 4000 for problem in problems)
+    assert max(problem.input_bytes + problem.output_bytes for problem in problems) <= 2 << 30
+
+
+def test_the_sample_for_a_cpu_is_small():
+    device = cpu.describe()
+    assert max(each.flops for each in islice(sampler.sample(device), 300)) <= 10_000 * device.flops_per_us
