@@ -93,11 +93,14 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) direct_tiled(
   for (int e = 0; e < FILTERS * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = biases[e / TILE_W].get(0);
   const Quad* taps = (const Quad*)staged_filters;
   const float* corner = staged_patch + row * shape.stride_h * patch.pitch + column * STRIDE_W;
+  // Loops that may run zero times would each cost a copy of the sums.
+  int channel = 0;
 #pragma unroll 1
-  for (int channel = 0; channel < shape.group_c; ++channel, corner += patch.padded_rows * patch.pitch) {
-    const float* from = corner;
+  do {
+    const float* from = corner + channel * patch.padded_rows * patch.pitch;
+    int r = 0;
 #pragma unroll 1
-    for (int r = 0; r < shape.r; ++r, from += shape.dilation_h * patch.pitch, taps += TAP_QUADS) {
+    do {
       Quad window[WINDOW_QUADS], weights;
 #pragma unroll
       for (int i = 0; i < WINDOW_QUADS; ++i) window[i] = ((const Quad*)from)[i];
@@ -110,8 +113,10 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) direct_tiled(
           sums[e % FILTERS][j] += window[at / 4].at[at % 4] * weights.at[e % 4];
         }
       }
-    }
-  }
+      from += shape.dilation_h * patch.pitch;
+      taps += TAP_QUADS;
+    } while (++r < shape.r);
+  } while (++channel < shape.group_c);
 
   const i64 plane = (i64)shape.p * shape.q, pixel = (i64)p * shape.q + q;
 #if NHWC
