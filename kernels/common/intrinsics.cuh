@@ -31,6 +31,16 @@ __device__ inline u64 global_time_ns() {
 
 __device__ inline u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// base + count in global memory, in one instruction. Left to itself, the compiler takes a chain of
+// such sums apart and spends five or more on each address.
+template <typename T>
+__device__ inline T* displace(T* base, u32 count) {
+  T* moved;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(moved) : "r"(count), "n"((int)sizeof(T)), "l"(base));
+  __builtin_assume(__isGlobal(moved));
+  return moved;
+}
+
 __device__ inline float fp16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

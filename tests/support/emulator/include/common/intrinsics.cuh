@@ -12,7 +12,7 @@ using emulator::shared_address;
 using emulator::wait_for_inputs;
 
 template <typename T>
-inline T* advance(T* base, u32 count) { return base + count; }
+inline T* displace(T* base, u32 count) { return base + count; }
 
 inline u32 pack_fp16(float low, float high) {
   return emulator::float_to_fp16(low) | emulator::float_to_fp16(high) << 16;
