@@ -31,7 +31,7 @@ _COMMON = {
     "num_leaves": 32,
     "max_bin": 127,
     "min_data_in_bin": 1,
-    "lambda_l2": 1.0,
+    "lambda_l2": 20.0,  # small leaves move slowly, which steadies short or noisy sweeps
     "boost_from_average": False,
     "use_missing": False,
     "force_col_wise": True,
@@ -39,8 +39,8 @@ _COMMON = {
     "num_threads": 1,  # algorithms are fitted side by side instead, so the core count changes nothing
     "verbosity": -1,
 }
-_COARSE = {"alpha": 0.7, "learning_rate": 0.25}
-_FINE = {"alpha": 0.15, "learning_rate": 0.15, "feature_fraction": 0.5}
+_COARSE = {"alpha": 0.4, "learning_rate": 0.25}
+_FINE = {"alpha": 0.1, "learning_rate": 0.15, "feature_fraction": 0.5}
 
 
 @dataclass(frozen=True)
