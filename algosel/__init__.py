@@ -1,5 +1,8 @@
 """Convolution with an open choice of algorithm."""
 
+from importlib import import_module
+from types import ModuleType
+
 from algosel.dispatch import conv2d, explain, options, prepare
 from algosel.errors import (
     AlgoselError,
@@ -29,3 +32,10 @@ __all__ = [
     "options",
     "prepare",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`algosel.torch` imports PyTorch, so it loads on first use."""
+    if name == "torch":
+        return import_module("algosel.torch")
+    raise AttributeError(f"module 'algosel' has no attribute {name!r}")

@@ -1,13 +1,15 @@
 """`conv2d`, `prepare` and `explain`: arrays -> Problem -> cached plan -> launch. See docs/api.md."""
 
+import sys
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any, SupportsIndex, TypeVar
 from weakref import WeakValueDictionary
 
 from algosel import selection
-from algosel.backends.arrays import common_library
-from algosel.dispatch.call import dense_copy
+from algosel.backends.arrays import common_library, dlpack
+from algosel.backends.arrays.library import Library
+from algosel.dispatch.call import Call, dense_copy
 from algosel.dispatch.dispatcher import Dispatcher
 from algosel.dispatch.layouts import suggested_layout
 from algosel.dispatch.request import (
@@ -21,7 +23,7 @@ from algosel.dispatch.request import (
     read_request,
 )
 from algosel.dispatch.settings import ACTIVE, Algorithms, options
-from algosel.errors import ArgumentError
+from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 from algosel.selection import Decision
 
@@ -53,8 +55,8 @@ def conv2d(
 ) -> ArrayT:
     """Convolves with the candidate predicted to be fastest.
 
-    The first seven arguments are those of `torch.nn.functional.conv2d`, as NumPy arrays, CuPy arrays or
-    torch tensors. The result is of the input's library, dtype and device.
+    The first seven arguments are those of `torch.nn.functional.conv2d`, as NumPy arrays, CuPy arrays,
+    torch tensors or other DLPack arrays. The result is of the input's library, dtype and device.
 
     Args:
         activation: "relu", "relu6", "silu" or "gelu", applied after the bias.
@@ -64,7 +66,18 @@ def conv2d(
         out: receives the result and is returned. It may have any strides and overlap the other arrays.
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling() and out is None:
+        from algosel.dispatch import compiled
+
+        if (result := compiled.conv2d(input, weight, bias, arguments)) is not None:
+            return result  # type: ignore[no-any-return]
     return _shared.run(input, weight, bias, arguments, ACTIVE.get(), out)  # type: ignore[no-any-return]
+
+
+def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
+    """What `conv2d` runs for arrays that the library has admitted, for a caller with a lookup of its own."""
+    return _shared.find(library, x, w, bias, arguments, ACTIVE.get())
 
 
 def prepare(
@@ -85,6 +98,8 @@ def prepare(
     On a GPU, a candidate that transforms its filters does so on the first call only. The options in force
     now stay with `f`.
     """
+    lent = dlpack.is_foreign(weight) or dlpack.is_foreign(bias)
+    weight, bias = dlpack.borrow("weight", weight), dlpack.borrow("bias", bias)
     library = common_library(weight=weight, **({} if bias is None else {"bias": bias}))
     weight_view, bias_view = read_filters(library, weight, bias)
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
@@ -93,6 +108,8 @@ def prepare(
     weight = dense_copy(library, weight, weight_view.shape, suggested_layout(weight_view))
     if bias_view is not None:
         bias = dense_copy(library, bias, bias_view.shape, "nchw")
+    if lent:
+        dlpack.finish(weight)
     dispatcher = Dispatcher(_PREPARED_CALLS, ACTIVE.get(), WeakValueDictionary())
 
     def prepared(input: Any) -> Any:
@@ -139,12 +156,18 @@ def explain(
 
 
 def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Request:
+    x, w, bias = dlpack.borrow("input", x), dlpack.borrow("weight", w), dlpack.borrow("bias", bias)
     library = library_for(x, w, bias, out)
     request = read_request(library, *library.admit(x, w, bias), arguments, ACTIVE.get())
     if out is not None:
         request.check_out(library, out)
     if request.is_empty:
         raise ArgumentError(f"input of shape {request.x.shape} is an empty batch, for which nothing runs")
+    if not request.has_kernels:
+        raise ArgumentTypeError(
+            f"{request.x.dtype} data has no candidates to rank: conv2d always computes it slowly, with one "
+            "product for each filter tap. The kernels take float32, float16 and bfloat16"
+        )
     return request
 
 

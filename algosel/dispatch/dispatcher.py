@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from algosel.backends.arrays import LIBRARY_BY_TYPE
+from algosel.backends.arrays import LIBRARY_BY_TYPE, dlpack
 from algosel.backends.arrays.library import Array, Library
 from algosel.dispatch.bounded import Bounded
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments, library_for, read_request
 from algosel.dispatch.runners import FilterStore
 from algosel.dispatch.settings import UNSET, Settings
+from algosel.dispatch.taps import TapCall
 from algosel.errors import ArgumentError
 from algosel.selection import Decision
 
@@ -26,7 +27,7 @@ _MARSHAL_VERSION = 2
 class Dispatcher:
     def __init__(self, capacity: int, fixed: Settings = UNSET, filters: FilterStore | None = None) -> None:
         """`fixed` overrides the options of each call."""
-        self.calls: Bounded[Call] = Bounded(capacity)
+        self.calls: Bounded[Call | TapCall] = Bounded(capacity)
         self._fixed = fixed
         self._filters = filters
 
@@ -72,13 +73,19 @@ class Dispatcher:
         active: Settings,
         out: Array | None,
     ) -> Array:
+        if dlpack.is_foreign(x) or dlpack.is_foreign(w) or dlpack.is_foreign(bias):
+            borrowed = dlpack.borrow("input", x), dlpack.borrow("weight", w), dlpack.borrow("bias", bias)
+            y = self.run(*borrowed, tuple(arguments), active, out)
+            return dlpack.hand_back(y, x if out is None else out)
         library = library_for(x, w, bias, out)
         x, w, bias = library.admit(x, w, bias)
-        call = self._find(library, x, w, bias, arguments, active)
+        call = self.find(library, x, w, bias, arguments, active)
         if not library.wants_gradient(x, w, bias):
             return call.run(x, w, bias, out)
         if out is not None:
             raise ArgumentError("out cannot be used when input, weight or bias requires a gradient")
+        if isinstance(call, TapCall):  # made of the library's own operations, which record themselves
+            return call.run(x, w, bias)
         problem = call.request.problem
         # The backward pass may run in another thread, and after the caller's settings have changed.
         settings = call.request.settings._replace(precision=problem.precision, algorithm=None)
@@ -86,16 +93,16 @@ class Dispatcher:
         linear = partial(self.run, arguments=tuple(Arguments(*geometry)), active=settings, out=None)
         return library.record_gradient(problem, call.run, linear, x, w, bias)
 
-    def _find(
+    def find(
         self, library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, active: Settings
-    ) -> Call:
+    ) -> Call | TapCall:
         key: Hashable = None
         with suppress(TypeError, ValueError):  # whatever has no plain form fails the checks below
             key = library.signature(x, w, bias), marshal.dumps(_plain(arguments), _MARSHAL_VERSION), active
         call = self.calls.get(key)
         if call is None:
             request = read_request(library, x, w, bias, arguments, self._fixed.over(active))
-            call = Call(library, request, self._filters)
+            call = Call(library, request, self._filters) if request.has_kernels else TapCall(library, request)
             if key is not None:
                 self.calls.put(key, call)
         return call

@@ -145,9 +145,10 @@ def test_what_would_be_silently_wrong_is_refused_even_after_a_plain_call():
             attempt()
 
 
-def test_a_compiled_function_calls_it_at_a_graph_break():
+def test_a_compiled_function_calls_a_prepared_one_at_a_graph_break():
     x, w, _ = operands(requires_grad=True)
-    compiled = torch.compile(lambda x: algosel.conv2d(x.flip(3), w) + 1, backend="eager")
+    layer = algosel.prepare(w)
+    compiled = torch.compile(lambda x: layer(x.flip(3)) + 1, backend="eager")
     for image in (x, x, x[:, :, 1:]):
         actual, expected = compiled(image), F.conv2d(image.flip(3), w) + 1
         assert_close(actual, expected)

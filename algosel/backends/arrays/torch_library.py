@@ -40,6 +40,7 @@ _fp32_precision = (
 
 class TorchLibrary(Library):
     noun = "a torch tensor"
+    special_functions = "torch.special"
     out_of_memory = (MemoryError, torch.cuda.OutOfMemoryError)
 
     # Bound straight to PyTorch's C functions: a Python frame around each would cost as much as they do.
@@ -86,7 +87,7 @@ class TorchLibrary(Library):
         for name, tensor in zip(_OPERANDS, (x, w, bias), strict=True):
             if tensor is not None:
                 _check_plain(name, tensor)
-        return _autocast(x), _autocast(w), None if bias is None else _autocast(bias)
+        return autocast(x), autocast(w), None if bias is None else autocast(bias)
 
     def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
         return _grad_enabled() and (
@@ -114,7 +115,7 @@ def _check_plain(name: str, tensor: Array) -> None:
     raise ArgumentTypeError(f"{name} {fault}")
 
 
-def _autocast(tensor: Array) -> Array:
+def autocast(tensor: Array) -> Array:
     kind = "cuda" if tensor.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind) and tensor.is_floating_point() and tensor.dtype is not torch.float64:
         return tensor.to(torch.get_autocast_dtype(kind))

@@ -1,0 +1,66 @@
+"""Replaces the CPU and CUDA kernels of `aten::convolution`, which every convolution in PyTorch reaches.
+
+The kernel lies below autograd, autocast, `torch.func`, tensor subclasses and the compiler's tracing, so all
+of those remain PyTorch's own. Replacing `F.conv2d` would save about 2 us a call, but it misses names imported
+earlier, scripted and compiled code, and breaks whatever recognises that function by its identity.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from algosel.errors import BackendError
+
+_internals: Any = torch._C
+_registry: Any = torch.library
+_OPERATOR = "aten::convolution"
+_KEYS = ("CPU", "CUDA")
+
+
+class Override:
+    def __init__(self) -> None:
+        self._library: Any = None
+        self._stock: dict[str, tuple[Any, Any]] = {}
+        # PyTorch frees a kernel on its removal, even while another thread is inside it.
+        self._recent: deque[Any] = deque(maxlen=64)
+
+    def install(self, kernel: Callable[..., torch.Tensor]) -> None:
+        """`kernel` is a Python function or method that takes the operator's arguments."""
+        if not hasattr(_registry, "get_kernel"):
+            raise BackendError(f"algosel.torch needs PyTorch 2.9 or later, not {torch.__version__}")
+        self._stock = {
+            key: (_registry.get_kernel(_OPERATOR, key), _internals.DispatchKeySet(_dispatch_key(key)))
+            for key in _KEYS
+        }
+        _hide_from_dynamo(kernel)
+        library = _registry.Library("aten", "IMPL")
+        for key in _KEYS:
+            library.impl(_OPERATOR, kernel, key)
+            self._recent.append(_registry.get_kernel(_OPERATOR, key))
+        self._library = library
+
+    def remove(self) -> None:
+        if self._library is not None:
+            self._library._destroy()
+            self._library = None
+
+    def stock(self, x: torch.Tensor, *arguments: Any) -> Any:
+        """Runs the kernel that was there before."""
+        kernel, keys = self._stock["CUDA" if x.is_cuda else "CPU"]
+        return kernel.call_boxed(keys, x, *arguments)
+
+
+def _dispatch_key(name: str) -> Any:
+    return getattr(_internals.DispatchKey, name)
+
+
+def _hide_from_dynamo(function: Any) -> None:
+    """Dynamo would trace a kernel reached from code that it left uncompiled, raw addresses and all.
+
+    `torch.compiler.disable` does the same, but with a wrapper that costs time on every call.
+    """
+    frames = _internals._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -1,0 +1,122 @@
+"""Sends each call of `aten::convolution` to algosel or back to PyTorch, and counts them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from algosel import dispatch
+from algosel.backends.arrays.library import Array
+from algosel.backends.arrays.torch_library import LIBRARY
+from algosel.dispatch.bounded import Bounded
+from algosel.dispatch.call import Call
+from algosel.dispatch.request import Arguments
+from algosel.dispatch.settings import ACTIVE
+from algosel.errors import AlgoselError, BackendError, FileError, warn
+from algosel.problem import Problem
+
+_KINDS = 4096  # of call that a router remembers
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_internals: Any = torch._C
+_tracing = _internals._get_tracing_state
+_cudnn_enabled = _internals._get_cudnn_enabled  # changes the layout that PyTorch gives a result
+_signature = LIBRARY.signature
+_options = ACTIVE.get
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where one kind of call went: to the candidate `chosen` for `problem`, or to PyTorch for `reason`."""
+
+    call: str
+    calls: int
+    problem: Problem | None
+    chosen: str | None
+    reason: str | None
+
+
+@dataclass(slots=True)
+class _Kind:
+    description: str
+    call: Call | None = None
+    reason: str | None = None
+    calls: int = 0
+
+    def route(self) -> Route:
+        problem, chosen = (self.call.request.problem, self.call.chosen) if self.call else (None, None)
+        return Route(self.description, self.calls, problem, chosen, self.reason)
+
+
+class Router:
+    def __init__(self, stock: Callable[..., Array]) -> None:
+        self._stock = stock
+        self._kinds: Bounded[_Kind] = Bounded(_KINDS)
+        self._unread = {
+            reason: _Kind("any convolution", reason=reason) for reason in ("being traced", "tensor subclass")
+        }
+
+    def routes(self) -> tuple[Route, ...]:
+        kinds = *list(dict.values(self._kinds)), *self._unread.values()
+        return tuple(kind.route() for kind in kinds if kind.calls)
+
+    def convolution(
+        self, x: Array, w: Array, bias: Array | None, stride: list[int], padding: list[int],
+        dilation: list[int], transposed: bool, output_padding: list[int], groups: int,
+    ) -> Array:  # fmt: skip
+        """The kernel. A repeated call costs one lookup."""
+        # Merely reading a shape would be recorded by the tracer, or would run a subclass's code.
+        if _tracing():
+            kind = self._unread["being traced"]
+        elif (
+            type(x) not in _PLAIN_TYPES
+            or type(w) not in _PLAIN_TYPES
+            or (bias is not None and type(bias) not in _PLAIN_TYPES)
+        ):
+            kind = self._unread["tensor subclass"]
+        else:
+            key = (
+                _signature(x, w, bias), *stride, None, *padding, None, *dilation, transposed, groups,
+                _cudnn_enabled(), _options(),
+            )  # fmt: skip
+            try:
+                kind = self._kinds[key]
+            except KeyError:
+                kind = _classify(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
+                kind = self._kinds.get(key, kind)  # another thread may have been quicker
+                self._kinds.put(key, kind)
+        kind.calls += 1
+        if kind.call is not None:
+            return kind.call.run(x, w, bias)
+        return self._stock(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
+
+
+def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> _Kind:
+    stride, padding, dilation, transposed, _, groups = geometry
+    shapes = " * ".join("x".join(map(str, each.shape)) for each in (x, w))
+    description = f"{shapes} {str(x.dtype).removeprefix('torch.')} on {x.device}"
+    if transposed:
+        return _Kind(description, reason="transposed")
+    if x.ndim != 4 or w.ndim != 4:
+        return _Kind(description, reason="not 2-D")
+    if x.dtype not in _DTYPES:
+        return _Kind(description, reason="no fast kernel for the dtype")
+    if not x.numel():
+        return _Kind(description, reason="empty")
+    try:
+        backend = _internals._select_conv_backend(x, w, bias, *geometry)
+    except RuntimeError:
+        return _Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
+    try:
+        call = dispatch.find_call(LIBRARY, x, w, bias, Arguments(stride, padding, dilation, groups))
+    except AlgoselError as error:
+        if isinstance(error, BackendError | FileError):  # unlike a refusal, this needs the user's attention
+            warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
+        return _Kind(description, reason=" ".join(str(error).split()))
+    # Compiled graphs and calls of `view` rely on the layout, which a few of PyTorch's kernels do not keep.
+    channels_last = _internals._conv_determine_backend_memory_format(x, w, backend) == torch.channels_last
+    if channels_last != (call.request.problem.layout == "nhwc"):
+        return _Kind(description, reason="its result has another layout")
+    return _Kind(f"{call.request.problem} on {x.device}", call)
