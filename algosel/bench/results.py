@@ -67,6 +67,11 @@ class Row:
             return None
         return self.outcome.best_peer_us / own_us
 
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        case = {"name": self.case.name, "family": self.case.family, "problem": self.case.problem.to_dict()}
+        return case | {"speed_up": self.speed_up()} | asdict(self.outcome) | asdict(self.setup)
+
 
 _SIZES = ("n", "c", "h", "w", "k", "r", "s", "groups")
 _NUMBERS = ("algosel_us", "prepared_us", "peer_us", "autotuned_us", "difference")

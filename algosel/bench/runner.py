@@ -88,14 +88,14 @@ def _serve(connection: Connection, settings: Settings) -> None:
         os.environ["ALGOSEL_MODEL"] = str(settings.model)  # unlike `options`, this reaches every thread
     with suppress(EOFError, ConnectionError):
         problems = connection.recv()
-        from algosel.bench.session import Session  # imports PyTorch
+        from algosel.bench.comparison import Comparison  # imports PyTorch
 
         try:
-            session = Session(settings.device, settings.algorithm, settings.prepared)
+            comparison = Comparison(settings.device, settings.algorithm, settings.prepared)
         except AlgoselError as error:
             connection.send(error)
             return
-        connection.send((session.setup, session.warm_up(problems)))
+        connection.send((comparison.setup, comparison.warm_up(problems)))
         while True:
-            outcome = session.measure(connection.recv())
-            connection.send((outcome, not outcome.note or session.recover()))
+            outcome = comparison.measure(connection.recv())
+            connection.send((outcome, not outcome.note or comparison.recover()))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import algosel
-from algosel.cli import bench, explain, sweep, train
+from algosel.cli import bench, explain, sweep, train, warmup
 from algosel.cli.output import note
 from algosel.errors import AlgoselError
 
@@ -17,6 +17,7 @@ app.command("explain")(explain.command)
 app.command("sweep")(sweep.command)
 app.command("train")(train.command)
 app.command("bench")(bench.command)
+app.command("warmup")(warmup.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from algosel.cli.output import console, note
+from algosel.cli import flags
+from algosel.cli.output import JsonFlag, Progress, console, note, print_json
 from algosel.errors import ArgumentError
 from algosel.problem import check_choice
 
 if TYPE_CHECKING:
     from algosel.bench.results import Row
-
-_PROGRESS_EVERY_S = 10
 
 
 def command(
@@ -35,17 +33,15 @@ def command(
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
     ] = None,
-    algorithm: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Choose only within this algorithm family or candidate id."),
-    ] = None,
-    model: Annotated[Path | None, typer.Option(metavar="DIR", help="Choose with this model.")] = None,
+    algorithm: flags.Algorithm = None,
+    model: flags.Model = None,
     prepared: Annotated[bool, typer.Option("--prepared", help="Also time prepared weights.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each row to this CSV file.")] = None,
     saved: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="Print a saved run and time nothing.")
     ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Time conv2d beside cuDNN, or beside PyTorch on the CPU.
 
@@ -60,6 +56,8 @@ def command(
     from algosel.bench import cases, results, runner, tables
     from algosel.model import store
 
+    if markdown and as_json:
+        raise ArgumentError("--markdown cannot go with --json")
     filters = cases.Filters(
         names=name or (),
         families=family or (),
@@ -94,7 +92,9 @@ def command(
         finally:
             measured.close()
 
-    if markdown:
+    if as_json:
+        print_json([row.to_dict() for row in rows])
+    elif markdown:
         print(tables.markdown(tables.summarize(rows)))
     else:
         tables.show(tables.summarize(rows), console())
@@ -107,15 +107,13 @@ def command(
 def _collect(measured: Iterable[Row], total: int) -> tuple[list[Row], bool]:
     """The rows, and whether Ctrl-C cut them short."""
     rows: list[Row] = []
-    start = reported = time.monotonic()
+    progress = Progress(total, "problems")
     try:
         for row in measured:
             rows.append(row)
             if row.outcome.status in ("wrong", "failed"):
                 note(f"{row.outcome.status}: {row.case.problem}, {row.outcome.chosen}: {row.outcome.note}")
-            if time.monotonic() - reported > _PROGRESS_EVERY_S or len(rows) == total:
-                reported = time.monotonic()
-                note(f"{len(rows)} of {total} after {reported - start:.0f} s")
+            progress.advance()
     except KeyboardInterrupt:
         if not rows:
             raise

@@ -2,46 +2,42 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from algosel import selection, workloads
+from algosel.cli import flags
+from algosel.cli.flags import option
 from algosel.cli.output import JsonFlag, console, print_json
 from algosel.errors import ArgumentError
 from algosel.model import store
 from algosel.problem import Problem, as_integer
 from algosel.report.decisions import decision_report, origin_report, workload_report
+from algosel.workloads import grid
 
 _UNITS = {"": 0, "b": 0, "kib": 10, "mib": 20, "gib": 30}
 
 
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
-
-
 def command(
-    input_shape: Annotated[str | None, _option("NxCxHxW", "The input's shape.", "--input")] = None,
-    weight: Annotated[str | None, _option("KxCxRxS", "The weight's shape; its C is per group.")] = None,
-    stride: Annotated[str | None, _option("N|HxW", "Default: 1.")] = None,
-    padding: Annotated[str | None, _option("N|HxW|same|valid", "Default: 0.")] = None,
-    dilation: Annotated[str | None, _option("N|HxW", "Default: 1.")] = None,
-    groups: Annotated[int | None, _option("N", "Default: 1.")] = None,
-    precision: Annotated[str | None, _option("fp32|tf32|fp16|bf16", "Default: fp32.")] = None,
-    layout: Annotated[str | None, _option("nchw|nhwc", "Memory order of all arrays. Default: nchw.")] = None,
+    pasted: Annotated[
+        str | None, typer.Argument(metavar='["PASTED TEXT"]', help="A MIOpenDriver line, or several.")
+    ] = None,
+    input_shape: Annotated[str | None, option("NxCxHxW", "The input's shape.", "--input")] = None,
+    weight: Annotated[str | None, option("KxCxRxS", "The weight's shape; its C is per group.")] = None,
+    stride: Annotated[str | None, option("N|HxW", "Default: 1.")] = None,
+    padding: Annotated[str | None, option("N|HxW|same|valid", "Default: 0.")] = None,
+    dilation: Annotated[str | None, option("N|HxW", "Default: 1.")] = None,
+    groups: Annotated[int | None, option("N", "Default: 1.")] = None,
+    precision: flags.Precision = None,
+    layout: flags.Layout = None,
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
-    activation: Annotated[str | None, _option("relu|relu6|silu|gelu", "Default: none.")] = None,
-    workload: Annotated[str | None, _option("FILE|NAME", "Explain every layer of a workload.")] = None,
-    device: Annotated[
-        str | None,
-        _option("cpu|cuda|h100|h200", "A named GPU need not be present. Default: the GPU, if any."),
-    ] = None,
-    algorithm: Annotated[
-        list[str] | None, _option("FAMILY|ID", "Choose only among these. Repeatable.")
-    ] = None,
-    workspace_limit: Annotated[str | None, _option("BYTES", "Such as 0, 1000000 or 64MiB.")] = None,
-    model: Annotated[Path | None, _option("DIR", "A folder written by `algosel train`.")] = None,
+    activation: Annotated[str | None, option("relu|relu6|silu|gelu", "Default: none.")] = None,
+    workload: Annotated[str | None, option("FILE|NAME", "Explain every layer of a workload.")] = None,
+    device: flags.AnyDevice = None,
+    algorithm: flags.Algorithm = None,
+    workspace_limit: Annotated[str | None, option("BYTES", "Such as 0, 1000000 or 64MiB.")] = None,
+    model: flags.Model = None,
     everything: Annotated[bool, typer.Option("--all", help="List every candidate.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -51,18 +47,15 @@ def command(
     Examples:
       algosel explain --input 8x64x56x56 --weight 64x64x3x3 --padding 1 --device h100
       algosel explain --workload layers.csv --precision fp16 --layout nhwc --json
+      algosel explain "MIOpenDriver convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1"
     """
-    geometry = _given(
+    geometry = flags.given(
         input=input_shape, weight=weight, stride=stride, padding=padding, dilation=dilation, groups=groups
     )
-    mode = _given(precision=precision, layout=layout, bias=bias or None, activation=activation)
-    if workload is None:
-        layers, problems = [], [_from_flags(geometry, mode)]
-    elif geometry:
-        raise ArgumentError(f"--{next(iter(geometry))} cannot go with --workload, which gives the shapes")
-    else:
-        layers = workloads.load(workload)
-        problems = [_in_mode(layer.problem, mode) for layer in layers]
+    mode = flags.given(precision=precision, layout=layout, bias=bias or None, activation=activation)
+    layers = _layers(pasted, workload, geometry)
+    problems = [grid.changed(each.problem, mode) for each in layers] or [_from_flags(geometry, mode)]
+    single = workload is None and len(problems) == 1
 
     target = selection.resolve_device(device)
     if workspace_limit is not None:
@@ -71,13 +64,13 @@ def command(
         selection.decide(each, target, algorithm=algorithm or None, model=model) for each in problems
     ]
     if as_json:
-        print_json(decisions[0].to_dict() if workload is None else [each.to_dict() for each in decisions])
+        print_json(decisions[0].to_dict() if single else [each.to_dict() for each in decisions])
         return
 
     screen = console()
     in_use = store.find(target, model)
     screen.print(origin_report(target, in_use.folder if in_use else None))
-    if workload is None:
+    if single:
         screen.print(decision_report(decisions[0], everything=everything))
         return
     for decision in decisions if everything else ():
@@ -85,13 +78,23 @@ def command(
     screen.print("", workload_report(layers, decisions))
 
 
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
+def _layers(pasted: str | None, workload: str | None, geometry: dict[str, Any]) -> list[workloads.Layer]:
+    """Empty if the flags give the shapes."""
+    if pasted is not None:
+        layers = workloads.read_pasted(pasted)
+        if other := next(iter(flags.given(workload=workload) | geometry), None):
+            raise ArgumentError(f"--{other} cannot go with pasted text, which gives the shapes")
+        return layers
+    if workload is not None and geometry:
+        raise ArgumentError(f"--{next(iter(geometry))} cannot go with --workload, which gives the shapes")
+    return [] if workload is None else workloads.load(workload)
 
 
 def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
     if "input" not in geometry or "weight" not in geometry:
-        raise ArgumentError("give --input NxCxHxW and --weight KxCxRxS, or --workload FILE")
+        raise ArgumentError(
+            "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
+        )
     n, c, h, w = _integers("input", geometry["input"], (4,), "NxCxHxW, such as 8x64x56x56")
     k, group_c, r, s = _integers("weight", geometry["weight"], (4,), "KxCxRxS, such as 64x64x3x3")
     groups = as_integer("groups", geometry.get("groups", 1), 1)
@@ -104,12 +107,6 @@ def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
         name: _pair(name, geometry[name]) for name in ("stride", "padding", "dilation") if name in geometry
     }
     return Problem(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, **window, **mode)
-
-
-def _in_mode(problem: Problem, mode: dict[str, Any]) -> Problem:
-    """Flags take precedence over a workload's columns."""
-    same_as_layout = {"weight_layout": None} if "layout" in mode else {}
-    return Problem(**{**problem.to_dict(), **same_as_layout, **mode})
 
 
 def _pair(flag: str, text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from rich.console import Console
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _UNWRAPPED_WIDTH = 200
+_PROGRESS_EVERY_S = 10
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -26,3 +28,17 @@ def print_json(value: Any) -> None:
 def note(message: str) -> None:
     """One line of progress, warning or error."""
     print(" ".join(line.strip() for line in message.splitlines()), file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Counts things done, in a line now and then and one at the end."""
+
+    def __init__(self, total: int, things: str) -> None:
+        self._done, self._total, self._things = 0, total, things
+        self._start = self._reported = time.monotonic()
+
+    def advance(self) -> None:
+        self._done += 1
+        if time.monotonic() - self._reported > _PROGRESS_EVERY_S or self._done == self._total:
+            self._reported = time.monotonic()
+            note(f"{self._done} of {self._total} {self._things} after {self._reported - self._start:.0f} s")

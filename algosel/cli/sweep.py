@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from algosel.cli import flags
 from algosel.cli.output import JsonFlag, note, print_json
 from algosel.problem import check_choice
 
@@ -47,13 +48,12 @@ def command(
             help="A CSV, TSV or JSON file, `networks` or `scoreboard`. Default: a sample around `networks`.",
         ),
     ] = None,
-    vary: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=VALUES", help="n=1..512, n=8..32:8, layout=nchw,nhwc; repeat for a grid."),
-    ] = None,
+    vary: flags.Vary = None,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE|NAME", help="Leave out this workload's layers, at any batch size."),
+        typer.Option(
+            metavar="FILE|NAME", help="Leave out this workload's layers, at any batch size. Repeatable."
+        ),
     ] = None,
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
@@ -66,7 +66,9 @@ def command(
 ) -> None:
     """Time and check candidates, and store the measurements for `train`.
 
-    Example: algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
+    \b
+    Example:
+      algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
     """
     from algosel import selection, sweep
 

@@ -23,6 +23,7 @@ from algosel.dispatch.request import (
     read_request,
 )
 from algosel.dispatch.settings import ACTIVE, Algorithms, options
+from algosel.dispatch.taps import TapCall
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 from algosel.selection import Decision
@@ -75,7 +76,7 @@ def conv2d(
     return _shared.run(input, weight, bias, arguments, ACTIVE.get(), out)  # type: ignore[no-any-return]
 
 
-def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
+def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call | TapCall:
     """What `conv2d` runs for arrays that the library has admitted, for a caller with a lookup of its own."""
     return _shared.find(library, x, w, bias, arguments, ACTIVE.get())
 

@@ -11,10 +11,16 @@ from algosel.backends.cuda import driver
 from algosel.device import Device
 from algosel.dispatch.layouts import stored_layout, suggested_layout
 from algosel.dispatch.settings import Settings
-from algosel.errors import ArgumentError, ArgumentTypeError
-from algosel.problem import LARGEST_SIZE, Problem, as_integer
+from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError
+from algosel.problem import ACTIVATIONS, LARGEST_SIZE, Problem, as_integer, check_choice
 
 _PRECISIONS = {"float32": ("fp32", "tf32"), "float16": ("fp16",), "bfloat16": ("bf16",)}
+# The dtypes that have no kernels, and the activations that are defined on each.
+_WITHOUT_KERNELS: dict[str, tuple[str | None, ...]] = {
+    "float64": ACTIVATIONS,
+    **{f"complex{bits}": (None,) for bits in (64, 128)},
+    **{f"{kind}{bits}": (None, "relu", "relu6") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
 
 
 class Arguments(NamedTuple):
@@ -50,6 +56,10 @@ class Request:
     @property
     def is_empty(self) -> bool:
         return 0 in self.x.shape
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.x.dtype in _PRECISIONS
 
     @property
     def device(self) -> Device:
@@ -96,14 +106,18 @@ def read_request(
         )
     settings = arguments.settings().over(defaults)
     precision = _precision(library, x_view, arguments.precision, settings.precision)
+    _check_without_kernels(x_view, arguments.activation, settings)
     problem = _problem(x_view, w_view, bias is not None, arguments, precision)
     return Request(problem, settings, x_view, w_view, bias_view)
 
 
 def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, View | None]:
     w_view = library.view("weight", w)
-    if w_view.dtype not in _PRECISIONS:
-        raise ArgumentTypeError(f"weight has dtype {w_view.dtype}; algosel takes {', '.join(_PRECISIONS)}")
+    if w_view.dtype not in _PRECISIONS and w_view.dtype not in _WITHOUT_KERNELS:
+        raise ArgumentTypeError(
+            f"weight has dtype {w_view.dtype}; algosel takes {', '.join(_PRECISIONS)}, float64, complex64, "
+            "complex128 and integers, in the machine's byte order"
+        )
     if len(w_view.shape) != 4 or 0 in w_view.shape:
         raise ArgumentError(f"weight must have shape (K, C / groups, R, S), with no zero; got {w_view.shape}")
     if bias is None:
@@ -121,6 +135,7 @@ def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, 
 def check_without_input(library: Library, w_view: View, arguments: Arguments) -> None:
     """Raises what any input would, so that `prepare` fails where the mistake is made."""
     _precision(library, w_view, arguments.precision, arguments.settings().precision)
+    _check_without_kernels(w_view, arguments.activation, arguments.settings())
     k, _, r, s = w_view.shape
     side = LARGEST_SIZE // 2  # large enough for any filter, and leaves room for padding
     Problem(
@@ -146,16 +161,27 @@ def _check_alike(first: str, first_view: View, second: str, second_view: View) -
         )
 
 
+def _check_without_kernels(data: View, activation: Any, settings: Settings) -> None:
+    if data.dtype in _WITHOUT_KERNELS:
+        check_choice(f"activation, for {data.dtype} data,", activation, _WITHOUT_KERNELS[data.dtype])
+        if settings.algorithm and "direct" not in settings.algorithm:
+            raise RefusedError(
+                f"algorithm {', '.join(settings.algorithm)} cannot run {data.dtype} data; only 'direct' can"
+            )
+
+
 def _precision(library: Library, data: View, argument: str | None, setting: str | None) -> str:
-    possible = _PRECISIONS[data.dtype]
+    possible = _PRECISIONS.get(data.dtype, ())
     if setting is not None and setting in possible:
         return setting
-    # One `options` block may well hold float32 layers and 16-bit ones.
+    # One `options` block may well hold float32 layers and others.
     if argument is not None or setting not in (None, *_PRECISIONS["float32"]):
         raise ArgumentError(
             f"precision={setting!r} does not apply to {data.dtype} data, which takes "
-            f"{' or '.join(map(repr, possible))}; algosel never converts the data"
+            f"{' or '.join(map(repr, possible)) or 'none'}; algosel never converts the data"
         )
+    if not possible:
+        return "fp32"  # a Problem must have one; nothing reads it
     return possible[-1] if data.gpu is not None and library.allows_tf32() else possible[0]
 
 

@@ -1,4 +1,4 @@
-"""Reads workloads from CSV and TSV as spreadsheets save them, and from JSON."""
+"""Reads workloads from CSV and TSV as spreadsheets save them, from JSON, and from MIOpenDriver lines."""
 
 import codecs
 import csv
@@ -14,7 +14,7 @@ from typing import Any
 
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.resources import data_folder
-from algosel.workloads import fields
+from algosel.workloads import fields, miopen
 from algosel.workloads.layer import Layer, family_of
 
 LARGEST_FILE_BYTES = 16 << 20
@@ -31,12 +31,48 @@ _JSON_START = re.compile(r"\s*(\{|\[\s*([{\[\]\d\"]|$))")
 
 
 def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
-    """The layers of a file, or of a workload that ships. A fault is a FileError of `file:line: cause`."""
+    """The layers of a file, a workload that ships, or pasted text. A fault is `file:line: cause`."""
+    is_text = isinstance(file_or_name, str) and not os.path.exists(file_or_name)
+    if is_text and miopen.COMMAND.search(_joined(str(file_or_name))):
+        return read_pasted(str(file_or_name))
     path = _find(file_or_name)
     text = _text(path)
-    layers = list((_json_layers if _JSON_START.match(text) else _table_layers)(path, text))
+    if _JSON_START.match(text):
+        layers = list(_json_layers(path, text))
+    elif miopen.COMMAND.search(_joined(text)) and not _is_table(path, text):
+        layers = _command_layers(path, text)
+    else:
+        layers = list(_table_layers(path, text))
     if not layers:
         raise FileError(f"{path}: holds no layers")
+    return layers
+
+
+def read_pasted(text: str) -> list[Layer]:
+    """The layers of one MIOpenDriver line or several."""
+    if not miopen.COMMAND.search(_joined(text)):
+        hint = f"; for a file, use --workload {text}" if os.path.exists(text) else ""
+        raise ArgumentError(f"{text[:60]!r} is not a line such as 'MIOpenDriver conv -n 8 -c 64 ...'{hint}")
+    return _command_layers(Path("pasted text"), text)
+
+
+def _joined(text: str) -> str:
+    """Without a shell's line continuations. Empty lines make up for them, so the numbering holds."""
+    return re.sub(r"(?m)^(?:.*\\[^\S\n]*\n)+.*", _one_line, text)
+
+
+def _one_line(match: re.Match[str]) -> str:
+    return re.sub(r"\\[^\S\n]*\n", " ", match[0]) + "\n" * match[0].count("\n")
+
+
+def _command_layers(path: Path, text: str) -> list[Layer]:
+    layers = []
+    for line, command in enumerate(_joined(text).split("\n"), start=1):
+        with _blaming(path, line):
+            if not command.lstrip().startswith("#") and (problem := miopen.parse(command)):
+                layers.append(Layer(f"line {line}", family_of(problem), 1, problem))
+    if not layers:
+        raise FileError(f"{path}: holds no forward convolution (-F 1), and algosel has no backward kernels")
     return layers
 
 
@@ -110,6 +146,13 @@ def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
             f"{path}:{best[1]}: no column for {', '.join(missing)}; a header names at least c, h, w, k, r, s"
         )
     return best
+
+
+def _is_table(path: Path, text: str) -> bool:
+    with suppress(FileError):
+        _find_header(path, text)
+        return True
+    return False
 
 
 def _table_layers(path: Path, text: str) -> Iterator[Layer]:

@@ -81,7 +81,7 @@ def _walk(
             number, index = divmod(number, len(axis))
             changes |= axis[index]
         try:
-            problem = _changed(bases[number], changes)
+            problem = changed(bases[number], changes)
         except ArgumentError as error:
             reason = str(error)
             continue
@@ -92,10 +92,10 @@ def _walk(
         raise ArgumentError(f"the workload holds no problem to measure: {reason}")
 
 
-def _changed(problem: Problem, changes: dict[str, Any]) -> Problem:
+def changed(problem: Problem, changes: dict[str, Any]) -> Problem:
     values = problem.to_dict()
-    if problem.weight_layout == problem.layout:
-        values["weight_layout"] = None  # follows a varied layout
+    if "layout" in changes:
+        values["weight_layout"] = None  # a new layout is that of all arrays
     values |= changes
     if "kernel_size" in values:
         values["r"], values["s"] = values.pop("kernel_size")

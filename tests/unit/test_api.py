@@ -135,7 +135,7 @@ def test_threads_share_plans_but_not_options():
         ({"input": X[:, :, :2]}, ValueError, r"more than the padded input.*\(2, 4, 2, 6\)"),
         ({"input": np.ma.masked_less(X, 0)}, TypeError, "input is a masked array"),
         ({"input": X.astype(np.float16)}, TypeError, "input has dtype float16 but weight has dtype float32"),
-        ({"input": X.astype(float), "weight": W.astype(float)}, TypeError, "float64"),
+        ({"input": X > 0, "weight": W > 0}, TypeError, "weight has dtype bool"),
         ({"weight": W[0]}, ValueError, r"weight must have shape .*\(4, 3, 3\)"),
         ({"bias": BIAS[:3]}, ValueError, r"bias must have shape \(4,\).*got \(3,\)"),
         ({"groups": 3}, ValueError, "groups=3"),

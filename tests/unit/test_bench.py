@@ -1,5 +1,6 @@
 """`algosel bench`: which rows it takes, what it saves and prints, and a real run on the CPU."""
 
+import json
 import multiprocessing
 from dataclasses import replace
 
@@ -151,3 +152,11 @@ def test_a_dead_worker_costs_one_row():
     assert [each.outcome.status for each in (first, second, third)] == ["ok", "failed", "ok"]
     assert second.outcome.chosen and "ended with status -9" in second.outcome.note
     assert set(multiprocessing.active_children()) == others
+
+
+def test_json_holds_every_row(tmp_path, capsys):
+    list(results.saving(ROWS, tmp_path / "run.csv"))
+    assert cli.run(["bench", "--from", str(tmp_path / "run.csv"), "--json"]) == 1  # one row is wrong
+    printed = json.loads(capsys.readouterr().out)
+    assert [Problem(**each["problem"]) for each in printed] == [each.case.problem for each in ROWS]
+    assert [each["speed_up"] for each in printed] == [8, 0.5, 2, 16, None]

@@ -16,7 +16,7 @@ from tests.support.fake_torch_cuda import FakeCuda
 torch = pytest.importorskip("torch")
 
 from algosel.bench import gpu_timer, operands  # noqa: E402
-from algosel.bench.session import Session  # noqa: E402
+from algosel.bench.comparison import Comparison  # noqa: E402
 
 PROBLEM = Problem(n=2, c=8, h=6, w=6, k=8, r=3, s=3, padding=1)
 
@@ -62,16 +62,16 @@ def gpu(monkeypatch):
 
 
 def start(prepared=False, algorithm=None):
-    return Session(H100, algorithm, prepared)
+    return Comparison(H100, algorithm, prepared)
 
 
 def test_short_kernels_are_timed_without_the_launch_cost(gpu):
-    session = start(prepared=True)
-    outcome = session.measure(PROBLEM)
+    comparison = start(prepared=True)
+    outcome = comparison.measure(PROBLEM)
     assert (outcome.status, outcome.note) == ("ok", "")
     measured = outcome.algosel_us, outcome.prepared_us, outcome.peer_us, outcome.autotuned_us
     assert measured == pytest.approx((2.0, 1.5, 5.0, 4.0), abs=0.07)
-    assert "cuDNN 9.19.0" in session.setup.versions
+    assert "cuDNN 9.19.0" in comparison.setup.versions
 
 
 def test_all_variants_rotate_over_the_same_sixteen_buffers(gpu):
@@ -96,11 +96,11 @@ def test_a_hopeless_variant_runs_once_and_slow_ones_get_short_graphs(gpu):
 
 
 def test_the_cache_is_emptied_only_when_memory_runs_short(gpu):
-    session = start()
-    assert [session.measure(PROBLEM).status for _ in range(2)] == ["ok", "ok"]
+    comparison = start()
+    assert [comparison.measure(PROBLEM).status for _ in range(2)] == ["ok", "ok"]
     assert gpu.emptied == 0
     gpu.reserved_bytes = 70 << 30
-    assert session.measure(PROBLEM).status == "ok"
+    assert comparison.measure(PROBLEM).status == "ok"
     assert gpu.emptied == 1
 
 
@@ -121,18 +121,18 @@ def test_a_failure_during_capture_costs_one_row(gpu):
             raise RuntimeError("out of\nmemory")
         return y
 
-    gpu.spoil, session = spoil, start()
-    outcome = session.measure(PROBLEM)
+    gpu.spoil, comparison = spoil, start()
+    outcome = comparison.measure(PROBLEM)
     assert (outcome.status, outcome.note) == ("failed", "RuntimeError: out of memory")
-    assert outcome.chosen and session.recover()
-    assert session.measure(PROBLEM).status == "ok"
+    assert outcome.chosen and comparison.recover()
+    assert comparison.measure(PROBLEM).status == "ok"
 
 
 def test_a_lost_device_is_reported(gpu):
-    session = start()
+    comparison = start()
     gpu.lost = True
-    assert "illegal memory access" in session.measure(PROBLEM).note
-    assert not session.recover()
+    assert "illegal memory access" in comparison.measure(PROBLEM).note
+    assert not comparison.recover()
 
 
 def test_a_failure_of_prepare_keeps_the_other_times(gpu):

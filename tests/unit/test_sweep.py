@@ -98,7 +98,7 @@ def test_a_stopped_sweep_leaves_a_readable_dataset(tmp_path, layers, number, sta
     out = tmp_path / "out"
     arguments = ["--device", "cpu", "--workload", layers, "--vary", "h,w=3..60:1", "--vary", "k=1..99:1"]
     command = [sys.executable, "-m", "algosel", "sweep", *arguments, "--out", out]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True) as process:
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, process_group=0) as process:
         while process.poll() is None and not any(out.glob("*.parquet")):
             time.sleep(0.05)
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)

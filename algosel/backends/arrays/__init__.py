@@ -12,18 +12,23 @@ _ARRAY_CLASSES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor"}
 LIBRARY_BY_TYPE: dict[type, Library] = {}  # the types seen so far, subclasses included
 
 
-def library_of(name: str, array: Any) -> Library:
+def known_library(array: Any) -> Library | None:
     kind = type(array)
     if kind not in LIBRARY_BY_TYPE:
         for module, array_class in _ARRAY_CLASSES.items():
             if isinstance(array, getattr(sys.modules.get(module), array_class, ())):
                 LIBRARY_BY_TYPE[kind] = import_module(f"{__name__}.{module}_library").LIBRARY
                 break
-        else:
-            raise ArgumentTypeError(
-                f"{name} must be a NumPy array, a CuPy array or a torch tensor, got {kind.__name__}"
-            )
-    return LIBRARY_BY_TYPE[kind]
+    return LIBRARY_BY_TYPE.get(kind)
+
+
+def library_of(name: str, array: Any) -> Library:
+    library = known_library(array)
+    if library is None:
+        raise ArgumentTypeError(
+            f"{name} must be a NumPy array, a CuPy array or a torch tensor, got {type(array).__name__}"
+        )
+    return library
 
 
 def common_library(**arrays: Any) -> Library:

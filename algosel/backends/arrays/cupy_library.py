@@ -1,6 +1,7 @@
 """CuPy arrays."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
@@ -11,6 +12,7 @@ from algosel.backends.cuda import capture
 
 class CuPyLibrary(Library):
     noun = "a CuPy array"
+    special_functions = "cupyx.scipy.special"
 
     def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         return (
@@ -36,6 +38,10 @@ class CuPyLibrary(Library):
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
+
+    def computing(self, like: Array) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = like.device
+        return device
 
     def stream(self, gpu: int) -> int:
         return int(cupy.cuda.get_current_stream(gpu).ptr)

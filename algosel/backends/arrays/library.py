@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ class Library(ABC):
     """`needs_care`, `signature`, `empty`, `address` and `stream` run on every call, and must be quick."""
 
     noun: str
+    special_functions: str  # the module with `expit` and `ndtr` for its arrays
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
     @abstractmethod
@@ -61,6 +63,10 @@ class Library(ABC):
     def stream(self, gpu: int) -> int:
         """The handle of the library's current stream there."""
         return 0
+
+    def computing(self, like: Array) -> AbstractContextManager[object]:
+        """The context for the library's own arithmetic on arrays such as this one."""
+        return nullcontext()
 
     def allows_tf32(self) -> bool:
         """Whether float32 data on a GPU defaults to TF32."""

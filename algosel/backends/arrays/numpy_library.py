@@ -1,5 +1,6 @@
 """NumPy arrays."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from algosel.errors import ArgumentError, ArgumentTypeError
 
 class NumPyLibrary(Library):
     noun = "a NumPy array"
+    special_functions = "scipy.special"
 
     def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         return (
@@ -31,6 +33,9 @@ class NumPyLibrary(Library):
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)
+
+    def computing(self, like: Array) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # infinity and NaN are results like any other
 
     def claim(self, out: Array) -> None:
         if not out.flags.writeable:

@@ -13,13 +13,14 @@ import torch
 import algosel
 from algosel.backends import cpu
 from algosel.backends.cuda import compiler
-from algosel.backends.cuda.program import Kernel, Launch
+from algosel.backends.cuda.program import Kernel
 from algosel.bench import operands
 from algosel.bench.cpu_timer import CpuTimer
 from algosel.bench.gpu_timer import GpuTimer
 from algosel.bench.results import Outcome, Setup
 from algosel.bench.timer import ALGOSEL, PREPARED, Call, Timer
 from algosel.device import Device
+from algosel.dispatch.warmup import kernels_of
 from algosel.errors import RefusedError
 from algosel.problem import Problem
 
@@ -29,7 +30,7 @@ _HOPELESS_US = 1000.0
 _HOPELESS_FACTOR = 4
 
 
-class Session:
+class Comparison:
     def __init__(self, device: Device, algorithm: tuple[str, ...] | None, prepared: bool) -> None:
         self._device, self._algorithm = device, algorithm
         self._own_variants = (ALGOSEL, PREPARED) if prepared else (ALGOSEL,)
@@ -153,13 +154,8 @@ class Session:
         return algosel.explain(*pair, **self._arguments(problem))
 
     def _kernels(self, decision: algosel.Decision) -> set[Kernel]:
-        if self._device.kind != "cuda":
-            return set()
-        program = decision.candidates[0].candidate.plan(decision.problem, self._device)
-        steps = program.all_steps
-        if PREPARED in self._own_variants:
-            steps += program.filter_steps + program.steps
-        return {step.kernel for step in steps if isinstance(step, Launch)}
+        chosen, prepared = decision.candidates[0].candidate, PREPARED in self._own_variants
+        return kernels_of(chosen, decision.problem, self._device, prepared=prepared)
 
 
 def _geometry(problem: Problem) -> dict[str, Any]:

@@ -1,0 +1,26 @@
+"""Options that mean the same in several commands."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+AnyDevice = Annotated[
+    str | None, option("cpu|cuda|h100|h200", "A named GPU need not be present. Default: the GPU, if any.")
+]
+Algorithm = Annotated[list[str] | None, option("FAMILY|ID", "Choose only among these. Repeatable.")]
+Model = Annotated[Path | None, option("DIR", "Choose with this model, from `algosel train`.")]
+Precision = Annotated[str | None, option("fp32|tf32|fp16|bf16", "Default: the workload's, or fp32.")]
+Layout = Annotated[str | None, option("nchw|nhwc", "Of all arrays. Default: the workload's, or nchw.")]
+Vary = Annotated[
+    list[str] | None, option("NAME=VALUES", "n=1..512, n=8..32:8, layout=nchw,nhwc; repeat for a grid.")
+]

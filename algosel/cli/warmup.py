@@ -1,0 +1,53 @@
+"""`algosel warmup`."""
+
+from typing import Annotated
+
+import typer
+
+from algosel import selection, workloads
+from algosel.backends.cuda import cache
+from algosel.cli import flags
+from algosel.cli.output import JsonFlag, Progress, note, print_json
+from algosel.dispatch import warmup
+from algosel.workloads import grid
+
+
+def command(
+    workload: Annotated[str, flags.option("FILE|NAME", "The layers that are going to run.")],
+    vary: flags.Vary = None,
+    precision: flags.Precision = None,
+    layout: flags.Layout = None,
+    device: flags.AnyDevice = None,
+    model: flags.Model = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every candidate, not only the chosen.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compile a workload's kernels into the cache, so that first calls need not.
+
+    \b
+    Example:
+      algosel warmup --workload layers.csv --vary n=1..64 --precision fp16 --layout nhwc --device h100
+    """
+    mode = flags.given(precision=precision, layout=layout)
+    target = selection.resolve_device(device)
+    layers = [grid.changed(layer.problem, mode) for layer in workloads.load(workload)]
+    problems = list(grid.expand(layers, vary or ()))
+    kernels = warmup.one_for_each_binary(
+        kernel
+        for problem in problems
+        for each in selection.decide(problem, target, model=model).candidates[: None if everything else 1]
+        for kernel in warmup.kernels_of(each.candidate, problem, target, prepared=True)
+    )
+    if kernels:
+        progress = Progress(len(kernels), "kernels")
+        for _ in warmup.fill_cache(kernels, target):
+            progress.advance()
+    else:
+        note("the CPU has no kernels to compile; --device h100 compiles for a GPU that is not here")
+    folder = str(cache.folder())
+    if as_json:
+        print_json(
+            {"device": target.key, "problems": len(problems), "kernels": len(kernels), "cache": folder}
+        )
+    elif kernels:
+        print(f"Kernels for {target.key}: {len(kernels):,}. Problems: {len(problems):,}. Cache: {folder}")
