@@ -1,7 +1,7 @@
 """Replaces the CPU and CUDA kernels of `aten::convolution`, which every convolution in PyTorch reaches.
 
 The kernel lies below autograd, autocast, `torch.func`, tensor subclasses and the compiler's tracing, so all
-of those remain PyTorch's own. Replacing `F.conv2d` would save about 2 us a call, but it misses names imported
+of those remain PyTorch's own. Replacing `F.conv2d` would save about 4 us a call, but it misses names imported
 earlier, scripted and compiled code, and breaks whatever recognises that function by its identity.
 """
 

@@ -8,22 +8,23 @@ import torch
 
 from algosel import dispatch
 from algosel.backends.arrays.library import Array
-from algosel.backends.arrays.torch_library import LIBRARY
+from algosel.backends.arrays.torch_library import LIBRARY, fp32_precision
 from algosel.dispatch.bounded import Bounded
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments
 from algosel.dispatch.settings import ACTIVE
+from algosel.dispatch.taps import TapCall
 from algosel.errors import AlgoselError, BackendError, FileError, warn
 from algosel.problem import Problem
 
 _KINDS = 4096  # of call that a router remembers
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FLOAT32 = torch.float32
+_DTYPES = (_FLOAT32, torch.float16, torch.bfloat16)
 
 _internals: Any = torch._C
 _tracing = _internals._get_tracing_state
 _cudnn_enabled = _internals._get_cudnn_enabled  # changes the layout that PyTorch gives a result
-_signature = LIBRARY.signature
 _options = ACTIVE.get
 
 
@@ -41,7 +42,7 @@ class Route:
 @dataclass(slots=True)
 class _Kind:
     description: str
-    call: Call | None = None
+    call: Call | TapCall | None = None
     reason: str | None = None
     calls: int = 0
 
@@ -77,9 +78,12 @@ class Router:
         ):
             kind = self._unread["tensor subclass"]
         else:
-            key = (
-                _signature(x, w, bias), *stride, None, *padding, None, *dilation, transposed, groups,
-                _cudnn_enabled(), _options(),
+            dtype = x.dtype
+            key = (  # flat, and with devices as numbers: this is most of the cost of a call
+                x.shape, x.stride(), dtype, x.get_device(), w.shape, w.stride(), w.dtype, w.get_device(),
+                None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device()),
+                *stride, None, *padding, None, *dilation, transposed, groups,
+                dtype is _FLOAT32 and fp32_precision(), _cudnn_enabled(), _options(),
             )  # fmt: skip
             try:
                 kind = self._kinds[key]
@@ -110,7 +114,8 @@ def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> _Kind:
     except RuntimeError:
         return _Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
     try:
-        call = dispatch.find_call(LIBRARY, x, w, bias, Arguments(stride, padding, dilation, groups))
+        arguments = Arguments(tuple(stride), tuple(padding), tuple(dilation), groups)
+        call = dispatch.find_call(LIBRARY, x, w, bias, arguments)
     except AlgoselError as error:
         if isinstance(error, BackendError | FileError):  # unlike a refusal, this needs the user's attention
             warn(f"PyTorch runs the convolutions that algosel cannot: {error}")

@@ -31,7 +31,7 @@ def _old_fp32_precision() -> str:
 
 
 # Where the newer setting exists, `allow_tf32` writes to it, and raises on being read after a mix of both.
-_fp32_precision = (
+fp32_precision = (
     partial(_internals._get_fp32_precision_getter, "cuda", "conv")
     if hasattr(_internals, "_get_fp32_precision_getter")
     else _old_fp32_precision
@@ -54,7 +54,7 @@ class TorchLibrary(Library):
             type(x), x.shape, x.stride(), dtype, x.device,
             type(w), w.shape, w.stride(), w.dtype, w.device,
             None if bias is None else (type(bias), bias.shape, bias.stride(), bias.dtype, bias.device),
-            dtype is _FLOAT32 and _fp32_precision(),
+            dtype is _FLOAT32 and fp32_precision(),
         )  # fmt: skip
 
     def view(self, name: str, array: Array) -> View:
@@ -66,7 +66,7 @@ class TorchLibrary(Library):
         target.copy_(source)
 
     def allows_tf32(self) -> bool:
-        return bool(_fp32_precision() == "tf32")
+        return bool(fp32_precision() == "tf32")
 
     def claim(self, out: Array) -> None:
         if out.requires_grad and _grad_enabled():
