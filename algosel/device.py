@@ -22,6 +22,11 @@ class Device:
     shared_bytes: int = 0  # the most that one block may ask for
     threads_per_processor: int = 0
     workspace_limit: int = DEFAULT_WORKSPACE_LIMIT  # scratch memory that one call may use
+    portable_only: bool = False  # leave out what only Hopper has, to measure what other GPUs run
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return self.arch == 90 and not self.portable_only
 
 
 H100 = Device(

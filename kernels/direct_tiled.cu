@@ -1,6 +1,7 @@
 // Direct convolution on the CUDA cores for groups of few channels, in either layout.
 //
-// A block takes `rows` x `segments` x TILE_W outputs of one image under FILTERS filters of one group.
+// A block takes `rows` x `segments` x TILE_W outputs of one image under FILTERS filters of one group,
+// `pass_rows` rows at a time.
 // It first copies the input patch, with all the group's channels, and those filters to shared memory
 // as float32. A thread then keeps TILE_W x FILTERS sums and, for each channel and filter row, reads
 // its window once; weights are the same across the block, so their reads are broadcasts.
@@ -62,37 +63,12 @@ __device__ inline void stage_filters(float* staged, const Element* filters, cons
   }
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) direct_tiled(
-    const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Blocks blocks, Patch patch,
-    Strides x_strides, Strides w_strides, int rows) {
-  int n = blockIdx.x;
-  const int skipped = blocks.chunks.peel(n) * FILTERS, group = blocks.groups.peel(n);
-  const int block_q = blocks.across.peel(n) * patch.segments.value * TILE_W, block_p = blocks.down.peel(n) * rows;
-  const int k = group * shape.group_k + skipped, count = shape.group_k - skipped;
-  const Element* image = x + (i64)n * shape.c * shape.h * shape.w + (i64)group * shape.group_c * x_strides.channel;
-
-  int row = threadIdx.x;
-  const int strand = patch.weave.peel(row), column = patch.segments.peel(row) * TILE_W;
-  row = row * patch.weave.value + strand;
-  const int p = block_p + row, q = block_q + column;
-
-  float* staged_filters = (float*)dynamic_shared();
-  float* staged_patch = staged_filters + shape.group_c * shape.r * TAP_QUADS * 4;
-  wait_for_inputs();
-  Packed<1> biases[FILTERS];
-#pragma unroll
-  for (int f = 0; f < FILTERS; ++f) biases[f] = load_or_zero<1>(bias + k + f, (bias != nullptr) & (f < count));
-  stage_filters(staged_filters, w + (i64)k * shape.group_c * shape.r * S, shape, patch.channels, w_strides, count);
-  stage_patch(staged_patch, image, shape, patch, x_strides, block_p * shape.stride_h - shape.pad_h,
-              block_q * STRIDE_W - shape.pad_w);
-  __syncthreads();
-  if (row >= rows || p >= shape.p || q >= shape.q) return;
-
+// One thread's outputs, from (n, k, p, q) on. `corner` is where their windows start in the patch.
+__device__ inline void convolve(const float* corner, const Quad* taps, const Packed<1> (&biases)[FILTERS], Element* y,
+                                const Shape& shape, const Patch& patch, int n, int k, int p, int q, int count) {
   float sums[FILTERS][TILE_W];
 #pragma unroll
   for (int e = 0; e < FILTERS * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = biases[e / TILE_W].get(0);
-  const Quad* taps = (const Quad*)staged_filters;
-  const float* corner = staged_patch + row * shape.stride_h * patch.pitch + column * STRIDE_W;
   // Loops that may run zero times would each cost a copy of the sums.
   int channel = 0;
 #pragma unroll 1
@@ -138,4 +114,37 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) direct_tiled(
     for (int j = 0; j < TILE_W; j += STORE_WIDTH)
       if ((q + j < shape.q) & (f < count)) *(Packed<STORE_WIDTH>*)(to + j) = finish<STORE_WIDTH>(&sums[f][j]);
 #endif
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) direct_tiled(
+    const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Blocks blocks, Patch patch,
+    Strides x_strides, Strides w_strides, int rows, int pass_rows) {
+  int n = blockIdx.x;
+  const int skipped = blocks.chunks.peel(n) * FILTERS, group = blocks.groups.peel(n);
+  const int block_q = blocks.across.peel(n) * patch.segments.value * TILE_W, block_p = blocks.down.peel(n) * rows;
+  const int k = group * shape.group_k + skipped, count = shape.group_k - skipped;
+  const Element* image = x + (i64)n * shape.c * shape.h * shape.w + (i64)group * shape.group_c * x_strides.channel;
+
+  int row = threadIdx.x;
+  const int strand = patch.weave.peel(row), column = patch.segments.peel(row) * TILE_W;
+  row = row * patch.weave.value + strand;
+  const int q = block_q + column, last_row = min(rows, shape.p - block_p);
+
+  float* staged_filters = (float*)dynamic_shared();
+  float* staged_patch = staged_filters + shape.group_c * shape.r * TAP_QUADS * 4;
+  wait_for_inputs();
+  Packed<1> biases[FILTERS];
+#pragma unroll
+  for (int f = 0; f < FILTERS; ++f) biases[f] = load_or_zero<1>(bias + k + f, (bias != nullptr) & (f < count));
+  stage_filters(staged_filters, w + (i64)k * shape.group_c * shape.r * S, shape, patch.channels, w_strides, count);
+  stage_patch(staged_patch, image, shape, patch, x_strides, block_p * shape.stride_h - shape.pad_h,
+              block_q * STRIDE_W - shape.pad_w);
+  __syncthreads();
+  if (row >= pass_rows || q >= shape.q) return;
+#pragma unroll 1
+  for (; row < last_row; row += pass_rows) {
+    convolve(staged_patch + row * shape.stride_h * patch.pitch + column * STRIDE_W, (const Quad*)staged_filters, biases,
+             y, shape, patch, n, k, block_p + row, q, count);
+    if (!MANY_PASSES) break;  // the loop costs twenty registers
+  }
 }

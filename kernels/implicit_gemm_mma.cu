@@ -23,14 +23,16 @@ constexpr int THREADS = TEAMS * 128, ROW_BYTES = 128;
 constexpr int ROWS_AT_ONCE = THREADS / 8;  // a thread copies one vector of each of its rows
 constexpr int SLABS = BM / 64, COLUMNS = BN / TEAMS, PARTS = PRECISION == FP32 ? 2 : 1;
 constexpr int X_BYTES = BM * ROW_BYTES, W_BYTES = BN * ROW_BYTES, STAGE_BYTES = X_BYTES + PARTS * W_BYTES;
-static_assert(BM % 64 == 0 && COLUMNS % 16 == 0 && BN % ROWS_AT_ONCE == 0);
+static_assert(BM % 64 == 0 && COLUMNS % 16 == 0 && BN % ROWS_AT_ONCE == 0 && BN <= THREADS);
 static_assert(STAGES * STAGE_BYTES >= TEAMS * STAGING_BYTES, "the results are staged where the operands were");
 
 __device__ inline u32 swizzled(int row, int vector) { return row * ROW_BYTES + (vector ^ row % 8) * 16; }
 
+// Tensor cores truncate. Growing a value by about half a TF32 step first makes that a rounding, in one
+// instruction where an exact rounding takes three; values that TF32 holds exactly stay as they are.
 __device__ inline void round_operands(u32 (&values)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4 && PRECISION == TF32; ++i) values[i] = __float_as_uint(round_tf32(__uint_as_float(values[i])));
+  for (int i = 0; i < 4 && PRECISION == TF32; ++i) values[i] = __float_as_uint(__uint_as_float(values[i]) * 1.00034f);
 }
 
 __device__ inline void mma(float* d, const u32* a, const u32* b) {
@@ -120,7 +122,12 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
     commit_copies();
   }
   float sums[SLABS][COLUMNS / 2];
-  start_sums(sums, bias ? bias + filter + team * COLUMNS : nullptr, filters - team * COLUMNS);
+  float* const biases = (float*)(dynamic_shared() + STAGES * STAGE_BYTES);
+  if (bias) {
+    if (threadIdx.x < BN) biases[threadIdx.x] = (int)threadIdx.x < filters ? to_float(bias[filter + threadIdx.x]) : 0.0f;
+    __syncthreads();
+  }
+  start_sums(sums, bias != nullptr, biases + team * COLUMNS);
 
 #pragma unroll 1
   for (int step = 0, stage = 0; step < steps; ++step, stage = stage == STAGES - 1 ? 0 : stage + 1) {

@@ -13,7 +13,7 @@
 // which share one wider window. That, and a chunk that holds several pixels, multiplies inputs by zeros:
 // a NaN or an infinity can then reach up to six neighbouring outputs, within its group and sample.
 //
-// Compiled in: NHWC, SHIFTS, a warp's M_TILES x N_TILES products, and how the halo is read: a thread moves
+// Compiled in: NHWC, SHIFTS, LONG_SUM, a warp's M_TILES x N_TILES products, and how the halo is read: a thread moves
 // UNIT_ELEMENTS channels of a pixel at a time, LOAD_ELEMENTS to a load. ONLY_CHANNELS is their number
 // where a pixel is one unit, or else 0; RAGGED says that the last of several may hold padding.
 // Limits: offsets within a tile's images fit 31 bits, and a tile's units and stores 15 bits. A block has
@@ -248,8 +248,8 @@ __device__ inline u32 remainder_of(u32 bits) {
   return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xFFFFE000));
 }
 
-// STEPS steps of the reduction. Tensor cores also truncate as they add, so strict float32 starts its main
-// product afresh each time, and keeps the two small products apart in `corrections`.
+// STEPS steps of the reduction. Tensor cores also truncate as they add, so strict float32 keeps the two small
+// products apart in `corrections`, and in a LONG_SUM starts its main product afresh each time.
 template <int STEPS>
 __device__ inline void multiply(Sums& sums, Sums& corrections, u32 filters, int chunks, const int (&windows)[N_TILES],
                                 const Places& at) {
@@ -273,10 +273,10 @@ __device__ inline void multiply(Sums& sums, Sums& corrections, u32 filters, int 
           const u32 a_low[4] = {remainder_of(a[0]), remainder_of(a[1]), remainder_of(a[2]), remainder_of(a[3])};
           const u32 b_low[2] = {remainder_of(b[n].at[0]), remainder_of(b[n].at[1])};
           mma_tf32(corrections[m][n], a_low, b[n].at);
-          mma_tf32(fresh[m][n], a, b[n].at);
+          mma_tf32(LONG_SUM ? fresh[m][n] : sums[m][n], a, b[n].at);
           mma_tf32(corrections[m][n], a, b_low);
 #pragma unroll
-          for (int i = 0; i < 4 * (step == STEPS - 1); ++i) sums[m][n][i] += fresh[m][n][i];
+          for (int i = 0; i < 4 * (LONG_SUM && step == STEPS - 1); ++i) sums[m][n][i] += fresh[m][n][i];
         }
       }
     }

@@ -1,20 +1,22 @@
 // Implicit-GEMM convolution for Hopper (sm_90a).
 //
 // Rows are output pixels, columns are one group's filters, and the reduction runs in steps of ROW_BYTES of
-// channels, tap by tap. One producer thread fills a ring of shared-memory stages with TMA, whose im2col
-// mode unrolls and pads; CONSUMERS warpgroups multiply with wgmma. Every size is a run-time argument.
+// channels. Taps change fastest, so that what windows share is still in L2. One producer thread fills a ring
+// of shared-memory stages with TMA, whose im2col mode unrolls and pads; CONSUMERS warpgroups multiply with
+// wgmma. Every size is a run-time argument.
 //
 // x is NHWC and w is KRSC, each group's channels filling a multiple of 16 bytes; y is NHWC or NCHW.
 // PLANAR: x is NCHW under 1x1 filters, and each image is padded to whole slabs of 64 rows.
 // FP32: w holds the K filters' TF32 high parts and then their low parts; x is split in registers.
 // TAPS > 1: a step is a whole filter row. Output lines are padded to the input's width, which makes the next
 //   tap the same rows shifted, so one load with a small halo serves all and L2 is read TAPS times less.
+// PAIRED: a cluster of two takes neighbouring rows; each block fetches half of the weights for both.
 // SPLIT: the blocks of a cluster share one tile's reduction. Otherwise blocks are persistent.
 //
 // A group's last step may reach into the next group's channels, which meet zero weights: NaN and infinity
 // can pass between neighbouring groups within a pixel's window.
 //
-// The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, SPLIT and SPARE_REGISTERS.
+// The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT and SPARE_REGISTERS.
 
 #include "common/hopper.cuh"
 #include "common/gemm_output.cuh"
@@ -26,7 +28,7 @@ struct Work {
   int pointwise;     // x is a plain matrix, which TMA reads faster than it unrolls
   int groups_first;  // neighbouring tiles differ in their group, not their rows
   int group_c, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
-  Divisor split, filter_tiles, middle_tiles, channel_steps, s, q, p;
+  Divisor split, filter_tiles, middle_tiles, taps, s, q, p;
 };
 
 constexpr int ROW_ELEMENTS = ROW_BYTES / ELEMENT_BYTES;
@@ -34,13 +36,16 @@ constexpr int PRODUCTS = ROW_BYTES / 32;  // wgmma takes 32 bytes of channels at
 constexpr int SLABS = BM / 64 / CONSUMERS;
 constexpr int SLAB_BYTES = 64 * ROW_BYTES, W_BYTES = BN * ROW_BYTES;
 constexpr int X_BYTES = BM * ROW_BYTES + (TAPS > 1 ? 1024 : 0);
-constexpr int STAGE_BYTES = X_BYTES + W_BYTES * (PRECISION == FP32 ? 2 : TAPS);
-constexpr int BARRIER_BYTES = 1024;
+constexpr int W_TILES = PRECISION == FP32 ? 2 : TAPS, STAGE_BYTES = X_BYTES + W_TILES * W_BYTES;
+// Shared memory starts with the barriers and with two tiles' biases for each warpgroup; the ring follows.
+constexpr int BARRIER_BYTES = 256, HEAD_BYTES = ceil_div(BARRIER_BYTES + CONSUMERS * 2 * BN * 4, 1024) * 1024;
 constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row of one channel
 // wgmma cannot transpose 32-bit operands, nor split them.
 #define THROUGH_REGISTERS (PRECISION == FP32 || (PLANAR && ELEMENT_BYTES == 4))
 static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 || SLABS == 1);
+static_assert(!(PAIRED && SPLIT));
+constexpr int TEAM = PAIRED ? 2 : 1;  // blocks that walk over the tiles together
 static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
 struct Tile {
@@ -48,7 +53,7 @@ struct Tile {
 
   __device__ Tile(int index, const Work& work, const Output& out) {
     const int column = work.filter_tiles.peel(index) * BN, middle = work.middle_tiles.peel(index);
-    row = (work.groups_first ? index : middle) * BM;
+    row = ((work.groups_first ? index : middle) * TEAM + blockIdx.x % TEAM) * BM;
     group = work.groups_first ? middle : index;
     filter = group * out.group_k + column;
     filters = out.group_k - column;
@@ -62,7 +67,7 @@ struct Ring {
 
   __device__ u32 full() const { return base + 16 * stage; }
   __device__ u32 empty() const { return full() + 8; }
-  __device__ u32 data() const { return base + BARRIER_BYTES + stage * STAGE_BYTES; }
+  __device__ u32 data() const { return base + HEAD_BYTES + stage * STAGE_BYTES; }
   __device__ void advance() {
     if (++stage == stages) stage = 0, phase ^= 1;
   }
@@ -72,7 +77,7 @@ struct Ring {
 struct Share {
   int first_tile, rank = 0, first_step = 0, steps;
 
-  __device__ Share(const Work& work) : first_tile(blockIdx.x), steps(work.steps) {
+  __device__ Share(const Work& work) : first_tile(blockIdx.x / TEAM), steps(work.steps) {
     if (!SPLIT) return;
     rank = work.split.peel(first_tile);
     first_step = work.split.divide(rank * work.steps);
@@ -85,9 +90,9 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& w, Ring ring
   int index = share.first_tile;
   do {
     const Tile tile(index, work, out);
-    int n = tile.row, tap = share.first_step;
+    int n = tile.row, channel_step = share.first_step;
     const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
-    int channel_step = work.channel_steps.peel(tap), r = tap, s = work.s.peel(r);
+    int tap = work.taps.peel(channel_step), r = tap, s = work.s.peel(r);
     if (index == share.first_tile) wait_for_inputs();
 
     for (int step = 0; step < share.steps; ++step, ring.advance()) {
@@ -107,14 +112,25 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& w, Ring ring
         load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, s * work.dilation_w, r * work.dilation_h);
       }
 #pragma unroll
-      for (int i = 0; i < TAPS; ++i) load_tile(ring.data() + X_BYTES + i * W_BYTES, w, ring.full(), channel, tap + i, tile.filter);
-      if (PRECISION == FP32) load_tile(ring.data() + X_BYTES + W_BYTES, w, ring.full(), channel, tap, out.k + tile.filter);
-      if (++channel_step == work.channel_steps.value) {
-        channel_step = 0, tap += TAPS;
-        if ((s += TAPS) == work.s.value) s = 0, ++r;
+      for (int i = 0; i < W_TILES; ++i) {
+        const int skipped = blockIdx.x % TEAM * (BN / TEAM), filter = tile.filter + skipped + i / TAPS * out.k;
+        const u32 to = ring.data() + X_BYTES + i * W_BYTES + skipped * ROW_BYTES;
+        if (PAIRED) load_tile_for_pair(to, w, ring.full(), channel, tap + i % TAPS, filter);
+        else load_tile(to, w, ring.full(), channel, tap + i % TAPS, filter);
       }
+      if ((s += TAPS) == work.s.value) s = 0, ++r;
+      if ((tap += TAPS) == work.taps.value) tap = 0, r = 0, ++channel_step;
     }
-  } while (!SPLIT && (index += gridDim.x) < work.tiles);
+  } while (!SPLIT && (index += gridDim.x / TEAM) < work.tiles);
+  // This block must outlive its partner's last signals to it.
+  for (int i = 0; PAIRED && i < ring.stages; ++i, ring.advance()) barrier_wait(ring.empty(), ring.phase ^ 1);
+}
+
+// Each consumer warp tells every producer that fills the stage.
+__device__ inline void release(u32 empty) {
+  const int lane = threadIdx.x % 32;
+  if (PAIRED && lane < TEAM) barrier_arrive_at(lane, empty);
+  if (!PAIRED && lane == 0) barrier_arrive(empty);
 }
 
 #if THROUGH_REGISTERS
@@ -144,7 +160,6 @@ __device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab) {
 
 // Adds `steps` stages to the sums, handing each stage back once it has been read.
 __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int tap_rows) {
-  const bool signals = threadIdx.x % 32 == 0;
   [[maybe_unused]] u32 previous = 0;
   __builtin_assume(steps > 0);  // a path around the loop would make the assembler serialise the products
 #pragma unroll 1
@@ -172,7 +187,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #pragma unroll
     for (int k = 0; k < PRODUCTS; ++k) wgmma_registers(partial, high[k], w + 2 * k, 1);
     wgmma_end<0>();
-    if (signals) barrier_arrive(ring.empty());
+    release(ring.empty());
     pin(partial);
 #pragma unroll
     for (int i = 0; i < BN / 2; ++i) sums[0][i] += partial[i];
@@ -186,7 +201,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #pragma unroll
     for (int i = 0; i < SLABS * PRODUCTS; ++i) wgmma_registers(sums[i % SLABS], a[i % SLABS][i / SLABS], w + i / SLABS * 2, 1);
     wgmma_end<0>();
-    if (signals) barrier_arrive(ring.empty());
+    release(ring.empty());
 #else
     const u64 x = operand<PLANAR ? 128 : ROW_BYTES>(slabs);
     wgmma_begin();
@@ -198,13 +213,13 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
       wgmma_shared<PLANAR>(sums[slab], x + x_bytes / 16, w + (tap * W_BYTES + k * 32) / 16);
     }
     wgmma_end<1>();  // this step stays in flight; the one before is done
-    if (step > 0 && signals) barrier_arrive(previous);
+    if (step > 0) release(previous);
     previous = ring.empty();
 #endif
   }
 #if !THROUGH_REGISTERS
   wgmma_wait<0>();
-  if (signals) barrier_arrive(previous);
+  release(previous);
 #endif
 }
 
@@ -237,6 +252,24 @@ __device__ inline void reduce_and_store(const float (&sums)[BN / 2], unsigned ch
   }
 }
 
+// A warpgroup fetches a tile's biases one tile ahead, so that the products never wait for them.
+struct Biases {
+  const Element* all;  // or null
+  Element held[ceil_div(BN, 128)];
+
+  __device__ void fetch(const Tile& tile) {
+#pragma unroll
+    for (int i = 0, column = threadIdx.x % 128; i < ceil_div(BN, 128); ++i, column += 128)
+      held[i] = column < min(BN, tile.filters) ? all[tile.filter + column] : Element(0);
+  }
+
+  __device__ void stage(float* staged) const {
+#pragma unroll
+    for (int i = 0, column = threadIdx.x % 128; i < ceil_div(BN, 128); ++i, column += 128)
+      if (column < BN) staged[column] = to_float(held[i]);
+  }
+};
+
 // With SPARE_REGISTERS the producer is a whole warpgroup, which hands its registers to the consumers.
 extern "C" __global__ void __launch_bounds__(CONSUMERS * 128 + (SPARE_REGISTERS ? 128 : 32), BLOCKS_PER_SM)
 implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const Element* bias,
@@ -245,7 +278,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
   static_assert(!SPARE_REGISTERS || (CONSUMERS == 2 && BLOCKS_PER_SM == 1));
   // The shuffle keeps the address in a register; otherwise the compiler derives it anew in every step.
   Ring ring = {__shfl_sync(~0u, shared_address(dynamic_shared()), 0), work.stages};
-  unsigned char* const after_ring = dynamic_shared() + BARRIER_BYTES + work.stages * STAGE_BYTES;
+  unsigned char* const after_ring = dynamic_shared() + HEAD_BYTES + work.stages * STAGE_BYTES;
   const u32 arrived = ring.base + BARRIER_BYTES - 8;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   const Share share(work);
@@ -254,7 +287,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
   if (warp == 0) {
     if (threadIdx.x < work.stages) {
       barrier_init(ring.base + 16 * threadIdx.x, 1);
-      barrier_init(ring.base + 16 * threadIdx.x + 8, CONSUMERS * 4);
+      barrier_init(ring.base + 16 * threadIdx.x + 8, TEAM * CONSUMERS * 4);
     }
     if (SPLIT && threadIdx.x == 0) {
       const int owned = work.split.divide(UNITS - share.rank + work.split.value - 1);
@@ -264,7 +297,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
     publish_barriers();
   }
   __syncthreads();
-  if (SPLIT) sync_cluster();
+  if (SPLIT || PAIRED) sync_cluster();
 
   if (warpgroup == CONSUMERS) {
     if (SPARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
@@ -272,11 +305,20 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
   } else {
     if (SPARE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     wait_for_inputs();
-    int index = share.first_tile;
+    int index = share.first_tile, turn = 0;
+    Biases biases = {share.rank == 0 ? bias : nullptr};
+    if (biases.all) biases.fetch(Tile(index, work, out));
     do {
-      const Tile tile(index, work, out);
       float sums[SLABS][BN / 2];
-      start_sums(sums, bias && share.rank == 0 ? bias + tile.filter : nullptr, tile.filters);
+      float* const staged = (float*)(dynamic_shared() + BARRIER_BYTES) + (warpgroup * 2 + (turn ^= 1)) * BN;
+      if (biases.all) {
+        const int next = index + gridDim.x / TEAM;
+        biases.stage(staged);
+        if (!SPLIT && next < work.tiles) biases.fetch(Tile(next, work, out));
+        sync_warpgroup(warpgroup);
+      }
+      start_sums(sums, biases.all != nullptr, staged);
+      const Tile tile(index, work, out);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
       multiply(sums, ring, share.steps, warpgroup, work.dilation_w);
@@ -290,6 +332,6 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
                      tile.row + (warpgroup * SLABS + slab) * 64, tile.filter, tile.filters,
                      [&] { sync_warpgroup(warpgroup); });
       }
-    } while (!SPLIT && (index += gridDim.x) < work.tiles);
+    } while (!SPLIT && (index += gridDim.x / TEAM) < work.tiles);
   }
 }

@@ -12,7 +12,7 @@ FAMILIES = ("direct", "unroll_gemm", "implicit_gemm", "winograd", "fft")
 
 
 class Config(Protocol):
-    """A frozen dataclass of at most six integers, which the model sees as features, in order."""
+    """A frozen dataclass of at most eight integers, which the model sees as features, in order."""
 
     @property
     def id(self) -> str:

@@ -33,6 +33,7 @@ class Run:
 class Timer(Protocol):
     noise_us: float  # what a single cold call may take beyond its steady time
     long_call_us: float  # from here on a single call is measurement enough
+    passes: int  # over the close contenders in turn; more than one where other work disturbs the device
 
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
         """Makes operands that give outputs of about 1. Returns what `Trial.values` should be."""

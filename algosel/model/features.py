@@ -16,7 +16,7 @@ from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
 
-CONFIG_SLOTS = 6
+CONFIG_SLOTS = 8
 
 
 def _alignment(size_bytes: int) -> int:

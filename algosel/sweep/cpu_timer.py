@@ -12,11 +12,11 @@ from algosel.backends.cpu import Plan, storage
 from algosel.backends.timing import NOT_FINITE, Run, Trial, sample_positions
 from algosel.problem import Problem
 
-METHOD = "wall clock of single calls; median of 2-16"
+METHOD = "wall clock of single calls; median of 2-8 in a row, least of up to 6 interleaved passes"
 
 _NORMALS = 250_007  # drawn once and repeated; a prime, so that no axis of a tensor falls in step
-_ROUNDS_US = 5000.0
-_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 16
+_ROUNDS_US = 2000.0
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
 _EXPONENTS = {"fp32": 0x7F800000, "tf32": 0x7F800000, "fp16": 0x7C00, "bf16": 0x7F80}
 
 
@@ -25,6 +25,7 @@ class CpuTimer:
 
     noise_us = 300.0
     long_call_us = 100_000.0
+    passes = 6
 
     def __init__(self) -> None:
         self._normals = np.random.default_rng(0).standard_normal((2, _NORMALS), np.float32)

@@ -20,6 +20,7 @@ from algosel.sweep.cpu_timer import CpuTimer
 
 # Multiples of the best time so far, past which a candidate ...
 _CUT_RATIO = 2.5  # ... is not timed again after its first call
+_CLOSE_RATIO = 1.5  # ... is left out of further passes
 _SKIP_RATIO = 12.0  # ... is not run, going by its estimate
 _SLOW_LOAD_SKIP_RATIO = 3.0  # ... is not run if it loads slowly; halved while such loads exceed their share
 _SLOW_LOAD_SHARE = 0.15
@@ -99,6 +100,7 @@ class _Contest:
         self._best_estimate_us = 0.0  # of the candidate that holds the best time
         self._results: dict[int, Result] = {}
         self._loaded: dict[int, Any] = {}
+        self._repeated: dict[int, list[float]] = {}  # the times of each pass
         self._families: set[str] = set()  # those with a candidate loaded
         self._running: tuple[int, Run] | None = None
 
@@ -115,6 +117,8 @@ class _Contest:
         self._each(iter(promising_first), self._first_call)
         best_us = self._best_us
         self._each(self._contenders(best_us), lambda index: self._repeat(index, best_us))
+        for _ in range(timer.passes - 1):
+            self._each(self._close_contenders(), lambda index: self._repeat(index, best_us))
         return [self._results[index] for index in range(len(candidates))]
 
     def _each(self, indices: Iterator[int], action: Callable[[int], None]) -> None:
@@ -160,15 +164,26 @@ class _Contest:
         return not is_owed and estimate_us > max(cheap_us, _SKIP_RATIO * to_beat_us)
 
     def _contenders(self, best_us: float) -> Iterator[int]:
+        favourite_us = _CLOSE_RATIO * min(each.cost.time_us for each in self._candidates)
         for index in self._loaded:
             first = self._results[index]
             if first.status == "ok" and first.time_us < self._timer.long_call_us:
-                if self._full or first.time_us <= _CUT_RATIO * best_us + self._timer.noise_us:
+                # Where there are passes, one disturbed call should not put a favourite out of the running.
+                is_favourite = self._timer.passes > 1 and self._candidates[index].cost.time_us <= favourite_us
+                if self._full or is_favourite or first.time_us <= _CUT_RATIO * best_us + self._timer.noise_us:
                     yield index
                 else:
                     self._results[index] = Result("cut", first.time_us)
 
+    def _close_contenders(self) -> Iterator[int]:
+        for index in self._repeated:
+            result = self._results[index]
+            is_close = len(self._repeated[index]) < 2 or result.time_us <= _CLOSE_RATIO * self._best_us
+            if result.status == "ok" and is_close:
+                yield index
+
     def _repeat(self, index: int, best_us: float) -> None:
+        self._repeated.setdefault(index, [])
         calls, rounds = self._timer.repetitions(self._results[index].time_us, best_us)
         self._start(index, self._timer.prepare(self._loaded[index], calls, rounds))
 
@@ -192,6 +207,9 @@ class _Contest:
         if flaw := judge(self._problem, candidate.family, trial, self._expected):
             self._results[index] = Result("wrong", note=flaw)
             return
+        if index in self._repeated:  # a disturbance only ever adds time
+            self._repeated[index].append(time_us)
+            time_us = min(self._repeated[index])
         self._results[index] = Result("ok", time_us)
         if time_us < self._best_us:
             self._best_us, self._best_estimate_us = time_us, candidate.cost.time_us

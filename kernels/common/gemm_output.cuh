@@ -41,16 +41,15 @@ struct Output {
   }
 };
 
-// `bias` is null or that of the tile's first filter, of which `filters` exist.
+// `biases` are those of the slabs' columns, in shared memory.
 template <int SLABS, int SUMS>
-__device__ inline void start_sums(float (&sums)[SLABS][SUMS], const Element* bias, int filters) {
-  if (bias && filters > 0) {
+__device__ inline void start_sums(float (&sums)[SLABS][SUMS], bool has_bias, const float* biases) {
+  if (has_bias) {
 #pragma unroll
-    for (int i = 0; i < SUMS / 2; ++i) {
-      const int column = i / 2 * 8 + (int)threadIdx.x % 4 * 2 + i % 2;
-      const float value = column < filters ? to_float(bias[column]) : 0.0f;
+    for (int j = 0; j < SUMS / 4; ++j) {
+      const auto pair = *(const Vector<float, 2>*)(biases + 8 * j + threadIdx.x % 4 * 2);
 #pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab) sums[slab][i / 2 * 4 + i % 2] = sums[slab][i / 2 * 4 + i % 2 + 2] = value;
+      for (int i = 0; i < 4 * SLABS; ++i) sums[i / 4][4 * j + i % 4] = pair.at[i % 2];
     }
   } else {
 #pragma unroll
@@ -84,35 +83,37 @@ __device__ inline void stage_results(Result* staged, const float* sums, int lane
 #endif
 }
 
-// Copies one piece from each of the first `lines` of at most MOST lines, a few at a time where it can.
-template <typename Piece, int MOST>
-__device__ inline void copy_lines(const Result* from, int from_step, Result* to, i64 to_step, int lines) {
-  constexpr int AT_ONCE = MOST < 4 ? MOST : 4;
-  lines = min(lines, MOST);
+// Copies a piece of every DOWNth line, out of `lines` and at most LINES, a few at a time where it can.
+template <typename Piece, int LINES, int DOWN, int PITCH>
+__device__ inline void copy_lines(const Result* from, Result* first, int to_pitch, int lines) {
+  constexpr int MOST = LINES / DOWN, AT_ONCE = MOST < 4 ? MOST : 4;
+  // With plain pointer arithmetic the compiler also breaks the pieces up into narrow stores.
+  auto* to = displace((Result(*)[DOWN])first, 0);
+  lines = min((lines + DOWN - 1) / DOWN, MOST);
 #pragma unroll 1
   for (; lines >= AT_ONCE; lines -= AT_ONCE) {
     Piece pieces[AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i, from += from_step) pieces[i] = *(const Piece*)from;
+    for (int i = 0; i < AT_ONCE; ++i, from += DOWN * PITCH) pieces[i] = *(const Piece*)from;
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i, to += to_step) *(Piece*)to = pieces[i];
+    for (int i = 0; i < AT_ONCE; ++i, to = displace(to, to_pitch)) *(Piece*)to = pieces[i];
     if (MOST == AT_ONCE) return;
   }
 #pragma unroll 1
-  for (; lines > 0; --lines, from += from_step, to += to_step) *(Piece*)to = *(const Piece*)from;
+  for (; lines > 0; --lines, from += DOWN * PITCH, to = displace(to, to_pitch)) *(Piece*)to = *(const Piece*)from;
 }
 
 // Copies staged results out, V at a time: NCHW by all four warps, NHWC by each for its own 16 rows.
 template <int V, int COLUMNS, int PITCH>
 __device__ inline void drain(const Result* staged, Result* y, const Output& out, int row, int filters, int thread) {
-  using Piece = Vector<Result, V>;
+  using Piece = typename Bits<V * sizeof(Result)>::Type;
   if constexpr (NCHW_OUTPUT) {
     constexpr int ACROSS = 64 / V, DOWN = 128 / ACROSS;
     const int pixel = thread % ACROSS * V, first = thread / ACROSS;
     const i64 offset = out.offset(row + pixel);
     if (offset >= 0)
-      copy_lines<Piece, COLUMNS / DOWN>(staged + first * PITCH + pixel, DOWN * PITCH, y + offset + (i64)first * out.pixels,
-                                        (i64)DOWN * out.pixels, (filters - first + DOWN - 1) / DOWN);
+      copy_lines<Piece, COLUMNS, DOWN, PITCH>(staged + first * PITCH + pixel, y + offset + (i64)first * out.pixels,
+                                              out.pixels, filters - first);
   } else {
     constexpr int ACROSS = COLUMNS / V < 32 ? COLUMNS / V : 32, DOWN = 32 / ACROSS;
     const int first = thread % 32 / ACROSS;
@@ -126,8 +127,7 @@ __device__ inline void drain(const Result* staged, Result* y, const Output& out,
           if (offset >= 0) *(Piece*)(y + offset + column) = *(const Piece*)(from + line * PITCH);
         }
       } else {
-        copy_lines<Piece, 16 / DOWN>(from, DOWN * PITCH, y + (i64)(row + first) * out.k + column, DOWN * out.k,
-                                     (out.rows - row - first + DOWN - 1) / DOWN);
+        copy_lines<Piece, 16, DOWN, PITCH>(from, y + (i64)(row + first) * out.k + column, out.k, out.rows - row - first);
       }
       if (ACROSS * V == COLUMNS) break;
     }

@@ -16,6 +16,11 @@ __device__ inline void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+__device__ inline void barrier_arrive_at(int rank, u32 barrier) {
+  asm volatile("{ .reg .b32 bar; mapa.shared::cluster.u32 bar, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [bar]; }"
+               ::"r"(barrier), "r"(rank) : "memory");
+}
+
 __device__ inline void barrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -48,6 +53,13 @@ __device__ inline void load_tile(u32 to, const TensorMap& map, u32 barrier, int 
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4, %5}], [%2];"
                ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
+// The same into both blocks of a cluster of two.
+__device__ inline void load_tile_for_pair(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"((u16)3) : "memory");
 }
 
 // Loads one tap of consecutive windows, starting with the window whose corner is (h, w) in image n.

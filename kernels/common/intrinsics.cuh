@@ -41,6 +41,27 @@ __device__ inline T* displace(T* base, u32 count) {
   return moved;
 }
 
+// The special function unit's own, good to 2^-22, without the library's care for subnormal numbers.
+__device__ inline float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float quick_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// Unlike fmaxf, this keeps a NaN.
+__device__ inline float positive_part(float value) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+  return value;
+#else
+  return value < 0.0f ? 0.0f : value;
+#endif
+}
+
 __device__ inline float fp16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -43,7 +43,7 @@ def test_random_shapes(first):
 def test_the_random_shapes_reach_every_algorithm():
     device = driver.describe(0)
     reached = {each.algorithm.name for p in seeded_problems() for each in candidates(p, device)[0]}
-    absent = set() if device.arch == 90 else {"implicit_gemm_wgmma"}
+    absent = set() if device.uses_wgmma else {"implicit_gemm_wgmma"}
     assert device.arch < 80 or reached == {algorithm.name for algorithm in ALGORITHMS["cuda"]} - absent
 
 

@@ -1,5 +1,6 @@
 """What the GPU algorithms share: the host side of kernels/common, and the terms of their estimates."""
 
+from math import cbrt
 from typing import TypeVar
 
 from algosel.algorithms.contract import Algorithm, Config
@@ -51,4 +52,7 @@ def resident_blocks(device: Device, threads: int, shared_bytes: int, registers: 
 
 def overlapped(*times_us: float) -> float:
     """The time of activities that run at once: the longest, and a little more when others come close."""
-    return float(sum(time**3 for time in times_us) ** (1 / 3))
+    cubes = 0.0
+    for time_us in times_us:  # this runs for every candidate, and a generator takes twice as long
+        cubes += time_us * time_us * time_us
+    return cbrt(cubes)

@@ -28,6 +28,7 @@ MOST_TERMS = 8192  # one float32 sum keeps the error bound
 MOST_WINDOW = 80  # registers
 MOST_UNROLLED_PRODUCTS = 1024
 MOST_THREADS = 320
+MANY_OUTPUTS = 1 << 22  # from here on, fewer and larger blocks still fill a GPU
 BLOCK_COLUMNS = 128
 BATCH = 8  # rows that a thread loads at once
 SHARED_BYTES = 64 << 10  # what every supported GPU allows; Hopper then holds three blocks
@@ -39,10 +40,11 @@ class Tile:
     width: int
     filters: int
     threads: int  # at most
+    passes: int = 1  # over one staged patch, at most
 
     @property
     def id(self) -> str:
-        return f"{self.width}x{self.filters}t{self.threads}"
+        return f"{self.width}x{self.filters}t{self.threads}" + (f"p{self.passes}" if self.passes > 1 else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ class _Block:
     """The outputs of one block, and the input patch under them."""
 
     rows: int
+    pass_rows: int
     segments: int  # threads along a row
     weave: int
     threads: int
@@ -88,15 +91,21 @@ def _block(problem: Problem, tile: Tile) -> _Block | None:
         """Threads launched; the halo's rows count a little."""
         return ceil_div(p, rows) * (round_up(rows * segments, 32) + 0.2 * span_h * segments)
 
-    rows = min((round_up(ceil_div(p, fewest + more), weave) for more in range(3)), key=slots)
+    pass_rows = min((round_up(ceil_div(p, fewest + more), weave) for more in range(3)), key=slots)
+    all_passes = ceil_div(p, pass_rows)
+    rows = pass_rows * ceil_div(
+        all_passes, ceil_div(all_passes, max(1, min(tile.passes, fitting // pass_rows)))
+    )
     patch_rows = (rows - 1) * stride_h + span_h
     counts = ceil_div(problem.group_k, tile.filters), problem.groups, across, ceil_div(p, rows)
     blocks = problem.n * counts[0] * counts[1] * counts[2] * counts[3]
     if blocks > INT32_MAX:
         return None
     shared_bytes = filter_bytes + round_up(patch_rows, BATCH) * row_bytes
-    threads = round_up(rows * segments, 32)
-    return _Block(rows, segments, weave, threads, patch_rows, columns, pitch, shared_bytes, counts, blocks)
+    threads = round_up(pass_rows * segments, 32)
+    return _Block(
+        rows, pass_rows, segments, weave, threads, patch_rows, columns, pitch, shared_bytes, counts, blocks
+    )
 
 
 def _block_of(problem: Problem, tile: Tile) -> _Block:
@@ -123,6 +132,8 @@ def _tiles(problem: Problem) -> list[Tile]:
     # The last shape has the most work per thread, and is worth a second size of block.
     tiles = [Tile(*shape, MOST_THREADS // 2) for shape in shapes]
     tiles += [Tile(*shape, MOST_THREADS) for shape in shapes[-1:]]
+    if problem.output_bytes >= MANY_OUTPUTS * problem.element_bytes:
+        tiles += [Tile(*shape, MOST_THREADS // 2, passes) for shape in shapes[-1:] for passes in (3, 6)]
     distinct = {(tile.width, tile.filters, _block(problem, tile)): tile for tile in reversed(tiles)}
     return [tile for (_, _, block), tile in distinct.items() if block is not None]
 
@@ -162,7 +173,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
     def cost(self, problem: Problem, config: Tile, device: Device) -> Cost:
         block = _block_of(problem, config)
         size, outputs = problem.element_bytes, config.width * config.filters
-        filter_rows = problem.group_c * problem.r
+        filter_rows, passes = problem.group_c * problem.r, block.rows // block.pass_rows
         window_quads = ceil_div(_window(problem, config.width), 4)
         tap_quads = ceil_div(problem.s * config.filters, 4)
         patch_items = ceil_div(block.patch_rows, BATCH) * problem.group_c * block.patch_columns
@@ -172,18 +183,18 @@ class DirectTiled(CudaAlgorithm[Tile]):
 
         # Instructions of one thread, and cycles of L1 and shared memory for one warp.
         instructions = (
-            filter_rows * (problem.s * outputs + window_quads + tap_quads + 6)
+            passes * filter_rows * (problem.s * outputs + window_quads + tap_quads + 6)
             + patch_turns * 100
             + filter_turns * (30 + 6 * problem.s)
-            + 130 + outputs + 4 * stores
+            + 130 + passes * (outputs + 4 * stores)
         )  # fmt: skip
         scattered = _nhwc(problem) and problem.groups > 1
         load_lines = 32 / problem.group_c if scattered else 2
         store_lines = min(32, config.width * (problem.k if _nhwc(problem) else 1) * size / 4)
         l1_cycles = (
-            filter_rows * (4 * window_quads + 2 * tap_quads)
+            passes * filter_rows * (4 * window_quads + 2 * tap_quads)
             + patch_turns * BATCH * (1 + load_lines)
-            + stores * store_lines
+            + passes * stores * store_lines
         )
 
         warps = ceil_div(block.blocks, device.processors) * block.threads // 32
@@ -195,7 +206,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
         waves = block.blocks / (device.processors * resident)
         staging_us = (patch_turns + filter_turns) * ROUND_TRIP_US
         latency_us = LAUNCH_US + staging_us + instructions / device.clock_mhz
-        flops = 2.0 * block.blocks * block.threads * outputs * problem.terms
+        flops = 2.0 * block.blocks * block.threads * passes * outputs * problem.terms
         return Cost(
             flops=flops,
             bytes=moved,
@@ -223,6 +234,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
             TILE_W=config.width,
             FILTERS=config.filters,
             STORE_WIDTH=_store_width(problem, config),
+            MANY_PASSES=config.passes > 1,
             BATCH=BATCH,
             MOST_THREADS=MOST_THREADS,
         )
@@ -236,6 +248,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
             strides(problem.input_shape, problem.layout)[1:],
             strides(problem.weight_shape, problem.weight_layout)[1:],
             block.rows,
+            block.pass_rows,
         )
         return Program(
             steps=(Launch(kernel, (block.blocks, 1, 1), block.threads, arguments, block.shared_bytes),)

@@ -90,6 +90,12 @@ class Gemm:
         )
         return self.n * self.groups * image + self.weight_bytes
 
+    @property
+    def store_vector(self) -> int:
+        """How many neighbouring results are aligned, and all inside the output or all outside."""
+        vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
+        return gcd(vector, self.q, self.line_rows) if self.line_rows and self.output_plane else vector
+
     def defines(self) -> dict[str, int]:
         """The macros that common/gemm_output.cuh reads."""
         return {
@@ -102,14 +108,11 @@ class Gemm:
 
     def output_argument(self, first_row: int) -> tuple[int, ...]:
         """The `Output` of common/gemm_output.cuh."""
-        vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
-        if self.line_rows and self.output_plane:
-            vector = gcd(vector, self.q, self.line_rows)
         image_rows = self.image_rows if self.planar else self.output_plane or 1
         sizes = self.rows, self.groups * self.group_k, self.group_k
         return (
             *sizes,
-            vector,
+            self.store_vector,
             self.output_plane,
             first_row,
             self.q,
@@ -139,8 +142,13 @@ def weight_parts(precision: str) -> int:
     return 2 if precision == "fp32" else 1
 
 
-def packed_channels(count: int, problem: Problem) -> int:
-    return round_up(count, 16 // problem.element_bytes)
+def packed_channels(count: int, problem: Problem, whole_lines: bool = False) -> int:
+    """TMA reads rows that straddle cache lines at half speed, which is worth a little padding."""
+    least = round_up(count, 16 // problem.element_bytes)
+    for line_bytes in (128, 64) if whole_lines else ():
+        if (padded := round_up(count, line_bytes // problem.element_bytes)) <= 1.34 * least:
+            return padded
+    return least
 
 
 def output_plane(problem: Problem) -> int:
@@ -176,7 +184,7 @@ def with_passes(
     """`chunks` times the product, and `launches` that move `moved_bytes` in all."""
     if chunks == 1 and not launches:
         return product
-    memory_us, latency_us = moved_bytes / (0.85 * device.bytes_per_us), 1.4 * launches
+    memory_us, latency_us = moved_bytes / (0.95 * device.bytes_per_us), 1.5 * launches
     return replace(
         product,
         flops=chunks * product.flops,

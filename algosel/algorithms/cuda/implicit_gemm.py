@@ -46,16 +46,21 @@ class _Chunk:
 
 
 @lru_cache(maxsize=16)
-def _chunk(problem: Problem, workspace_limit: int, planar: bool) -> _Chunk:
+def _chunk(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool) -> _Chunk:
     pixels, turned = problem.h * problem.w, problem.layout == "nchw"
+    is_copied = (turned and pixels > 1 and not planar) or packed_channels(
+        problem.group_c, problem
+    ) > problem.group_c
+    pitch = packed_channels(problem.group_c, problem, whole_lines and is_copied)
     image = Packing(
         precision=problem.precision,
         outer=1 if turned else pixels,
         groups=problem.groups,
         group_c=problem.group_c,
+        pitch=pitch,
         plane=pixels if turned else 1,
     )
-    weights = packing.weight_packing(problem, taps=problem.r * problem.s)
+    weights = packing.weight_packing(problem, taps=problem.r * problem.s, pitch=pitch)
     image_bytes = 0 if planar else image.packed_bytes
     tile_columns = problem.groups * ceil_div(problem.group_k, 16)
     most = MOST_ROWS // (max(pixels, 2 * problem.p * problem.q + 64) * ceil_div(tile_columns, 64))
@@ -64,7 +69,7 @@ def _chunk(problem: Problem, workspace_limit: int, planar: bool) -> _Chunk:
     n = even_chunk(problem.n, most)
     gemm = Gemm(
         precision=problem.precision, n=n, h=problem.h, w=problem.w, p=problem.p, q=problem.q,
-        groups=problem.groups, group_c=packed_channels(problem.group_c, problem), group_k=problem.group_k,
+        groups=problem.groups, group_c=pitch, group_k=problem.group_k,
         r=problem.r, s=problem.s, stride=problem.stride, pad=problem.pad, pad_after=problem.pad_after,
         dilation=problem.dilation, planar=planar, output_plane=output_plane(problem),
         activation=problem.activation,
@@ -76,6 +81,7 @@ class ImplicitGemm(CudaAlgorithm[ConfigT]):
     """A subclass answers for one kernel on one `Gemm`."""
 
     family = "implicit_gemm"
+    wants_whole_lines = False  # as in `packed_channels`
 
     @abstractmethod
     def tiles(self, gemm: Gemm, device: Device) -> Sequence[ConfigT]: ...
@@ -91,7 +97,7 @@ class ImplicitGemm(CudaAlgorithm[ConfigT]):
         return False
 
     def _chunk(self, problem: Problem, device: Device) -> _Chunk:
-        return _chunk(problem, device.workspace_limit, self.reads_planes(problem))
+        return _chunk(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
 
     def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]:
         return self.tiles(self._chunk(problem, device).gemm, device)

@@ -27,7 +27,7 @@ class Tile:
         return f"{self.bm}x{self.bn}-{4 * self.teams}warps-{self.stages}stages"
 
     def shared_bytes(self, gemm: Gemm) -> int:
-        return self.stages * (self.bm + gemm.weight_parts * self.bn) * _ROW_BYTES
+        return self.stages * (self.bm + gemm.weight_parts * self.bn) * _ROW_BYTES + 4 * self.bn
 
     def registers(self, gemm: Gemm) -> int:
         sums = self.bm * self.bn // (128 * self.teams)

@@ -34,6 +34,7 @@ from algosel.problem import Problem
 REGISTERS = 128  # the kernel's launch bounds
 SMALLEST = ThinConfig(pixels=8, filters=16, shifts=1, warps=8)
 RADIX_BITS = 15
+SHORT_SUM_STEPS = 28  # over so few, truncating additions cost under half of the float32 bound
 LOAD_US = 0.4  # one round of loads
 PRODUCT_FLOPS = 2 * 16 * 8 * 16  # in 16-bit types
 MMA_SHARE = 0.75  # of the tensor cores' rate that mma.sync reaches
@@ -73,7 +74,7 @@ def _tiles(problem: Problem, share: Share, shifts: int, device: Device) -> tuple
     spread = 1.5 * problem.n * problem.p * problem.q * share.per_group * share.per_tile / device.processors
     pixels = 1 << int(max(8 * shifts, min(most, max(spread, 32), 1024 * shifts))).bit_length() - 1
     if most < spread:
-        return (pixels, 8), (pixels // 2, 4), (pixels // 2, 8)
+        return (pixels, 8), (pixels // 2, 4), (pixels, 4), (pixels // 2, 8)
     return (pixels, 8), (pixels // 2, 8), (pixels // 2, 4)
 
 
@@ -128,7 +129,7 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
             if (share, shifts) in shares:
                 continue
             shares.add((share, shifts))
-            for pixels, warps in _tiles(problem, share, shifts, device)[: (3, 2, 1, 1)[len(shares) - 1]]:
+            for pixels, warps in _tiles(problem, share, shifts, device)[: (4, 2, 1, 1)[len(shares) - 1]]:
                 while pixels >= 8 * shifts:
                     config = ThinConfig(pixels, filters, shifts, warps)
                     tiling = tiling_of(problem, config)
@@ -201,6 +202,7 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
             **element_defines(problem),
             NHWC=nhwc,
             SHIFTS=config.shifts,
+            LONG_SUM=problem.precision == "fp32" and window.steps > SHORT_SUM_STEPS,
             M_TILES=tiling.m_tiles,
             N_TILES=tiling.n_tiles,
             UNIT_ELEMENTS=share.unit_elements,

@@ -47,17 +47,18 @@ def _weight_map(gemm: Gemm, tile: Tile, w: Pointer) -> TensorMap:
         gemm.precision,
         dims=(gemm.group_c, taps, gemm.weight_parts * gemm.groups * gemm.group_k),
         strides_bytes=(tap_bytes, taps * tap_bytes),
-        box=(tile.row_bytes // gemm.element_bytes, 1, tile.bn),
+        box=(tile.row_bytes // gemm.element_bytes, 1, tile.bn // tile.team),
         swizzle_bytes=tile.row_bytes,
     )
 
 
 class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     name = "implicit_gemm_wgmma"
+    wants_whole_lines = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if device.arch != 90:
-            return "wgmma exists only on Hopper (compute capability 9.0)"
+        if not device.uses_wgmma:
+            return "needs Hopper's own instructions, which this device lacks or has switched off"
         if max(problem.stride) > 8:
             return "TMA unrolls with strides up to 8"
         # Beyond these the hardware's 8-bit fields wrap without an error.
@@ -85,8 +86,13 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
         if tile.taps > 1:
             gemm = wgmma_tiles.with_halo(gemm)
-        tiles, steps = gemm.tiles(tile.bm, tile.bn), wgmma_tiles.steps(gemm, tile.row_bytes, tile.taps)
-        blocks = tiles * tile.split if tile.split > 1 else min(tiles, tile.blocks * device.processors)
+        tiles, steps = (
+            gemm.tiles(tile.team * tile.bm, tile.bn),
+            wgmma_tiles.steps(gemm, tile.row_bytes, tile.taps),
+        )
+        blocks = (
+            tiles * tile.split if tile.split > 1 else min(tiles, tile.blocks * device.processors // tile.team)
+        )
         stages, stage_bytes, other_bytes = wgmma_tiles.memory(gemm, tile, device)
         stages = min(stages, max(2, ceil_div(steps, tile.split) * ceil_div(tiles, blocks)))
 
@@ -95,23 +101,23 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         spare_registers = wgmma_tiles.through_registers(gemm) and consumers == 2 and most_blocks == 1
         kernel = Kernel.of(
             self.name, self.name, BM=tile.bm, BN=tile.bn, ROW_BYTES=tile.row_bytes, TAPS=tile.taps,
-            CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, SPLIT=tile.split > 1,
+            CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1, SPLIT=tile.split > 1,
             SPARE_REGISTERS=spare_registers, **gemm.defines(),
         )  # fmt: skip
 
-        groups_first, middle_tiles = gemm.tile_order(tile.bm, device)
+        groups_first, middle_tiles = gemm.tile_order(tile.team * tile.bm, device)
         work = (
             stages, tiles, steps, int(gemm.pointwise), groups_first, gemm.group_c, *gemm.stride, *gemm.pad,
             *gemm.dilation, *divisor(tile.split), *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
-            *divisor(steps * tile.taps // (gemm.r * gemm.s)), *divisor(gemm.s),
+            *divisor(gemm.r * gemm.s), *divisor(gemm.s),
             *divisor(gemm.line_rows or gemm.q), *divisor(gemm.p),
         )  # fmt: skip
         maps = _input_map(gemm, tile, operands.x), _weight_map(gemm, tile, operands.w)
         return Launch(
             kernel,
-            grid=(blocks, 1, 1),
+            grid=(blocks * tile.team, 1, 1),
             threads=128 * consumers + (128 if spare_registers else 32),
             arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
             shared_bytes=stages * stage_bytes + other_bytes,
-            cluster=tile.split,
+            cluster=tile.split * tile.team,
         )

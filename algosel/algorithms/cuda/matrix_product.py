@@ -26,6 +26,6 @@ class MatrixProduct:
 
 @lru_cache(maxsize=16)
 def matrix_product(gemm: Gemm, device: Device) -> MatrixProduct:
-    kernel: ImplicitGemm[Any] = ImplicitGemmWgmma() if device.arch == 90 else ImplicitGemmMma()
+    kernel: ImplicitGemm[Any] = ImplicitGemmWgmma() if device.uses_wgmma else ImplicitGemmMma()
     tile = kernel.tiles(gemm, device)[0]
     return MatrixProduct(kernel, tile, kernel.gemm_cost(gemm, tile, device))

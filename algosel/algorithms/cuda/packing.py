@@ -22,22 +22,23 @@ def matrix_argument(rows: int, vectors: int, along_rows: bool) -> tuple[int, ...
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Packing:
-    """From `[outer][groups x group_c][plane]` to `[outer][plane][groups][group_c, padded]`."""
+    """From `[outer][groups x group_c][plane]` to `[outer][plane][groups][pitch]`."""
 
     precision: str
     outer: int
     groups: int
     group_c: int
+    pitch: int  # group_c with its padding
     plane: int
     split: bool = False  # into TF32 high and low parts
 
     @property
     def needed(self) -> bool:
-        return self.split or self.plane > 1 or self.group_c * ELEMENT_BYTES[self.precision] % 16 != 0
+        return self.split or self.plane > 1 or self.pitch != self.group_c
 
     @property
     def group_vectors(self) -> int:
-        return ceil_div(self.group_c * ELEMENT_BYTES[self.precision], 16)
+        return self.pitch * ELEMENT_BYTES[self.precision] // 16
 
     @property
     def packed_bytes(self) -> int:
@@ -56,7 +57,7 @@ class Packing:
         return *matrix, *sizes, *divisor(self.plane), *divisor(self.group_vectors)
 
 
-def weight_packing(problem: Problem, *, taps: int) -> Packing:
+def weight_packing(problem: Problem, *, taps: int, pitch: int) -> Packing:
     """Into KRSC, taking each filter as `taps` taps: r x s, or 1 to keep its terms in their order."""
     turned = problem.weight_layout == "nchw"
     return Packing(
@@ -64,6 +65,7 @@ def weight_packing(problem: Problem, *, taps: int) -> Packing:
         outer=problem.k if turned else problem.k * taps,
         groups=1,
         group_c=problem.terms // taps,
+        pitch=pitch,
         plane=taps if turned else 1,
         split=weight_parts(problem.precision) == 2,
     )

@@ -5,6 +5,7 @@ The permutation into NCHW is the GEMM kernel's own store, so it costs no pass of
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda import packing
@@ -45,18 +46,25 @@ class Chunking:
         return f"{self.megabytes}MB"
 
 
+@lru_cache(maxsize=16)
+def _weights(problem: Problem) -> packing.Packing:
+    """Left where they lie if they can be."""
+    tight = packing.weight_packing(problem, taps=1, pitch=packed_channels(problem.terms, problem))
+    return replace(tight, pitch=packed_channels(problem.terms, problem, whole_lines=tight.needed))
+
+
 def _row_bytes(problem: Problem) -> int:
-    return problem.groups * packed_channels(problem.terms, problem) * problem.element_bytes
+    return problem.groups * _weights(problem).pitch * problem.element_bytes
 
 
 def _chunk(problem: Problem, config: Chunking, device: Device) -> Gemm:
     rows = problem.n * problem.p * problem.q
-    spare = device.workspace_limit - packing.weight_packing(problem, taps=1).packed_bytes - SCRATCH_ALIGNMENT
+    spare = device.workspace_limit - _weights(problem).packed_bytes - SCRATCH_ALIGNMENT
     slabs = min(config.megabytes << 20, spare) // (SLAB_ROWS * _row_bytes(problem))
     rows = min(rows, SLAB_ROWS * even_chunk(ceil_div(rows, SLAB_ROWS), slabs))
     return Gemm(
         precision=problem.precision, w=rows, q=rows, groups=problem.groups,
-        group_c=packed_channels(problem.terms, problem), group_k=problem.group_k,
+        group_c=_weights(problem).pitch, group_k=problem.group_k,
         output_plane=output_plane(problem), activation=problem.activation,
     )  # fmt: skip
 
@@ -89,7 +97,7 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
         return [Chunking(512), *stays_in_cache]
 
     def cost(self, problem: Problem, config: Chunking, device: Device) -> Cost:
-        gemm, weights = _chunk(problem, config, device), packing.weight_packing(problem, taps=1)
+        gemm, weights = _chunk(problem, config, device), _weights(problem)
         chunks = ceil_div(problem.n * problem.p * problem.q, gemm.rows)
         scratch_bytes = gemm.rows * _row_bytes(problem)
         # Index arithmetic, not memory, bounds the unrolling: an element costs as much as 8 bytes.
@@ -104,7 +112,7 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
         )
 
     def plan(self, problem: Problem, config: Chunking, device: Device) -> Program:
-        gemm, weights = _chunk(problem, config, device), packing.weight_packing(problem, taps=1)
+        gemm, weights = _chunk(problem, config, device), _weights(problem)
         product = matrix_product(gemm, device)
         filter_steps, w = packing.filter_steps(weights)
         pixels, steps = problem.p * problem.q, []

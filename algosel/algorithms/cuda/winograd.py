@@ -59,7 +59,7 @@ class _Chunk:
 
 
 def _chunk(problem: Problem, config: Variant, device: Device) -> _Chunk:
-    points, pitch = (config.tile + 2) ** 2, packed_channels(problem.c, problem)
+    points, pitch = (config.tile + 2) ** 2, packed_channels(problem.c, problem, whole_lines=True)
     tiles = ceil_div(problem.p, config.tile) * ceil_div(problem.q, config.tile)
     input_bytes, product_bytes = (
         tiles * points * pitch * problem.element_bytes,
@@ -76,7 +76,7 @@ def _chunk(problem: Problem, config: Variant, device: Device) -> _Chunk:
 
 
 def _transform(problem: Problem, config: Variant, which: str, items: int, *pointers: Argument) -> Launch:
-    pitch = problem.k if which == "outputs" else packed_channels(problem.c, problem)
+    pitch = problem.k if which == "outputs" else packed_channels(problem.c, problem, whole_lines=True)
     nhwc = (problem.weight_layout if which == "filters" else problem.layout) == "nhwc"
     # In NCHW a warp takes a 32-byte sector's channels of a few neighbouring tiles: a compromise between
     # the image's order and the matrix's.

@@ -1,8 +1,10 @@
 """The CUDA driver: finding it, its errors, its devices and their contexts."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -69,9 +71,10 @@ def describe(index: int) -> Device:
 
     name = check(driver.cuDeviceGetName(128, handle), "naming the GPU").split(b"\0")[0].decode().strip()
     processors = attribute("MULTIPROCESSOR_COUNT")
+    portable_only = os.environ.get("ALGOSEL_PORTABLE") == "1"
     for known in KNOWN_GPUS.values():
         if (known.name, known.processors) == (name, processors):
-            return known
+            return replace(known, portable_only=portable_only)
     arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     clock_mhz = attribute("CLOCK_RATE") / 1000
     cycles_per_us = 0.85 * clock_mhz * processors  # the share of the peak that real kernels reach
@@ -89,6 +92,7 @@ def describe(index: int) -> Device:
         arch=arch,
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         threads_per_processor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        portable_only=portable_only,
     )
 
 

@@ -36,6 +36,7 @@ class GpuTimer:
 
     noise_us = 25.0
     long_call_us = 5000.0
+    passes = 1
 
     def __init__(self, index: int = 0) -> None:
         self._index = index

@@ -14,6 +14,10 @@ using emulator::wait_for_inputs;
 template <typename T>
 inline T* displace(T* base, u32 count) { return base + count; }
 
+inline float quick_exp2(float value) { return exp2f(value); }
+inline float quick_reciprocal(float value) { return 1.0f / value; }
+inline float positive_part(float value) { return value < 0.0f ? 0.0f : value; }
+
 inline u32 pack_fp16(float low, float high) {
   return emulator::float_to_fp16(low) | emulator::float_to_fp16(high) << 16;
 }

@@ -1,0 +1,71 @@
+"""What bf16, a fused bias and activation, and overlapped launches do to the time of the dense scoreboard rows.
+
+Needs a GPU. Each variation is timed right after the plain problem, both on the candidate that conv2d picks.
+"""
+
+import os
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from statistics import geometric_mean
+from typing import Any
+
+from algosel import selection, workloads
+from algosel.backends.cuda import compiler
+from algosel.problem import Problem
+from algosel.sweep.meter import Meter
+
+NO_OVERLAP = "`ALGOSEL_OVERLAP=0`"
+VARIATIONS: dict[str, dict[str, Any]] = {
+    "bf16": {"precision": "bf16"},
+    "bias": {"bias": True},
+    **{f"bias and {name}": {"bias": True, "activation": name} for name in ("relu", "silu", "gelu")},
+    NO_OVERLAP: {},
+}
+
+
+def main() -> None:
+    device = selection.resolve_device("cuda")
+    dense = [each.problem for each in workloads.load("scoreboard") if each.family in ("pointwise", "spatial")]
+    cases = [
+        (name, plain, replace(plain, **changes))
+        for plain in dense
+        for name, changes in VARIATIONS.items()
+        if name != "bf16" or plain.precision == "fp16"
+    ]
+    problems = {*dense, *(varied for _, _, varied in cases)}
+    chosen = {problem: selection.decide(problem, device).candidates[0].candidate for problem in problems}
+    kernels = set().union(*(each.plan(problem, device).kernels for problem, each in chosen.items()))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda kernel: compiler.cubin(kernel, device.arch), kernels))
+
+    meter = Meter(device)
+
+    def time_us(problem: Problem, overlap: bool = True) -> float:
+        os.environ["ALGOSEL_OVERLAP"] = str(int(overlap))
+        (result,) = meter.measure(problem, [chosen[problem]])
+        if result.status != "ok":
+            sys.exit(f"{chosen[problem].id} on {problem}: {result.note}")
+        return result.time_us
+
+    ratios: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    plain_us: dict[Problem, float] = {}
+    for name, plain, varied in cases:
+        if plain not in plain_us:
+            plain_us[plain] = time_us(plain)
+        ratio = time_us(varied, overlap=name != NO_OVERLAP) / plain_us[plain]
+        for mode in (f"{plain.precision} {plain.layout.upper()}", "all"):
+            ratios[name, mode].append(ratio)
+
+    modes = sorted({mode for _, mode in ratios}, key=lambda mode: (mode == "all", mode))
+    print(
+        f"{device.name}\n\n| Time over the plain problem's | {' | '.join(modes)} |\n|---|{'--:|' * len(modes)}"
+    )
+    for name in VARIATIONS:
+        cells = [f"{geometric_mean(ratios[name, mode]):.3f}" if ratios[name, mode] else "" for mode in modes]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
