@@ -68,9 +68,9 @@ class Decision:
 
 def resolve_device(name: str | None) -> Device:
     """From "cpu", "cuda" or a known GPU, which need not be present. None is the GPU if there is one."""
-    check_choice("device", name, (None, "cpu", "cuda", *KNOWN_GPUS))
     if name is None:
         name = "cpu" if driver.missing() else "cuda"
+    check_choice("device", name, ("cpu", "cuda", *KNOWN_GPUS))
     if name == "cuda":
         return driver.describe(0)
     return cpu.describe() if name == "cpu" else KNOWN_GPUS[name]
@@ -179,5 +179,5 @@ def _refusal_of_id(name: str, refused: list[Refusal], problem: Problem, device: 
 
 
 def _refused(what: str, problem: Problem, device: Device, reasons: Sequence[Refusal]) -> RefusedError:
-    details = "".join(f"\n  {each.algorithm}: {each.reason}" for each in dict.fromkeys(reasons))
-    return RefusedError(f"{what} {problem} on {device.key}{details}")
+    details = "".join(f"\n  {each.algorithm}: {each.reason}." for each in dict.fromkeys(reasons))
+    return RefusedError(f"{what} {problem} on {device.key}:{details}")

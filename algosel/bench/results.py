@@ -105,8 +105,11 @@ def read(path: Path) -> list[Row]:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise FileError(f"cannot read {path}: {error}") from error
-    reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]), restval="")
+    finished, _, last = text.rpartition("\n")
+    reader = csv.DictReader(io.StringIO(text), restval="")
     try:
+        if len(next(csv.reader([last]))) < len(COLUMNS):  # an editor may drop just the final newline
+            reader = csv.DictReader(io.StringIO(finished), restval="")
         if missing := [column for column in COLUMNS if column not in (reader.fieldnames or ())]:
             raise FileError(f"{path} was not saved by `algosel bench`: it has no column {missing[0]!r}")
         return [_row(cells) for cells in reader]

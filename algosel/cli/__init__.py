@@ -1,5 +1,6 @@
 """The `algosel` command. Every command module is imported at start, so each defers its heavy imports."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -61,4 +62,6 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name need not fit the locale
     sys.exit(run())

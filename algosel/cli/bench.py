@@ -77,6 +77,8 @@ def command(
     else:
         if device is not None:
             check_choice("--device", device, ("cpu", "cuda"))
+        if out and workload and out.exists() and Path(workload).resolve() == out.resolve():
+            raise ArgumentError(f"--out {out} would overwrite the workload")
         settings = runner.Settings(
             device=selection.resolve_device(device),
             algorithm=selection.algorithm_names(algorithm or None),
@@ -84,7 +86,8 @@ def command(
             prepared=prepared,
         )
         store.find(settings.device, model)  # a bad model is one error, not one for each row
-        chosen = cases.interleave(cases.choose(workloads.load(workload or "scoreboard"), filters))
+        layers = workloads.load("scoreboard" if workload is None else workload)
+        chosen = cases.interleave(cases.choose(layers, filters))
         measured = runner.measure(chosen, settings)
         note(f"timing {len(chosen)} problems on {settings.device.name}")
         try:

@@ -64,7 +64,7 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time and check candidates, and store the measurements for `train`.
+    """Time and check candidates, into a dataset for `train`.
 
     \b
     Example:

@@ -22,7 +22,7 @@ def command(
     everything: Annotated[bool, typer.Option("--all", help="Every candidate, not only the chosen.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compile a workload's kernels into the cache, so that first calls need not.
+    """Compile a workload's kernels before their first calls.
 
     \b
     Example:

@@ -23,7 +23,6 @@ from algosel.dispatch.request import (
     read_request,
 )
 from algosel.dispatch.settings import ACTIVE, Algorithms, options
-from algosel.dispatch.taps import TapCall
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 from algosel.selection import Decision
@@ -76,9 +75,12 @@ def conv2d(
     return _shared.run(input, weight, bias, arguments, ACTIVE.get(), out)  # type: ignore[no-any-return]
 
 
-def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call | TapCall:
+def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
     """What `conv2d` runs for arrays that the library has admitted, for a caller with a lookup of its own."""
-    return _shared.find(library, x, w, bias, arguments, ACTIVE.get())
+    call = _shared.find(library, x, w, bias, arguments, ACTIVE.get())
+    if not isinstance(call, Call):
+        raise _without_kernels(call.request)
+    return call
 
 
 def prepare(
@@ -165,11 +167,15 @@ def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Reque
     if request.is_empty:
         raise ArgumentError(f"input of shape {request.x.shape} is an empty batch, for which nothing runs")
     if not request.has_kernels:
-        raise ArgumentTypeError(
-            f"{request.x.dtype} data has no candidates to rank: conv2d always computes it slowly, with one "
-            "product for each filter tap. The kernels take float32, float16 and bfloat16"
-        )
+        raise _without_kernels(request)
     return request
+
+
+def _without_kernels(request: Request) -> ArgumentTypeError:
+    return ArgumentTypeError(
+        f"{request.x.dtype} data has no candidates to rank: conv2d always computes it slowly, with one "
+        "product for each filter tap. The kernels take float32, float16 and bfloat16"
+    )
 
 
 def _check_nothing_repeats_a_problem(weight: Any, bias: Any, out: Any, arguments: Arguments) -> None:

@@ -26,6 +26,8 @@ _MARKED_ENCODINGS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_CODE_FENCE = re.compile(r"^```\w*[^\S\n]*$", re.MULTILINE)
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)  # a spreadsheet's row of sums
 _BETWEEN_ENTRIES = re.compile(r"[\s,]*")
 _JSON_START = re.compile(r"\s*(\{|\[\s*([{\[\]\d\"]|$))")
 
@@ -36,7 +38,9 @@ def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
     if is_text and miopen.COMMAND.search(_joined(str(file_or_name))):
         return read_pasted(str(file_or_name))
     path = _find(file_or_name)
-    text = _text(path)
+    text = _CODE_FENCE.sub("", _text(path))
+    if not text.strip():
+        raise FileError(f"{path}: is empty")
     if _JSON_START.match(text):
         layers = list(_json_layers(path, text))
     elif miopen.COMMAND.search(_joined(text)) and not _is_table(path, text):
@@ -162,7 +166,7 @@ def _table_layers(path: Path, text: str) -> Iterator[Layer]:
     needed = max(index for index, field in enumerate(columns) if field) + 1
     for line, cells in _rows(path, text, delimiter):
         is_comment = cells[0].startswith("#") and len(cells) < needed
-        if line <= header_line or cells == header or is_comment:
+        if line <= header_line or cells == header or is_comment or _TOTAL.fullmatch(cells[0]):
             continue
         with _blaming(path, line):
             if len(cells) < needed or any(cells[len(header) :]):

@@ -160,3 +160,17 @@ def test_json_holds_every_row(tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert [Problem(**each["problem"]) for each in printed] == [each.case.problem for each in ROWS]
     assert [each["speed_up"] for each in printed] == [8, 0.5, 2, 16, None]
+
+
+def test_a_saved_run_needs_no_final_newline(tmp_path):
+    path = tmp_path / "run.csv"
+    list(results.saving(ROWS, path))
+    path.write_text(path.read_text().rstrip())
+    assert results.read(path) == ROWS
+
+
+def test_out_spares_the_workload(tmp_path, capsys):
+    path = tmp_path / "layers.csv"
+    path.write_text("c,h,w,k,r,s\n1,1,1,1,1,1\n")
+    assert cli.run(["bench", "--workload", str(path), "--out", str(path)]) == 1
+    assert "would overwrite the workload" in capsys.readouterr().err

@@ -154,3 +154,10 @@ def test_explain_imports_nothing_heavy():
         "torch",
         "cupy",
     }
+
+
+def test_a_name_that_the_locale_lacks_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "layers.csv").write_text("name,c,h,w,k,r,s\ncafé,1,4,4,1,1,1\n", encoding="utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "algosel", "explain", "--workload", tmp_path / "layers.csv"]
+    assert rb"caf\xe9" in subprocess.check_output(command, cwd=Path(algosel.__file__).parents[1])

@@ -141,3 +141,9 @@ def test_the_sample_is_seeded_varied_and_free_of_excluded_layers():
 def test_the_sample_for_a_cpu_is_small():
     device = cpu.describe()
     assert max(each.flops for each in islice(sampler.sample(device), 300)) <= 10_000 * device.flops_per_us
+
+
+def test_a_row_of_totals_and_a_code_fence_are_not_layers(tmp_path):
+    path = tmp_path / "layers.csv"
+    path.write_text("```csv\nname,c,h,w,k,r,s\na,1,4,4,1,1,1\nb,2,4,4,1,1,1\nTotal,3,8,8,2,2,2\n```\n")
+    assert [layer.name for layer in workloads.load(path)] == ["a", "b"]

@@ -41,8 +41,9 @@ def borrow(name: str, array: Array) -> Array:
 
 def finish(result: Array) -> None:
     """Waits for work on borrowed GPU memory: its owner knows nothing of CuPy's stream, and may reuse it."""
-    if isinstance(result, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        sys.modules["cupy"].cuda.get_current_stream(result.device.id).synchronize()
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(result, cupy.ndarray):
+        cupy.cuda.get_current_stream(result.device.id).synchronize()
 
 
 def hand_back(result: Array, like: Array) -> Array:
