@@ -1,4 +1,4 @@
-"""What bf16, a fused bias and activation, and overlapped launches do to the time of the dense scoreboard rows.
+"""What bf16, a fused bias and activation, and overlapped launches do to the dense scoreboard rows' time.
 
 Needs a GPU. Each variation is timed right after the plain problem, both on the candidate that conv2d picks.
 """
@@ -59,9 +59,8 @@ def main() -> None:
             ratios[name, mode].append(ratio)
 
     modes = sorted({mode for _, mode in ratios}, key=lambda mode: (mode == "all", mode))
-    print(
-        f"{device.name}\n\n| Time over the plain problem's | {' | '.join(modes)} |\n|---|{'--:|' * len(modes)}"
-    )
+    print(f"{device.name}\n\n| Time over the plain problem's | {' | '.join(modes)} |")
+    print("|---|" + "--:|" * len(modes))
     for name in VARIATIONS:
         cells = [f"{geometric_mean(ratios[name, mode]):.3f}" if ratios[name, mode] else "" for mode in modes]
         print(f"| {name} | {' | '.join(cells)} |")

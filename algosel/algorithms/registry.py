@@ -10,9 +10,9 @@ from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
 from algosel.algorithms.cuda.direct import Direct
-from algosel.algorithms.cuda.fft import Fft
 from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
 from algosel.algorithms.cuda.direct_tiled import DirectTiled
+from algosel.algorithms.cuda.fft import Fft
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
 from algosel.algorithms.cuda.implicit_gemm_thin import ImplicitGemmThin
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma

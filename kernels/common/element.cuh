@@ -53,23 +53,21 @@ __device__ inline u32 pack_pair(float low, float high) {
 __device__ inline Element to_element(float value) { return (u16)pack_pair(value, 0.0f); }
 #endif
 
-constexpr float LOG2_E = 1.44269504f;
-
-// The normal distribution function by Abramowitz and Stegun's 26.2.17, which is within 1e-7 before rounding
-// and takes half the instructions of erff.
-__device__ inline float normal_cdf(float v) {
-  const float t = quick_reciprocal(1.0f + 0.2316419f * fabsf(v));
-  const float series = 0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
-  const float tail = t * series * quick_exp2(-0.5f * LOG2_E * v * v);
-  return v < 0.0f ? tail : 1.0f - tail;
+// v times the normal distribution function, at under half the instructions of erff. The polynomial is a
+// minimax fit of the tail's logarithm, and gives the function within 2e-7.
+__device__ inline float gelu(float v) {
+  const float t = fminf(fabsf(v), 14.0f);
+  const float upper = -0.0530706144f + t * (0.00785408891f + t * (-0.000699284841f + t * 2.50522986e-05f));
+  const float log2_tail = -0.999999547f + t * (-1.15112886f + t * (-0.459013928f + t * upper));
+  return positive_part(v) - t * quick_exp2(log2_tail);
 }
 
 // Like PyTorch's, each of these passes NaN through.
 __device__ inline float activate(float v) {
   if (ACTIVATION == 1) return positive_part(v);
   if (ACTIVATION == 2) return v > 6.0f ? 6.0f : positive_part(v);
-  if (ACTIVATION == 3) return v * quick_reciprocal(1.0f + quick_exp2(-LOG2_E * v));
-  if (ACTIVATION == 4) return v * normal_cdf(v);
+  if (ACTIVATION == 3) return v * quick_reciprocal(1.0f + quick_exp2(-1.44269504f * v));
+  if (ACTIVATION == 4) return gelu(v);
   return v;
 }
 

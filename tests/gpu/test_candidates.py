@@ -5,10 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from algosel import reference
+from algosel.algorithms.contract import Candidate
+from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
+from algosel.algorithms.cuda.wgmma_tiles import Tile
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
-from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem
 from tests.support import gpu
 from tests.support.emulator import operands
 from tests.support.problems import random_problems
@@ -51,6 +55,36 @@ def in_every_mode(**shape):
     return [
         Problem(**shape, precision=precision, layout=layout) for precision in PRECISIONS for layout in LAYOUTS
     ]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_activations_over_the_whole_range(activation):
+    problem = Problem(n=1, c=1, h=1, w=4096, k=1, r=1, s=1, activation=activation)
+    extremes = [np.nan, np.inf, 1e30, -1e30, 100, -100]
+    x = np.append(np.linspace(-16, 16, 4090), extremes).astype(np.float32).reshape(problem.input_shape)
+    w = np.ones(problem.weight_shape, np.float32)
+    program = next(program for each, program in plans_of(problem) if each.algorithm.name == "direct")
+    values, _ = gpu.run(Executable(program, 0), problem, *gpu.upload(problem, x, w, None))
+    with np.errstate(all="ignore"):
+        expected = reference.convolve(problem, x, w).ravel()
+    np.testing.assert_allclose(values.get(), expected, rtol=1e-6, atol=5e-7)
+
+
+def test_every_feature_of_the_hopper_kernel_in_every_mode():
+    """Beyond the shortlist, which leaves some out at sizes that the reference can afford."""
+    if not driver.describe(0).uses_wgmma:
+        pytest.skip("needs Hopper")
+    tiles = [Tile(128, 128, 128, 1, 1, team=2), Tile(192, 144, 64, 1, 1), Tile(64, 64, 128, 3, 2)]
+    halos = [Tile(256, 64, 128, 1, 1, taps=3), Tile(192, 128, 64, 1, 1, taps=3, team=2)]
+    spatial = in_every_mode(n=9, c=72, h=43, w=44, k=200, r=3, s=3, padding=1, bias=True)
+    pointwise = in_every_mode(n=23, c=200, h=28, w=30, k=200, r=1, s=1, bias=True)
+    algorithm, device = ImplicitGemmWgmma(), driver.describe(0)
+    for problem in spatial + pointwise:
+        legal = tiles[::2] if problem.precision == "fp32" else tiles + halos * (problem.s == 3)
+        chosen = [Candidate(algorithm, tile, algorithm.cost(problem, tile, device)) for tile in legal]
+        plans = [(each, each.plan(problem, device)) for each in chosen]
+        gpu.compile_all(program for _, program in plans)
+        assert gpu.faults(problem, plans, gpu.draws(problem)) == []
 
 
 def test_blocks_that_take_many_tiles():

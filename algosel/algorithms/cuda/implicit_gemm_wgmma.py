@@ -101,16 +101,15 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         spare_registers = wgmma_tiles.through_registers(gemm) and consumers == 2 and most_blocks == 1
         kernel = Kernel.of(
             self.name, self.name, BM=tile.bm, BN=tile.bn, ROW_BYTES=tile.row_bytes, TAPS=tile.taps,
-            CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1, SPLIT=tile.split > 1,
-            SPARE_REGISTERS=spare_registers, **gemm.defines(),
+            CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1,
+            SPLIT=tile.split > 1, SPARE_REGISTERS=spare_registers, **gemm.defines(),
         )  # fmt: skip
 
         groups_first, middle_tiles = gemm.tile_order(tile.team * tile.bm, device)
         work = (
             stages, tiles, steps, int(gemm.pointwise), groups_first, gemm.group_c, *gemm.stride, *gemm.pad,
             *gemm.dilation, *divisor(tile.split), *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
-            *divisor(gemm.r * gemm.s), *divisor(gemm.s),
-            *divisor(gemm.line_rows or gemm.q), *divisor(gemm.p),
+            *divisor(gemm.r * gemm.s), *divisor(gemm.s), *divisor(gemm.line_rows or gemm.q), *divisor(gemm.p),
         )  # fmt: skip
         maps = _input_map(gemm, tile, operands.x), _weight_map(gemm, tile, operands.w)
         return Launch(

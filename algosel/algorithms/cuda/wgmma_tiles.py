@@ -1,4 +1,4 @@
-"""The configurations of Hopper's implicit GEMM: which are legal, what they cost, and which are worth trying."""
+"""The configurations of Hopper's implicit GEMM: which are legal, their cost, and which are worth trying."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
