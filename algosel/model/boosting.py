@@ -22,6 +22,7 @@ from algosel.model.samples import Sample
 
 COARSE_TREES = 24
 FINE_TREES = 200
+MANY_ROWS = 8000  # an algorithm with as many gets twice the fine trees, each with twice the leaves
 SHORTLIST = 12
 FAR_WEIGHT = 0.05  # of a candidate with no chance, whose time is still reported
 
@@ -109,6 +110,8 @@ def _boost(rows: _Rows) -> str:
     gaps = rows.estimated_gaps + np.asarray(coarse.predict(rows.features, num_threads=1))
     weights = FAR_WEIGHT + np.exp(-3 * np.maximum(gaps, 0))
     fine_trees = int(np.clip(count // 8, 20, FINE_TREES))
+    if count >= MANY_ROWS:
+        fine_trees, common = 2 * FINE_TREES, {**common, "max_depth": 8, "num_leaves": 64}
     fine = lightgbm.train(
         {**common, **_FINE}, dataset(weights / weights.mean()), fine_trees, init_model=coarse
     )
