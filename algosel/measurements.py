@@ -9,7 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -190,7 +190,11 @@ def _read_manifest(folder: Path) -> Manifest:
         stored = json.loads(path.read_bytes())
         is_ours = isinstance(stored, dict) and stored.get("format") == FORMAT
         _check_version(path, stored.get("version") if is_ours else None)
-        return Manifest(device=Device(**stored["device"]), driver=stored["driver"], method=stored["method"])
+        known = {
+            field.name for field in fields(Device)
+        }  # a later release may describe devices in more detail
+        device = Device(**{name: value for name, value in dict(stored["device"]).items() if name in known})
+        return Manifest(device=device, driver=stored["driver"], method=stored["method"])
     except (FileNotFoundError, NotADirectoryError) as error:
         raise FileError(
             f"{folder}: holds no {MANIFEST}; `algosel sweep --out DIR` makes a dataset"

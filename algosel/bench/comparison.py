@@ -37,7 +37,7 @@ class Comparison:
         self._timer: Timer = GpuTimer() if device.kind == "cuda" else CpuTimer(device.processors)
         self._operands = operands.Operands(device.kind)
         self.setup = Setup(
-            device=device.name,
+            device_name=device.name,
             peer=self._timer.peer,
             versions=f"algosel {algosel.__version__}, {self._timer.versions}",
             algorithm=" ".join(algorithm or ()),

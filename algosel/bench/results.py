@@ -31,7 +31,7 @@ class Case:
 class Setup:
     """The hardware and the libraries of one run."""
 
-    device: str
+    device_name: str
     peer: str
     versions: str
     algorithm: str = ""  # what the choice was restricted to

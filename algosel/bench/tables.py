@@ -81,7 +81,7 @@ def _preamble(rows: Sequence[Row], timed: Sequence[Row]) -> list[str]:
     lines = []
     for setup in dict.fromkeys(row.setup for row in rows):
         restriction = f"; choice restricted to {setup.algorithm}" if setup.algorithm else ""
-        lines.append(f"{setup.device}; {setup.versions}{restriction}.")
+        lines.append(f"{setup.device_name}; {setup.versions}{restriction}.")
     lines.append(f"Rows: {_counts([row.outcome.status for row in rows])}.")
     if timed:
         lines.append(f"Slower than {timed[0].setup.peer}: {sum(ratio < 1 for ratio in _speed_ups(timed))}.")

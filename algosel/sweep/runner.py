@@ -120,7 +120,7 @@ class _Sweep:
         self, folder: Path, device: Device, problems: Iterator[Problem], backlog: Backlog, worker: Worker,
         began: float,
     ) -> None:  # fmt: skip
-        self.summary = Summary(device.name, str(folder))
+        self.summary = Summary(device.key, device.name, str(folder))
         self._folder, self._device, self._backlog, self._worker = folder, device, backlog, worker
         self._problems: Iterator[Problem] | None = problems
         self._began = self._saved_at = began

@@ -7,11 +7,13 @@ from typing import Any
 from algosel.measurements import STATUSES
 
 _EXAMPLES_PER_KIND = 2
+_REPORTED = ("device", "device_name", "folder", "seconds", "ended", "problems", "measured", "already_stored")
 
 
 @dataclass(slots=True)
 class Summary:
-    device: str
+    device: str  # its key
+    device_name: str
     folder: str
     seconds: float = 0.0
     ended: str = ""  # "finished", "budget" or "interrupted"
@@ -40,7 +42,7 @@ class Summary:
             self.examples.append(example)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in (*self.__slots__, "measured", "per_second")}
+        values = {name: getattr(self, name) for name in _REPORTED}
         return values | {"statuses": {status: self.statuses[status] for status in STATUSES}}
 
     def progress(self) -> str:
@@ -61,7 +63,7 @@ class Summary:
             "s waiting for the compiler": round(self.waiting_s),
         }
         lines = [
-            f"{self.device}, {self.progress()}",
+            f"{self.device_name}, {self.progress()}",
             ", ".join(f"{count:,} {what}" for what, count in counts.items() if count),
             ", ".join(f"{count:,} {kind}" for kind, count in self.faults.most_common()),
             *(f"  {example}" for example in self.examples),

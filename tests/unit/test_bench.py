@@ -12,7 +12,7 @@ from algosel.bench import cases, results, runner, tables
 from algosel.bench.cases import Filters
 from algosel.bench.results import Case, Outcome, Row, Setup
 
-SETUP = Setup(device="A card", peer="cuDNN", versions="cuDNN 9")
+SETUP = Setup(device_name="A card", peer="cuDNN", versions="cuDNN 9")
 PROBLEM = Problem(n=1, c=8, h=6, w=6, k=8, r=3, s=3)
 
 

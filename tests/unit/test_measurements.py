@@ -122,3 +122,11 @@ def test_a_folder_without_a_manifest_is_no_dataset(folder, tmp_path):
         measurements.read(tmp_path)
     with pytest.raises(FileError, match="belongs to no dataset"):
         measurements.create(tmp_path, MANIFEST)
+
+
+def test_a_device_described_in_more_detail_is_still_read(folder):
+    path = folder / measurements.MANIFEST
+    stored = json.loads(path.read_text())
+    stored["device"]["memory_bytes"] = 1 << 30
+    path.write_text(json.dumps(stored))
+    assert measurements.read(folder).device == H100
