@@ -184,7 +184,8 @@ def _tile_shape(problem: Problem, p: int, q: int, config: ThinConfig, share: Sha
 
 def _warp_tile(share: Share, windows: int, warps: int, strict: bool) -> tuple[int, int]:
     """The largest that leaves few warps idle. Strict float32 has two sums to an output."""
-    for m_tiles, n_tiles in ((4, 4), (3, 4), (2, 4), (1, 4), (1, 2)):
+    wide = [(1, 6)] * strict  # splits the filters once for more windows
+    for m_tiles, n_tiles in ((4, 4), (3, 4), (2, 4), *wide, (1, 4), (1, 2)):
         if share.products % m_tiles == 0 and not (strict and m_tiles > 2):
             tasks = share.groups * share.products // m_tiles * -(-windows // (8 * n_tiles))
             if 4 * tasks >= 3 * warps and windows > 4 * n_tiles:
