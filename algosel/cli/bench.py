@@ -23,12 +23,12 @@ def command(
     ] = None,
     name: Annotated[list[str] | None, typer.Option(metavar="NETWORK", help="Only this network.")] = None,
     family: Annotated[
-        list[str] | None, typer.Option(metavar="FAMILY", help="Only this layer family, such as dense.")
+        list[str] | None, typer.Option(metavar="KIND", help="Only this layer family, such as dense.")
     ] = None,
     precision: Annotated[
-        list[str] | None, typer.Option(metavar="PRECISION", help="fp32, tf32, fp16 or bf16.")
+        list[str] | None, typer.Option(metavar="fp32|tf32|fp16|bf16", help="Only this precision.")
     ] = None,
-    layout: Annotated[list[str] | None, typer.Option(metavar="LAYOUT", help="nchw or nhwc.")] = None,
+    layout: Annotated[list[str] | None, typer.Option(metavar="nchw|nhwc", help="Only this layout.")] = None,
     batch: Annotated[list[int] | None, typer.Option(metavar="N", min=1, help="A batch size.")] = None,
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
