@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import algosel
 from algosel.cli import app, run
@@ -45,10 +46,18 @@ def test_every_help_has_an_example(output, name):
     assert f"algosel {name} " in text.partition("Example")[2]
 
 
+def test_no_metavar_is_its_option_in_capitals():
+    """Some Typer releases then name the option in capitals too."""
+    for command in typer.main.get_command(app).commands.values():
+        for parameter in command.params:
+            assert (parameter.metavar or "").lower() != parameter.name
+            assert all(name == name.lower() for name in parameter.opts)
+
+
 def test_flags_have_the_defaults_of_problem(output):
     decision = json.loads(output(*EXPLAIN, "--json"))
     assert decision["problem"] == Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3).to_dict()
-    assert (decision["device"], decision["source"]) == ("h100", "estimate")
+    assert (decision["device"], decision["source"]) == ("h100", "model")
 
 
 def test_every_flag_reaches_the_decision(output):
