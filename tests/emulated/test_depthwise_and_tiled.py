@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from algosel.algorithms.contract import Candidate
 from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
-from algosel.algorithms.cuda.direct_tiled import DirectTiled
+from algosel.algorithms.cuda.direct_tiled import DirectTiled, Tile
 from algosel.device import H100
 from algosel.problem import LAYOUTS, Problem
 from tests.support import emulator
@@ -68,3 +69,10 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(layout):
     expected[1, 4, 6:9, 14:] = True
     result = emulator.run(candidate.plan(problem, H100), problem, x, w, bias)
     assert np.array_equal(np.isnan(result), expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tiled_in_several_passes_with_a_partial_last_one(layout):
+    problem = Problem(n=2, c=1, h=99, w=86, k=4, r=7, s=7, layout=layout, bias=True)
+    algorithm, tile = DirectTiled(), Tile(width=8, filters=4, threads=160, passes=3)
+    emulator.check(problem, Candidate(algorithm, tile, algorithm.cost(problem, tile, H100)))
