@@ -5,6 +5,8 @@ import itertools
 import pytest
 
 from algosel.algorithms.cuda.direct import Direct
+from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
+from algosel.algorithms.cuda.wgmma_tiles import Tile
 from algosel.algorithms.registry import ALGORITHMS
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap
@@ -73,6 +75,26 @@ def test_the_signature_of_a_known_kernel(arch):
     (kernel,) = candidates_of(Direct(), problem)[0].plan(problem, H100).kernels
     found = cubin.signature(compiler.cubin(kernel, arch), kernel.entry, arch)
     assert found == cubin.Signature([8, 8, 8, 8, 68, 4, 4, 4, 8], 128, 128 * (16 + 4))
+
+
+@pytest.mark.parametrize(
+    ("precision", "side", "tile"),
+    [
+        ("fp16", 3, Tile(128, 256, 128, 1, 1, team=2)),
+        ("bf16", 3, Tile(256, 64, 128, 1, 1, taps=3)),
+        ("fp16", 1, Tile(64, 64, 64, 4, 2)),
+        ("tf32", 1, Tile(128, 256, 128, 1, 1)),
+        ("fp32", 3, Tile(128, 128, 128, 1, 1)),
+    ],
+    ids=lambda value: getattr(value, "id", value),
+)
+def test_hoppers_products_stay_asynchronous_and_in_registers(precision, side, tile):
+    """The assembler serialises them with no more than a note, and the results stay right."""
+    problem = Problem(n=8, c=256, h=32, w=32, k=256, r=side, s=side, precision=precision)
+    kernel = ImplicitGemmWgmma().plan(problem, tile, H100).steps[-1].kernel
+    _, log = compiler.build(kernel, H100.arch, "--ptxas-options=-v")
+    assert " 0 bytes spill stores" in log
+    assert "Performance Loss" not in log
 
 
 def test_a_failure_carries_the_compilers_log():

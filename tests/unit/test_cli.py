@@ -57,7 +57,7 @@ def test_no_metavar_is_its_option_in_capitals():
 def test_flags_have_the_defaults_of_problem(output):
     decision = json.loads(output(*EXPLAIN, "--json"))
     assert decision["problem"] == Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3).to_dict()
-    assert (decision["device"], decision["source"]) == ("h100", "model")
+    assert (decision["device"], decision["source"]) == ("h100", "estimate")
 
 
 def test_every_flag_reaches_the_decision(output):

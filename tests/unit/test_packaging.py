@@ -55,7 +55,7 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
 
     location, *found = python("-c", USE_THE_DATA, cwd=tmp_path, path=site).splitlines()
     assert Path(location).is_relative_to(site)
-    assert found == ["890", "model" if (ROOT / "models" / "h100").exists() else "estimate"]
+    assert found == ["890", "model"]
     assert algosel.__version__ in python("-m", "algosel", "--version", cwd=tmp_path, path=site)
 
 
