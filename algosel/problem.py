@@ -194,6 +194,11 @@ class Problem:
     def output_bytes(self) -> int:
         return self.n * self.k * self.p * self.q * self.element_bytes
 
+    @property
+    def least_bytes(self) -> int:
+        """What any algorithm must move: each array once."""
+        return self.input_bytes + self.weight_bytes + self.output_bytes
+
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON; `Problem(**problem.to_dict())` is the same problem."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}

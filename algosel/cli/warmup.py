@@ -32,12 +32,12 @@ def command(
     target = selection.resolve_device(device)
     layers = [grid.changed(layer.problem, mode) for layer in workloads.load(workload)]
     problems = list(grid.expand(layers, vary or ()))
-    kernels = warmup.one_for_each_binary(
-        kernel
+    kernels = {
+        kernel.binary
         for problem in problems
         for each in selection.decide(problem, target, model=model).candidates[: None if everything else 1]
         for kernel in warmup.kernels_of(each.candidate, problem, target, prepared=True)
-    )
+    }
     if kernels:
         progress = Progress(len(kernels), "kernels")
         for _ in warmup.fill_cache(kernels, target):

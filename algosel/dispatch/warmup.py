@@ -22,11 +22,6 @@ def kernels_of(candidate: Candidate, problem: Problem, device: Device, *, prepar
     return {*program.kernels, *(step.kernel for step in steps if isinstance(step, Launch))}
 
 
-def one_for_each_binary(kernels: Iterable[Kernel]) -> list[Kernel]:
-    """The entry points of one source with the same macros are compiled together."""
-    return list({(kernel.source, kernel.defines): kernel for kernel in kernels}.values())
-
-
 def fill_cache(kernels: Iterable[Kernel], device: Device) -> Iterator[Kernel]:
     """Compiles in parallel what the cache lacks, and yields each kernel once it is there."""
     try:

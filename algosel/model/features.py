@@ -24,10 +24,6 @@ def _alignment(size_bytes: int) -> int:
     return min(size_bytes & -size_bytes, 128)
 
 
-def _least_bytes(problem: Problem) -> int:
-    return problem.input_bytes + problem.weight_bytes + problem.output_bytes
-
-
 _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     **{name: attrgetter(name) for name in ("n", "c", "k", "r", "s", "p", "q", "w", "groups")},
     **{name: attrgetter(name) for name in ("group_c", "group_k", "terms", "element_bytes", "bias")},
@@ -38,7 +34,7 @@ _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     "stride": lambda p: p.stride[0] * p.stride[1],
     "dilation": lambda p: p.dilation[0] * p.dilation[1],
     "padding": lambda p: p.pad[0] + p.pad[1],
-    "intensity": lambda p: p.flops / _least_bytes(p),
+    "intensity": lambda p: p.flops / p.least_bytes,
     "precision": lambda p: PRECISIONS.index(p.precision),
     "activation": lambda p: ACTIVATIONS.index(p.activation),
     "nhwc": lambda p: p.layout == "nhwc",
@@ -99,7 +95,7 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
 
     terms = np.empty((len(_TERMS), count))
     terms[:-5] = stated[:, :-CONFIG_SLOTS].T
-    terms[-5], terms[-4], terms[-3] = problem.flops, _least_bytes(problem), device.cache_bytes
+    terms[-5], terms[-4], terms[-3] = problem.flops, problem.least_bytes, device.cache_bytes
     terms[-2] = np.ceil(terms[_WAVES])
     terms[-1] = np.ceil(terms[_TILES] / device.processors) * device.processors
 

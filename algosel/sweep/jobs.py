@@ -39,12 +39,6 @@ def _module_digest(algorithm: type[Any]) -> str:
     return _digest(inspect.getsource(inspect.getmodule(algorithm) or algorithm)).hex()
 
 
-@cache
-def _binary(kernel: Kernel) -> Kernel:
-    """The entries of one source, under the same macros, are compiled together."""
-    return Kernel(kernel.source, kernel.source, kernel.defines)
-
-
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A candidate that is still to be measured."""
@@ -58,7 +52,7 @@ class Entry:
         if device.kind != "cuda":
             return cls(candidate, _module_digest(type(candidate.algorithm)))
         program: Program = candidate.plan(problem, device)
-        binaries = frozenset(map(_binary, program.kernels))
+        binaries = frozenset(kernel.binary for kernel in program.kernels)
         identity = sorted((compiler.source_digest(each.source), each.defines) for each in binaries)
         return cls(candidate, _digest(identity).hex(), binaries)
 

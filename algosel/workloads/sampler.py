@@ -106,7 +106,7 @@ def _fit(problem: Problem, device: Device, limits: _Limits, is_large: bool) -> P
     if problem.terms >= _NARROW_TERMS and problem.group_k >= 8:
         rate = max(rate, device.tensor_flops_per_us / {"fp32": 6, "tf32": 2}.get(problem.precision, 1))
     while True:
-        size_bytes = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        size_bytes = problem.least_bytes
         time_us = max(problem.flops / rate, size_bytes / device.bytes_per_us)
         if size_bytes <= limits.size_bytes and time_us <= (limits.large_us if is_large else limits.usual_us):
             return problem

@@ -69,7 +69,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
         tiles, workspace_bytes = schedule.tile.count(problem), schedule.workspace_bytes
         # The more of the cache the scratch fills, the more of it goes to memory and back in each block.
         spilled = min(1.0, max(0, workspace_bytes - _CORE_CACHE_BYTES) / device.cache_bytes)
-        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        moved = problem.least_bytes
         moved_bytes = moved + spilled * workspace_bytes * tiles
         compute_us = work.compute_us + estimates.epilogue_us(problem)
         memory_us = work.copy_us + moved_bytes / device.bytes_per_us

@@ -44,6 +44,16 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, (1 << 32) * ((1 << shift) - value) // value + 1, shift
 
 
+def divisors(*values: int) -> tuple[int, ...]:
+    """One `Divisor` after another, as fields of a struct."""
+    return tuple(word for value in values for word in divisor(value))
+
+
+def is_pointwise(problem: Problem) -> bool:
+    """Each output pixel reads the input pixel under it, and no other."""
+    return problem.r == problem.s == 1 and problem.stride == (1, 1) and problem.pad == (0, 0)
+
+
 def resident_blocks(device: Device, threads: int, shared_bytes: int, registers: int) -> int:
     """How many blocks fit on one multiprocessor."""
     by_shared = (device.shared_bytes + SHARED_RESERVED_BYTES) // (shared_bytes + SHARED_RESERVED_BYTES)

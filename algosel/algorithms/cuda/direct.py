@@ -73,7 +73,7 @@ class Direct(CudaAlgorithm[DirectTile]):
 
         waits = ceil_div(terms, 8 if pixels == 1 else 4) + 3 * stages
         chain_us = max(1.0, waves) * (waits * _LOAD_CYCLES + issue) / device.clock_mhz
-        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        moved = problem.least_bytes
         memory_us = moved / device.bytes_per_us
         flops = 2 * blocks * THREADS * sums * terms
         return Cost(

@@ -255,7 +255,7 @@ class DirectDepthwise(CudaAlgorithm[Tile]):
 
         warps = ceil_div(blocks, device.processors) * THREADS // 32
         compute_us = warps * max(instructions / 3.2, l1_cycles) / device.clock_mhz
-        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        moved = problem.least_bytes
         memory_us = moved / (0.9 * device.bytes_per_us)
         latency_us = LAUNCH_US + instructions / device.clock_mhz  # a lone warp issues every other cycle
         registers = min(work.registers + 24, 512 // _blocks_that_fit(work))

@@ -11,7 +11,7 @@ from algosel.algorithms.cuda.common import (
     LAUNCH_US,
     CudaAlgorithm,
     cuda_core_defines,
-    divisor,
+    divisors,
     overlapped,
     resident_blocks,
     shape_argument,
@@ -199,7 +199,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
 
         warps = ceil_div(block.blocks, device.processors) * block.threads // 32
         compute_us = warps * max(instructions / 3.6, l1_cycles) / device.clock_mhz
-        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes
+        moved = problem.least_bytes
         memory_us = moved / (0.85 * device.bytes_per_us)
         registers = min(96, outputs + 4 * window_quads + 32)
         resident = resident_blocks(device, block.threads, block.shared_bytes, registers)
@@ -239,11 +239,11 @@ class DirectTiled(CudaAlgorithm[Tile]):
             MOST_THREADS=MOST_THREADS,
         )
         divided = block.patch_columns, problem.group_c, block.weave, block.segments
-        patch = block.patch_rows, round_up(block.patch_rows, BATCH), block.pitch, *_divisors(divided)
+        patch = block.patch_rows, round_up(block.patch_rows, BATCH), block.pitch, *divisors(*divided)
         arguments = (
             *(INPUT, WEIGHT, BIAS, OUTPUT),
             shape_argument(problem),
-            _divisors(block.counts),
+            divisors(*block.counts),
             patch,
             strides(problem.input_shape, problem.layout)[1:],
             strides(problem.weight_shape, problem.weight_layout)[1:],
@@ -253,7 +253,3 @@ class DirectTiled(CudaAlgorithm[Tile]):
         return Program(
             steps=(Launch(kernel, (block.blocks, 1, 1), block.threads, arguments, block.shared_bytes),)
         )
-
-
-def _divisors(values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(word for value in values for word in divisor(value))

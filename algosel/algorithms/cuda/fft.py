@@ -276,7 +276,7 @@ class Fft(CudaAlgorithm[FftTile]):
         plane_traffic = (planes + filters) * plane_bytes * (2 + 2 * passes) + (
             count - 1
         ) * chunks.filter_bytes
-        moved = problem.input_bytes + problem.weight_bytes + problem.output_bytes + plane_traffic
+        moved = problem.least_bytes + plane_traffic
         memory_us = moved / (device.bytes_per_us * (1.2 if cached else 0.8))
 
         library_launches = passes * (filters.bit_count() + count * (inputs.bit_count() + outputs.bit_count()))

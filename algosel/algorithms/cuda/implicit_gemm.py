@@ -42,7 +42,6 @@ class _Chunk:
     images: Packing | None
     weights: Packing
     scratch_bytes: int
-    filter_bytes: int
 
 
 @lru_cache(maxsize=16)
@@ -74,7 +73,7 @@ def _chunk(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bo
         dilation=problem.dilation, planar=planar, output_plane=output_plane(problem),
         activation=problem.activation,
     )  # fmt: skip
-    return _Chunk(gemm, image if image_bytes else None, weights, n * image_bytes, weights.packed_bytes)
+    return _Chunk(gemm, image if image_bytes else None, weights, n * image_bytes)
 
 
 class ImplicitGemm(CudaAlgorithm[ConfigT]):
@@ -109,9 +108,9 @@ class ImplicitGemm(CudaAlgorithm[ConfigT]):
             self.gemm_cost(chunk.gemm, config, device),
             device,
             chunks=chunks,
-            launches=chunks if chunk.images else int(chunk.filter_bytes > 0),
-            moved_bytes=2 * (chunks * chunk.scratch_bytes + chunk.filter_bytes),
-            workspace_bytes=workspace_bytes(chunk.scratch_bytes, chunk.filter_bytes),
+            launches=chunks if chunk.images else int(chunk.weights.needed),
+            moved_bytes=2 * (chunks * chunk.scratch_bytes + chunk.weights.packed_bytes),
+            workspace_bytes=workspace_bytes(chunk.scratch_bytes, chunk.weights.packed_bytes),
         )
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
@@ -134,5 +133,5 @@ class ImplicitGemm(CudaAlgorithm[ConfigT]):
             filter_steps=filter_steps,
             fused_head=fused_head,
             scratch_bytes=chunk.scratch_bytes,
-            filter_bytes=chunk.filter_bytes,
+            filter_bytes=chunk.weights.packed_bytes,
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda import wgmma_tiles
-from algosel.algorithms.cuda.common import divisor
+from algosel.algorithms.cuda.common import divisor, is_pointwise
 from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
 from algosel.algorithms.cuda.wgmma_tiles import HALO_BYTES, Tile
@@ -71,7 +71,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         pixels = problem.h * problem.w
         return (
             problem.layout == "nchw"
-            and (problem.r, problem.s, problem.stride, problem.pad) == (1, 1, (1, 1), (0, 0))
+            and is_pointwise(problem)
             and pixels * problem.element_bytes % 16 == 0
             and problem.group_c * problem.element_bytes % 16 == 0
             and (2 * pixels >= SLAB_ROWS or problem.n == 1)

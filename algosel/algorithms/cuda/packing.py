@@ -11,6 +11,14 @@ from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
 THREADS = 256
 
 
+def copy_defines(precision: str) -> dict[str, int]:
+    """The macros of a kernel that only moves elements, so that all of one size share a binary."""
+    return {
+        "PRECISION": PRECISIONS.index("fp16" if ELEMENT_BYTES[precision] == 2 else "fp32"),
+        "ACTIVATION": 0,
+    }
+
+
 def matrix_blocks(rows: int, vectors: int) -> int:
     return ceil_div(rows, 64) * ceil_div(vectors, 8)
 
@@ -77,11 +85,8 @@ Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where
 def launch(*jobs: Job) -> Launch:
     """One job or two."""
     (first, first_from, first_to), (second, second_from, second_to) = jobs[0], jobs[-1]
-    moves_as = (
-        "fp16" if first.precision == "bf16" else "fp32" if first.precision == "tf32" else first.precision
-    )
     return Launch(
-        Kernel.of("packing", PRECISION=PRECISIONS.index(moves_as), ACTIVATION=0),
+        Kernel.of("packing", None, **copy_defines(first.precision)),
         grid=(sum(job.blocks for job, _, _ in jobs), 1, 1),
         threads=THREADS,
         arguments=(

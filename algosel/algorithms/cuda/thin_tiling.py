@@ -10,6 +10,7 @@ from math import gcd
 from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
+from algosel.algorithms.cuda.common import INT32_MAX, is_pointwise
 from algosel.problem import Problem
 
 CHUNK_BYTES = 8
@@ -142,13 +143,8 @@ def share_of(problem: Problem, filters: int, shifts: int) -> Share:
     )  # fmt: skip
 
 
-def is_pointwise(problem: Problem) -> bool:
-    """Such a layer's images are tiled as single long rows, which leaves no ragged edges."""
-    return problem.r == problem.s == 1 and problem.stride == (1, 1) and problem.pad == (0, 0)
-
-
 def plane_of(problem: Problem) -> tuple[int, int]:
-    """The height and width of the output, as it is tiled."""
+    """The height and width of the output, as it is tiled. One long row leaves no ragged edges."""
     return (1, problem.p * problem.q) if is_pointwise(problem) else (problem.p, problem.q)
 
 
@@ -158,7 +154,7 @@ def _tile_shape(problem: Problem, p: int, q: int, config: ThinConfig, share: Sha
     full = round_up(q, config.shifts)
     if p * full <= pixels:
         sample = max(problem.c * problem.h * problem.w, problem.k * p * q)
-        most = min(pixels // (p * full), (2**31 - 1) // sample)
+        most = min(pixels // (p * full), INT32_MAX // sample)
         return ceil_div(problem.n, ceil_div(problem.n, most)), p, full
     if p == 1:
         return 1, 1, min(pixels, round_up(ceil_div(full, ceil_div(full, pixels)), 16))

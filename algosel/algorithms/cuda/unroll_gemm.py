@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda import packing
-from algosel.algorithms.cuda.common import CudaAlgorithm, divisor, shape_argument
+from algosel.algorithms.cuda.common import CudaAlgorithm, divisors, shape_argument
 from algosel.algorithms.cuda.gemm import (
     SLAB_ROWS,
     Gemm,
@@ -34,7 +34,7 @@ from algosel.backends.cuda.program import (
     workspace_bytes,
 )
 from algosel.device import Device
-from algosel.problem import PRECISIONS, Problem
+from algosel.problem import Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,14 +72,13 @@ def _chunk(problem: Problem, config: Chunking, device: Device) -> Gemm:
 def _unroll(problem: Problem, x: Pointer, first_pixel: int, rows: int) -> Launch:
     vectors, nhwc = _row_bytes(problem) // 16, problem.layout == "nhwc"
     krsc = problem.weight_layout == "nhwc"
-    moves_as = PRECISIONS.index("fp16" if problem.element_bytes == 2 else "fp32")
     sizes = vectors // problem.groups, problem.group_c, problem.r, problem.s, problem.q, problem.p
     work = *packing.matrix_argument(rows, vectors, not nhwc), first_pixel, int(nhwc)
     return Launch(
-        Kernel.of("unroll_gemm", PRECISION=moves_as, ACTIVATION=0, KRSC=krsc),
+        Kernel.of("unroll_gemm", None, **packing.copy_defines(problem.precision), KRSC=krsc),
         grid=(packing.matrix_blocks(rows, vectors), 1, 1),
         threads=packing.THREADS,
-        arguments=(x, SCRATCH, shape_argument(problem), sum(map(divisor, sizes), work)),
+        arguments=(x, SCRATCH, shape_argument(problem), work + divisors(*sizes)),
     )
 
 

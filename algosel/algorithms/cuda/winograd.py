@@ -114,13 +114,12 @@ class Winograd(CudaAlgorithm[Variant]):
     def cost(self, problem: Problem, config: Variant, device: Device) -> Cost:
         chunk = _chunk(problem, config, device)
         chunks, filter_bytes = ceil_div(problem.n, chunk.images), chunk.gemm.weight_bytes
-        tensors_bytes = problem.input_bytes + problem.weight_bytes + problem.output_bytes
         return with_passes(
             matrix_product(chunk.gemm, device).cost,
             device,
             chunks=chunks,
             launches=1 + 2 * chunks,
-            moved_bytes=tensors_bytes + filter_bytes + chunks * chunk.scratch_bytes,
+            moved_bytes=problem.least_bytes + filter_bytes + chunks * chunk.scratch_bytes,
             workspace_bytes=workspace_bytes(chunk.scratch_bytes, filter_bytes),
         )
 

@@ -72,6 +72,11 @@ class Kernel:
     def of(cls, source: str, entry: str | None = None, **defines: int) -> "Kernel":
         return cls(source, entry or source, tuple((name, int(value)) for name, value in defines.items()))
 
+    @property
+    def binary(self) -> "Kernel":
+        """The same for all entries of one source under the same macros, which are compiled together."""
+        return Kernel(self.source, self.source, self.defines)
+
 
 @dataclass(frozen=True, slots=True)
 class Launch:
