@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -10,8 +11,13 @@ from typing import Any
 
 from algosel.errors import FileError
 from algosel.problem import Problem, check_choice
+from algosel.report.text import spelled
 
 STATUSES = ("ok", "wrong", "refused", "failed")
+
+# A spreadsheet runs a cell that starts so, and one set to another separator sees a start after each ";".
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=['" ]*[=+\-@])""")
+_GUARD = re.compile(r"""(?:^|(?<=;))'(?=['" ]*[=+\-@])""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,13 +130,18 @@ def _cells(row: Row) -> dict[str, Any]:
     for name, pair in (("stride", problem.stride), ("pad", padding), ("dil", problem.dilation)):
         cells[f"{name}_h"], cells[f"{name}_w"] = pair
     cells.update(name=row.case.name, family=row.case.family, speed_up=speed_up and f"{speed_up:.3f}")
-    return cells | asdict(row.outcome) | asdict(row.setup)
+    cells |= asdict(row.outcome) | asdict(row.setup)
+    return {
+        name: _FORMULA.sub("'", spelled(cell)) if isinstance(cell, str) else cell
+        for name, cell in cells.items()
+    }
 
 
 def _row(cells: dict[str, str]) -> Row:
     def pair(name: str) -> tuple[int, int]:
         return int(cells[f"{name}_h"]), int(cells[f"{name}_w"])
 
+    cells = {name: _GUARD.sub("", cells[name]) for name in COLUMNS}
     sizes: dict[str, Any] = {name: int(cells[name]) for name in _SIZES}
     problem = Problem(
         **sizes,

@@ -1,12 +1,16 @@
 """What the commands share in printing: results go to standard output, all else to standard error."""
 
 import json
+import os
 import sys
 import time
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
+
+from algosel.report.text import spelled
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -14,11 +18,18 @@ _UNWRAPPED_WIDTH = 200
 _PROGRESS_EVERY_S = 10
 
 
+class _LiteralConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every plain string comes through here, also a table's cells."""
+        return super().render_str("\n".join(map(spelled, text.split("\n"))), **options)
+
+
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints names from users' files as they are, never as markup or emoji."""
+    """A console that prints names from users' files as they are, never as markup, emoji or escape codes."""
     # Rich assumes 80 columns for a pipe, and would cut candidate ids there.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED_WIDTH
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    has_width = (sys.stderr if stderr else sys.stdout).isatty() or os.environ.get("COLUMNS", "").isdecimal()
+    width = None if has_width else _UNWRAPPED_WIDTH
+    return _LiteralConsole(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 def print_json(value: Any) -> None:
@@ -27,7 +38,7 @@ def print_json(value: Any) -> None:
 
 def note(message: str) -> None:
     """One line of progress, warning or error."""
-    print(" ".join(line.strip() for line in message.splitlines()), file=sys.stderr, flush=True)
+    print(spelled(" ".join(line.strip() for line in message.splitlines())), file=sys.stderr, flush=True)
 
 
 class Progress:

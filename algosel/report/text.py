@@ -7,9 +7,13 @@ from rich.table import Table
 from rich.text import Text
 
 
-def printable(name: str) -> Text:
+def spelled(name: str) -> str:
     """Spells out control characters, which a terminal would obey."""
-    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in name))
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in name)
+
+
+def printable(name: str) -> Text:
+    return Text(spelled(name))
 
 
 def field(label: str, value: str) -> Text:

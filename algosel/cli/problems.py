@@ -1,0 +1,100 @@
+"""The options that say which convolutions a command is about."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from algosel import workloads
+from algosel.cli.flags import given, option
+from algosel.device import Device
+from algosel.errors import ArgumentError
+from algosel.problem import Problem, as_integer
+from algosel.workloads import Layer, grid
+from algosel.workloads.layer import family_of
+
+Pasted = Annotated[
+    str | None, typer.Argument(metavar='["PASTED TEXT"]', help="A MIOpenDriver line, or several.")
+]
+Input = Annotated[str | None, option("NxCxHxW", "The input's shape.", "--input")]
+Weight = Annotated[str | None, option("KxCxRxS", "The weight's shape; its C is per group.")]
+Stride = Annotated[str | None, option("N|HxW", "Default: 1.")]
+Padding = Annotated[str | None, option("N|HxW|same|valid", "Default: 0.")]
+Dilation = Annotated[str | None, option("N|HxW", "Default: 1.")]
+Groups = Annotated[int | None, option("N", "Default: 1.")]
+Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
+Activation = Annotated[str | None, option("relu|relu6|silu|gelu", "Default: none.")]
+Workload = Annotated[str | None, option("FILE|NAME", "Every layer of a table, a model or a log.")]
+WorkspaceLimit = Annotated[str | None, option("BYTES", "Such as 0, 1000000 or 64MiB.")]
+
+_UNITS = {"": 0, "b": 0, "kib": 10, "mib": 20, "gib": 30}
+
+
+def layers(
+    pasted: str | None, workload: str | None, geometry: dict[str, Any], mode: dict[str, Any]
+) -> list[Layer]:
+    """From one of the three sources.
+
+    `geometry` holds the given ones of input, weight, stride, padding, dilation and groups. `mode` holds those
+    of precision, layout, bias and activation, which override a workload's.
+    """
+    if pasted is not None:
+        found = workloads.read_pasted(pasted)
+        if other := next(iter(given(workload=workload) | geometry), None):
+            raise ArgumentError(f"--{other} cannot go with pasted text, which gives the shapes")
+    elif workload is not None:
+        if geometry:
+            raise ArgumentError(f"--{next(iter(geometry))} cannot go with --workload, which gives the shapes")
+        found = workloads.load(workload)
+    else:
+        problem = _from_flags(geometry, mode)
+        return [Layer("", family_of(problem), 1, problem)]
+    return [replace(each, problem=grid.changed(each.problem, mode)) for each in found]
+
+
+def limited(device: Device, workspace_limit: str | None) -> Device:
+    """The device under `--workspace-limit`."""
+    if workspace_limit is None:
+        return device
+    match = re.fullmatch(r"(\d{1,30}) ?([a-z]*)", workspace_limit.lower())
+    if not match or match[2] not in _UNITS:
+        raise ArgumentError(
+            f"--workspace-limit must be a whole number of bytes, KiB, MiB or GiB; got {workspace_limit!r}"
+        )
+    return replace(device, workspace_limit=int(match[1]) << _UNITS[match[2]])
+
+
+def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
+    if "input" not in geometry or "weight" not in geometry:
+        raise ArgumentError(
+            "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
+        )
+    n, c, h, w = _integers("input", geometry["input"], (4,), "NxCxHxW, such as 8x64x56x56")
+    k, group_c, r, s = _integers("weight", geometry["weight"], (4,), "KxCxRxS, such as 64x64x3x3")
+    groups = as_integer("groups", geometry.get("groups", 1), 1)
+    if group_c * groups != c:
+        raise ArgumentError(
+            f"--weight {geometry['weight']} with --groups {groups} takes {group_c * groups} channels, "
+            f"but --input {geometry['input']} has {c}"
+        )
+    window = {
+        name: _pair(name, geometry[name]) for name in ("stride", "padding", "dilation") if name in geometry
+    }
+    return Problem(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, **window, **mode)
+
+
+def _pair(flag: str, text: str) -> Any:
+    if flag == "padding" and text in ("same", "valid"):
+        return text
+    return _integers(flag, text, (1, 2), "one integer or two, such as 2 or 2x1")
+
+
+def _integers(flag: str, text: str, counts: tuple[int, ...], form: str) -> list[int]:
+    try:
+        numbers = [int(part) for part in re.split("[xX,]", text)]
+    except ValueError:
+        numbers = []
+    if len(numbers) not in counts:
+        raise ArgumentError(f"--{flag} must be {form}; got {text!r}")
+    return numbers
