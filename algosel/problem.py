@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any
 
 from algosel.errors import ArgumentError, ArgumentTypeError
@@ -49,8 +48,28 @@ def check_choice(name: str, value: Any, valid: Collection[str | None]) -> None:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, valid))}; got {value!r}")
 
 
+class _Derived:
+    """What follows from a problem's fields. It is worked out once, as every estimate reads it many times."""
+
+    span: Pair  # height and width of the dilated filter
+    pad: Pair  # zeros above and to the left
+    pad_after: Pair  # zeros below and to the right
+    p: int  # output height
+    q: int  # output width
+    group_c: int
+    group_k: int
+    terms: int  # products summed into one output
+    element_bytes: int
+    flops: int
+    input_bytes: int
+    weight_bytes: int
+    output_bytes: int
+    least_bytes: int  # what any algorithm must move: each array once
+    _hash: int
+
+
 @dataclass(frozen=True, init=False)
-class Problem:
+class Problem(_Derived):
     """`n` images of `c x h x w` under `k` filters of `c / groups x r x s`.
 
     `layout` is the memory order of the input and of the output. `weight_layout` is the filters':
@@ -93,7 +112,9 @@ class Problem:
         state.update({name: _size(name, value, 1) for name, value in sizes.items()})
         state.update(stride=_pair("stride", stride, 1), dilation=_pair("dilation", dilation, 1))
         state.update(precision=precision, layout=layout, weight_layout=weight_layout or layout)
+        state["span"] = (self.r - 1) * self.dilation[0] + 1, (self.s - 1) * self.dilation[1] + 1
         state.update(padding=self._normal_padding(padding), bias=bool(bias), activation=activation)
+        self._derive()
         self._check_fit()
 
     def _normal_padding(self, padding: int | Sequence[int] | str) -> Pair | str:
@@ -120,46 +141,28 @@ class Problem:
         if max(padded) > LARGEST_SIZE:
             raise ArgumentError(f"padding {self.padding} makes the input larger than {LARGEST_SIZE} a side")
 
-    @cached_property
-    def span(self) -> Pair:
-        """Height and width of the dilated filter."""
-        return (self.r - 1) * self.dilation[0] + 1, (self.s - 1) * self.dilation[1] + 1
-
-    @cached_property
-    def pad(self) -> Pair:
-        """Zeros above and to the left."""
+    def _derive(self) -> None:
+        n, c, h, w, k, (span_h, span_w) = self.n, self.c, self.h, self.w, self.k, self.span
         if isinstance(self.padding, str):
-            return (self.span[0] - 1) // 2, (self.span[1] - 1) // 2
-        return self.padding
+            pad, pad_after = ((span_h - 1) // 2, (span_w - 1) // 2), (span_h // 2, span_w // 2)
+        else:
+            pad = pad_after = self.padding
+        p = (h + pad[0] + pad_after[0] - span_h) // self.stride[0] + 1
+        q = (w + pad[1] + pad_after[1] - span_w) // self.stride[1] + 1
+        size, terms = ELEMENT_BYTES[self.precision], c // self.groups * self.r * self.s
+        inputs, weights, outputs = n * c * h * w, k * terms, n * k * p * q
+        # A string's hash differs between processes, and a problem is sent to others.
+        mode = PRECISIONS.index(self.precision), self.layout == "nhwc", ACTIVATIONS.index(self.activation)
+        vars(self).update(
+            pad=pad, pad_after=pad_after, p=p, q=q, group_c=c // self.groups, group_k=k // self.groups,
+            terms=terms, element_bytes=size, flops=2 * outputs * terms, input_bytes=inputs * size,
+            weight_bytes=weights * size, output_bytes=outputs * size,
+            least_bytes=(inputs + weights + outputs) * size,
+            _hash=hash((n, c, h, w, k, terms, self.span, pad, self.stride, mode, self.bias)),
+        )  # fmt: skip
 
-    @cached_property
-    def pad_after(self) -> Pair:
-        """Zeros below and to the right."""
-        if isinstance(self.padding, str):
-            return self.span[0] // 2, self.span[1] // 2
-        return self.padding
-
-    @cached_property
-    def p(self) -> int:
-        """Output height."""
-        return (self.h + self.pad[0] + self.pad_after[0] - self.span[0]) // self.stride[0] + 1
-
-    @cached_property
-    def q(self) -> int:
-        """Output width."""
-        return (self.w + self.pad[1] + self.pad_after[1] - self.span[1]) // self.stride[1] + 1
-
-    @property
-    def group_c(self) -> int:
-        return self.c // self.groups
-
-    @property
-    def group_k(self) -> int:
-        return self.k // self.groups
-
-    @property
-    def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.precision]
+    def __hash__(self) -> int:
+        return self._hash
 
     @property
     def input_shape(self) -> tuple[int, int, int, int]:
@@ -172,32 +175,6 @@ class Problem:
     @property
     def output_shape(self) -> tuple[int, int, int, int]:
         return self.n, self.k, self.p, self.q
-
-    @property
-    def terms(self) -> int:
-        """Products summed into one output."""
-        return self.group_c * self.r * self.s
-
-    @cached_property
-    def flops(self) -> int:
-        return 2 * self.n * self.k * self.p * self.q * self.terms
-
-    @cached_property
-    def input_bytes(self) -> int:
-        return self.n * self.c * self.h * self.w * self.element_bytes
-
-    @cached_property
-    def weight_bytes(self) -> int:
-        return self.k * self.terms * self.element_bytes
-
-    @cached_property
-    def output_bytes(self) -> int:
-        return self.n * self.k * self.p * self.q * self.element_bytes
-
-    @property
-    def least_bytes(self) -> int:
-        """What any algorithm must move: each array once."""
-        return self.input_bytes + self.weight_bytes + self.output_bytes
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON; `Problem(**problem.to_dict())` is the same problem."""

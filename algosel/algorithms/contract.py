@@ -19,9 +19,12 @@ class Config(Protocol):
         """Readable, and stable across releases."""
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True, unsafe_hash=True)
 class Cost:
-    """The work that a candidate really does, and the time that this implies."""
+    """The work that a candidate really does, and the time that this implies.
+
+    Nothing changes one. It is not frozen because a choice builds dozens, and that would triple their price.
+    """
 
     flops: float  # with padding and transforms
     bytes: float  # to and from main memory, workspace included
@@ -34,6 +37,7 @@ class Cost:
     memory_us: float
     latency_us: float  # launches, and dependent steps that nothing hides
     time_us: float
+    details: tuple[float, ...] = ()  # the estimate's own terms, as `Algorithm.detail_names` lists them
 
 
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -45,6 +49,7 @@ class Algorithm(ABC, Generic[ConfigT, PlanT]):
 
     name: ClassVar[str]
     family: ClassVar[str]
+    detail_names: ClassVar[tuple[str, ...]] = ()  # at most 16; the model sees them as features
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -66,8 +71,15 @@ class Algorithm(ABC, Generic[ConfigT, PlanT]):
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> PlanT:
         """What the device's back end runs."""
 
+    def candidates(self, problem: Problem, device: Device) -> list["Candidate"]:
+        """`configs`, each with its `cost`. An algorithm overrides this where the two share their work."""
+        return [
+            Candidate(self, config, self.cost(problem, config, device))
+            for config in self.configs(problem, device)
+        ]
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True, unsafe_hash=True)
 class Candidate:
     """The unit of choice: an algorithm in one configuration, costed for one problem and device."""
 

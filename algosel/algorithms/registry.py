@@ -47,18 +47,16 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
 
 def candidates(problem: Problem, device: Device) -> tuple[list[Candidate], list[Refusal]]:
     """All that can run the problem within the workspace limit, and why the other algorithms cannot."""
-    accepted, refused = [], []
+    accepted, refused, limit = [], [], device.workspace_limit
     for algorithm in ALGORITHMS[device.kind]:
         reason = algorithm.refusal(problem, device)
         if reason is None:
-            costed = [
-                Candidate(algorithm, config, algorithm.cost(problem, config, device))
-                for config in algorithm.configs(problem, device)
-            ]
-            accepted += [each for each in costed if each.cost.workspace_bytes <= device.workspace_limit]
-            least = min(each.cost.workspace_bytes for each in costed)
-            if least > device.workspace_limit:
-                reason = f"needs {least:,} bytes of workspace, over the limit of {device.workspace_limit:,}"
+            costed = algorithm.candidates(problem, device)
+            fitting = [each for each in costed if each.cost.workspace_bytes <= limit]
+            accepted += fitting
+            if not fitting:
+                least = min(each.cost.workspace_bytes for each in costed)
+                reason = f"needs {least:,} bytes of workspace, over the limit of {limit:,}"
         if reason is not None:
             refused.append(Refusal(algorithm.name, reason))
     return accepted, refused

@@ -75,7 +75,9 @@ def check_step(step, buffers, device):
 
 def check_candidate(candidate, problem, device):
     cost = candidate.cost
-    assert all(math.isfinite(term) and term >= 0 for term in astuple(cost)) and cost.time_us > 0
+    *terms, details = astuple(cost)
+    assert all(math.isfinite(term) and term >= 0 for term in (*terms, *details)) and cost.time_us > 0
+    assert len(details) == len(candidate.algorithm.detail_names) <= 16
     if cost.launches > MOST_LAUNCHES:
         return
     program = candidate.plan(problem, device)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cache
 
-from algosel.algorithms.contract import Candidate
 from algosel.device import H100
 from tests.support.problems import random_problems
 
@@ -38,10 +37,7 @@ def candidates_of(algorithm, problem, device=H100):
     """What the registry would offer of one algorithm."""
     if algorithm.refusal(problem, device):
         return []
-    costed = (
-        Candidate(algorithm, config, algorithm.cost(problem, config, device))
-        for config in algorithm.configs(problem, device)
-    )
+    costed = algorithm.candidates(problem, device)
     return [each for each in costed if each.cost.workspace_bytes <= device.workspace_limit]
 
 

@@ -26,7 +26,7 @@ class Toy(Algorithm):
         return [Behaviour(each) for each in self.behaviours]
 
     def cost(self, problem, config, device):
-        return Cost(**dict.fromkeys(Cost.__slots__, 1))
+        return Cost(**dict.fromkeys(Cost.__slots__, 1) | {"details": ()})
 
     def plan(self, problem, config, device):
         def run(x, w, bias, out):
