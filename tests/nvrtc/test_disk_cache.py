@@ -37,8 +37,9 @@ def builds(kernels, monkeypatch):
 
 
 def test_the_second_request_is_a_hit(builds):
+    assert not compiler.is_cached(KERNEL, 90)
     assert compiler.cubin(KERNEL, 90) == compiler.cubin(KERNEL, 90)
-    assert len(builds) == 1
+    assert len(builds) == 1 and compiler.is_cached(KERNEL, 90)
 
 
 def test_macros_architecture_and_nested_headers_are_in_the_key(kernels):

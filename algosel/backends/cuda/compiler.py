@@ -66,10 +66,19 @@ def build(kernel: Kernel, arch: int, *extra_options: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _cache_key(kernel: Kernel, arch: int) -> str:
+    identity = source_digest(kernel.source), _options(kernel, arch), _nvrtc()[1]
+    return f"{kernel.source}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+
+
+def is_cached(kernel: Kernel, arch: int) -> bool:
+    """Whether `cubin` would return without compiling."""
+    return disk.read(_cache_key(kernel, arch)) is not None
+
+
 def cubin(kernel: Kernel, arch: int) -> bytes:
     """From the disk cache if it is there. NVRTC releases the GIL, so threads compile in parallel."""
-    identity = source_digest(kernel.source), _options(kernel, arch), _nvrtc()[1]
-    key = f"{kernel.source}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+    key = _cache_key(kernel, arch)
     binary = disk.read(key)
     if binary is None:
         binary, _ = build(kernel, arch)

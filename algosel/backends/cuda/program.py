@@ -4,7 +4,7 @@ Building one needs no GPU, so tests can check every launch; `launcher` turns it 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
@@ -79,6 +79,15 @@ class Kernel:
 
 
 @dataclass(frozen=True, slots=True)
+class Work:
+    """What one launch computes, padding included, and what it reads and writes, each byte once."""
+
+    flops: float
+    bytes: float
+    tensor_cores: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """On Hopper and later a launch may start before the one ahead of it ends: see `wait_for_inputs`."""
 
@@ -88,6 +97,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0  # dynamic
     cluster: int = 1  # blocks along x
+    work: Work | None = field(default=None, compare=False)  # for profiles; a lone launch has its Cost
 
 
 Addresses = tuple[int, ...]  # by Slot
