@@ -1,7 +1,9 @@
 """Switches a PyTorch program's 2-D convolutions to algosel, and back. See docs/torch.md."""
 
+import os
 import threading
 
+from algosel.torch import recording
 from algosel.torch.override import Override
 from algosel.torch.router import Route, Router
 
@@ -23,6 +25,10 @@ class Routing:
     def routes(self) -> tuple[Route, ...]:
         """One for each kind of call so far, in the order of their first appearance."""
         return self._router.routes()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the routed calls, with their counts, as a CSV file that `--workload` reads."""
+        recording.save(self.routes, path)
 
     def __enter__(self) -> "Routing":
         return self

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import algosel
-from algosel import dispatch
+from algosel import cli, dispatch, workloads
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -84,6 +84,25 @@ def test_what_runs_is_what_explain_says_under_the_options():
                 assert torch.equal(F.conv2d(x, w, bias), algosel.conv2d(x, w, bias))
                 assert routing.routes[-1].chosen == algosel.explain(x, w, bias).chosen
                 assert routing.routes[-1].chosen in str(routing)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_routed_calls_are_saved_as_a_workload(tmp_path):
+    model, (x, w, _), path = network(), operands(), tmp_path / "calls.csv"
+    with algosel.torch.enable() as routing:
+        F.conv_transpose2d(x, w[:4])
+        with pytest.raises(algosel.FileError, match="no convolution has run"):
+            routing.save(path)
+        model(x), model(x)
+        for image in (x, x.flip(3), x.mT.contiguous().mT):  # two kinds of call, and one problem
+            F.conv2d(image.bfloat16(), w.bfloat16(), None, (2, 1), (0, 3), (1, 2))
+    routing.save(path)
+    layers = workloads.load(path)
+    assert [layer.problem for layer in layers] == [route.problem for route in routing.routes[1:6]]
+    assert [layer.count for layer in layers] == [2, 2, 2, 2, 3]
+    assert cli.run(["explain", "--workload", str(path), "--device", "h100"]) == 0
+    with pytest.raises(algosel.FileError, match="cannot be written"):
+        routing.save(tmp_path)
 
 
 def test_blocks_nest_and_disable_leaves_no_trace():
