@@ -12,7 +12,7 @@ from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.device import KNOWN_GPUS, Device
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError, warn
-from algosel.model import store
+from algosel.model import lookup
 from algosel.problem import Problem, check_choice
 
 
@@ -105,7 +105,7 @@ def decide(
     if not accepted:
         raise _refused("no algorithm can run", problem, device, refused)
 
-    predictor = store.find(device, None if model is None else Path(model))
+    predictor = lookup.find(device, None if model is None else Path(model))
     if predictor is None:
         source, times_us = "estimate", [each.cost.time_us for each in accepted]
     else:

@@ -1,8 +1,29 @@
 """Tests are grouped by what they need; a group whose need is not met skips with the reason."""
 
+import os
+import uuid
+from pathlib import Path
+
 import pytest
 
 from algosel.backends.cuda import driver
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_models_of_the_user(tmp_path_factory):
+    """For the fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ALGOSEL_MODEL", raising=False)
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def data_home(monkeypatch):
+    """algosel's data folder, of this test alone. It does not exist yet."""
+    home = Path(os.environ["XDG_DATA_HOME"], uuid.uuid4().hex)
+    monkeypatch.setenv("XDG_DATA_HOME", str(home))
+    return home / "algosel"
 
 
 def pytest_collection_modifyitems(items):

@@ -54,7 +54,7 @@ def command(
     """
     from algosel import selection, workloads
     from algosel.bench import cases, results, runner, tables
-    from algosel.model import store
+    from algosel.model import lookup
 
     if markdown and as_json:
         raise ArgumentError("--markdown cannot go with --json")
@@ -85,7 +85,7 @@ def command(
             model=model,
             prepared=prepared,
         )
-        store.find(settings.device, model)  # a bad model is one error, not one for each row
+        lookup.find(settings.device, model)  # a bad model is one error, not one for each row
         layers = workloads.load("scoreboard" if workload is None else workload)
         chosen = cases.interleave(cases.choose(layers, filters))
         measured = runner.measure(chosen, settings)

@@ -11,7 +11,7 @@ from algosel.cli import flags
 from algosel.cli.flags import option
 from algosel.cli.output import JsonFlag, console, print_json
 from algosel.errors import ArgumentError
-from algosel.model import store
+from algosel.model import lookup
 from algosel.problem import Problem, as_integer
 from algosel.report.decisions import decision_report, origin_report, workload_report
 from algosel.workloads import grid
@@ -68,7 +68,7 @@ def command(
         return
 
     screen = console()
-    in_use = store.find(target, model)
+    in_use = lookup.find(target, model)
     screen.print(origin_report(target, in_use.folder if in_use else None))
     if single:
         screen.print(decision_report(decisions[0], everything=everything))

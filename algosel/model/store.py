@@ -1,4 +1,4 @@
-"""Models on disk: which one is in use, and reading and writing its folder. See docs/model.md."""
+"""Models on disk: reading and writing a model's folder. See docs/model.md."""
 
 import hashlib
 import io
@@ -16,48 +16,16 @@ from typing import Any
 
 import numpy as np
 
-from algosel.device import Device
-from algosel.errors import ArgumentError, FileError, warn
+from algosel.errors import FileError
 from algosel.model.forest import Forest
 from algosel.model.predictor import Description, Learned, Model
-from algosel.resources import data_folder
 
-__all__ = ["Model", "check_destination", "find", "load", "save"]
+__all__ = ["Model", "check_destination", "load", "save"]
 
 FORMAT = "algosel-model"
 VERSION = 1
 MANIFEST = "model.json"
 FOREST = "forest.npz"
-
-
-def find(device: Device, folder: Path | None = None) -> Model | None:
-    """The first of: `folder`, $ALGOSEL_MODEL, one tuned on this machine, one that ships."""
-    if named := folder or os.environ.get("ALGOSEL_MODEL"):
-        return _load_for(device, Path(named))
-    tuned = _tuned_folder(device)
-    if os.path.exists(tuned / MANIFEST):
-        try:
-            return _load_for(device, tuned)
-        except (FileError, ArgumentError) as error:
-            warn(f"ignoring the tuned model: {error}")
-    shipped = data_folder("models") / device.key
-    return _load_for(device, shipped) if os.path.exists(shipped / MANIFEST) else None
-
-
-def _tuned_folder(device: Device) -> Path:
-    data_home = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    return Path(data_home, "algosel", "models", device.key)
-
-
-def _load_for(device: Device, folder: Path) -> Model:
-    model = load(folder)
-    trained = model.description
-    if trained.device_kind != device.kind:
-        raise ArgumentError(
-            f"the model in {folder} was trained for a {trained.device_kind} device ({trained.device_name}) "
-            f"and cannot choose for a {device.kind} device ({device.name})"
-        )
-    return model
 
 
 def load(folder: Path) -> Model:

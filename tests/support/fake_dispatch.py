@@ -17,7 +17,7 @@ from algosel.backends.cuda.program import Kernel, Launch, Program
 from algosel.device import H100
 from algosel.dispatch.dispatcher import Dispatcher
 from algosel.dispatch.layouts import dense_strides
-from algosel.model import store
+from algosel.model import lookup
 
 GLOBAL, RELAXED = 0, 2
 
@@ -121,7 +121,7 @@ class Gpu(Library):
         self._next_address = 0
         monkeypatch.setitem(LIBRARY_BY_TYPE, Array, self)
         monkeypatch.setitem(registry.ALGORITHMS, "cuda", ALGORITHMS)
-        monkeypatch.setattr(store, "find", lambda device, folder: None)
+        monkeypatch.setattr(lookup, "shipped", lambda device: (None, "none"))
         monkeypatch.setattr(driver, "api", lambda: self.driver)
         monkeypatch.setattr(driver, "describe", lambda index: H100)
         monkeypatch.setattr(driver, "current", lambda index: nullcontext())

@@ -13,19 +13,12 @@ import pytest
 from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate
 from algosel.errors import ArgumentError, FileError
-from algosel.model import features, store
+from algosel.model import features, lookup, store
 from algosel.problem import Problem
 from tests.support import toy_gpu
 from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL
 
 PROBLEM = Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3)
-
-
-@pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    monkeypatch.delenv("ALGOSEL_MODEL", raising=False)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(store, "data_folder", lambda name: tmp_path / name)
 
 
 @pytest.fixture
@@ -113,31 +106,15 @@ def test_a_configuration_may_gain_fields_but_not_swap_them(offered):
     assert corrections(SAMPLE_MODEL, [longer, swapped]) == pytest.approx(expected)
 
 
-def test_the_order_of_lookup(tmp_path, folder, monkeypatch):
-    assert store.find(DEVICE) is None
-    for place in ("models/toy", "home/algosel/models/toy"):
-        assert copy_sample(tmp_path / place) == store.find(DEVICE).folder
-    monkeypatch.setenv("ALGOSEL_MODEL", str(SAMPLE_MODEL))
-    assert store.find(DEVICE).folder == SAMPLE_MODEL
-    assert store.find(DEVICE, folder).folder == folder
-
-
-def test_a_damaged_tuned_model_gives_way_to_the_shipped_one(tmp_path):
-    shipped = copy_sample(tmp_path / "models/toy")
-    (copy_sample(tmp_path / "home/algosel/models/toy") / "forest.npz").write_bytes(b"")
-    with pytest.warns(RuntimeWarning, match=r"tuned model.*forest\.npz"):
-        assert store.find(DEVICE).folder == shipped
-
-
 def test_a_model_is_read_once_until_it_changes(folder):
-    assert store.find(DEVICE, folder) is store.find(DEVICE, folder)
+    assert lookup.find(DEVICE, folder) is lookup.find(DEVICE, folder)
     edit_manifest(folder, device_name="Another")
-    assert store.find(DEVICE, folder).description.device_name == "Another"
+    assert lookup.find(DEVICE, folder).description.device_name == "Another"
 
 
 def test_a_model_for_another_kind_of_device_is_refused(folder):
     with pytest.raises(ArgumentError, match=r"mine was trained for a cuda device \(Toy GPU\).* a cpu device"):
-        store.find(replace(DEVICE, kind="cpu"), folder)
+        lookup.find(replace(DEVICE, kind="cpu"), folder)
 
 
 @pytest.mark.parametrize("name", ["model.json", "forest.npz"])
@@ -149,7 +126,7 @@ def test_a_damaged_file_is_named(folder, name, damage):
         left = {"empty": b"", "truncated": content[: len(content) // 2], "foreign": b'{"learner": 1}'}
         (folder / name).write_bytes(left[damage])
     with pytest.raises(FileError, match=f"mine/{name}"):
-        store.find(DEVICE, folder)
+        lookup.find(DEVICE, folder)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import algosel
 from algosel import selection
 from algosel.device import H100
-from algosel.model import store
+from algosel.model import lookup
 from tests.support import fake_dispatch
 
 PROBLEM = algosel.Problem(n=1, c=2, h=8, w=8, k=4, r=3, s=3)
@@ -45,7 +45,8 @@ def test_a_decision_as_data():
 
 def test_the_model_of_the_options_ranks(monkeypatch, tmp_path):
     contrary = SimpleNamespace(predict_us=lambda _, __, each: np.array([1 / c.cost.time_us for c in each]))
-    monkeypatch.setattr(store, "find", lambda device, folder: contrary if folder == tmp_path else None)
+    contrary.intervals_us = lambda *_: None
+    monkeypatch.setattr(lookup, "_load_for", lambda device, folder: contrary if folder == tmp_path else None)
     with algosel.options(model=tmp_path):
         decision = algosel.explain(PROBLEM, device="h100")
     assert decision.source == "model"

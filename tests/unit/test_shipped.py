@@ -5,7 +5,7 @@ import pytest
 import algosel
 from algosel import measurements, workloads
 from algosel.algorithms.registry import ALGORITHMS
-from algosel.model import store
+from algosel.model import lookup
 from algosel.resources import data_folder
 
 
@@ -22,7 +22,7 @@ def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(dataset):
 
 
 def test_the_model_knows_every_algorithm(dataset):
-    model = store.find(dataset.device, data_folder("models") / dataset.device.key)
+    model = lookup.find(dataset.device, data_folder("models") / dataset.device.key)
     known = {each.name for each in model.description.algorithms}
     assert known == {each.name for each in ALGORITHMS[dataset.device.kind]}
 
