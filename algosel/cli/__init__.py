@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import algosel
-from algosel.cli import bench, explain, sweep, train, warmup
+from algosel.cli import bench, explain, profile, sweep, train, warmup
 from algosel.cli.output import note
 from algosel.errors import AlgoselError
 
@@ -18,6 +18,7 @@ app.command("explain")(explain.command)
 app.command("sweep")(sweep.command)
 app.command("train")(train.command)
 app.command("bench")(bench.command)
+app.command("profile")(profile.command)
 app.command("warmup")(warmup.command)
 
 

@@ -1,0 +1,1 @@
+"""Where the time of a convolution goes: each launch, and the costs that only a first call pays."""

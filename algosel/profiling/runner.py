@@ -1,0 +1,79 @@
+"""Runs the chosen candidate of each layer, and gathers where its time goes."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from algosel import selection
+from algosel.backends.cuda import driver
+from algosel.device import Device
+from algosel.errors import ArgumentError, BackendError
+from algosel.problem import Problem, check_choice
+from algosel.profiling.cpu import CpuCall
+from algosel.profiling.gpu import GpuCall
+from algosel.profiling.results import LayerProfile, OneOffs, Profile, StepProfile
+from algosel.selection import Decision
+from algosel.sweep.meter import Meter
+from algosel.workloads import Layer
+
+
+def open_device(name: str | None, one_offs: OneOffs) -> Device:
+    """None is the GPU if there is one. Call it before anything else uses the driver, to time its start."""
+    if name is not None:
+        check_choice("device", name, ("cpu", "cuda"))
+    with one_offs.timing("context"):
+        device = selection.resolve_device(name)
+        if device.kind == "cuda":
+            driver.check(driver.api().cuCtxSetCurrent(driver.primary_context(0)), "switching to GPU 0")
+    if device.kind == "cpu":
+        del one_offs.times_us["context"]
+    return device
+
+
+def run(
+    layers: Sequence[Layer], device: Device, decide: Callable[[Problem], Decision], one_offs: OneOffs,
+    advance: Callable[[], None] = lambda: None,
+) -> Profile:  # fmt: skip
+    """Layers with the same problem are run once. `advance` is called after each layer."""
+    decisions: dict[Problem, Decision] = {}
+    with one_offs.timing("choice"):  # all before any runs, so that a refusal comes at once
+        for problem in dict.fromkeys(layer.problem for layer in layers):
+            decisions[problem] = decide(problem)
+    measured: dict[Problem, tuple[float, tuple[StepProfile, ...]]] = {}
+    profiles, profiler = [], _Profiler(device, one_offs)
+    try:
+        for layer in layers:
+            decision = decisions[layer.problem]
+            if layer.problem not in measured:
+                measured[layer.problem] = profiler.measure(decision)
+            time_us, steps = measured[layer.problem]
+            profiles.append(LayerProfile(layer=layer, decision=decision, time_us=time_us, steps=steps))
+            advance()
+    finally:
+        profiler.close()
+    return Profile(device=device, layers=tuple(profiles), one_offs=one_offs)
+
+
+class _Profiler:
+    def __init__(self, device: Device, one_offs: OneOffs) -> None:
+        self._device, self._one_offs = device, one_offs
+
+    @cached_property
+    def _meter(self) -> Meter:
+        """Made late, or its own kernels would pay the costs of the first call."""
+        return Meter(self._device)
+
+    def measure(self, decision: Decision) -> tuple[float, tuple[StepProfile, ...]]:
+        problem, candidate = decision.problem, decision.candidates[0].candidate
+        first_call = GpuCall if self._device.kind == "cuda" else CpuCall
+        try:
+            call = first_call(problem, candidate, self._device, self._one_offs)
+        except MemoryError as error:
+            raise ArgumentError(f"{problem} does not fit this machine's memory: {error}") from error
+        (result,) = self._meter.measure(problem, [candidate])
+        if result.status != "ok":
+            raise BackendError(f"{candidate.id} on {problem}: {result.status}: {result.note}")
+        return result.time_us, call.steps(self._meter.timer, result.time_us)
+
+    def close(self) -> None:
+        if "_meter" in vars(self):
+            self._meter.timer.close()
