@@ -115,20 +115,20 @@ def read(folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> 
 
 def create(folder: Path, manifest: Manifest) -> None:
     """Starts a dataset, or makes sure that the one already there may be continued."""
-    if (folder / MANIFEST).exists():
-        found = _read_manifest(folder)
-        for what, theirs, ours in (
-            ("on", found.device.name, manifest.device.name),
-            ("with a processor count of", found.device.processors, manifest.device.processors),
-            ("by the method", found.method, manifest.method),
-        ):
-            if theirs != ours:
-                raise FileError(f"{folder} was measured {what} {theirs!r}, not {ours!r}; use another folder")
-    elif foreign := next(folder.glob("*.parquet"), None):
-        raise FileError(f"{foreign} belongs to no dataset, as there is no {MANIFEST}; use another folder")
-    else:
+    table = next(folder.glob("*.parquet"), None)
+    if not (folder / MANIFEST).exists():
+        if table:
+            raise FileError(f"{table} belongs to no dataset, as there is no {MANIFEST}; use another folder")
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(manifest)}, indent=2) + "\n"
-        _publish(folder / MANIFEST, lambda file: file.write(text.encode()))
+        _publish(folder / MANIFEST, lambda file: file.write(text.encode()), _move_if_first)
+    found = _read_manifest(folder)
+    for what, theirs, ours in (
+        ("on", found.device.name, manifest.device.name),
+        ("with a processor count of", found.device.processors, manifest.device.processors),
+        ("by the method", found.method, manifest.method),
+    ):
+        if theirs != ours:
+            raise FileError(f"{folder} was measured {what} {theirs!r}, not {ours!r}; use another folder")
 
 
 def append(folder: Path, rows: Sequence[Measurement]) -> None:
@@ -150,7 +150,18 @@ def compact(folder: Path) -> None:
             part.unlink(missing_ok=True)
 
 
-def _publish(path: Path, write: Callable[[Any], object]) -> None:
+def _move_if_first(staged: Path, path: Path) -> None:
+    """Of two sweeps that start a dataset at once, the second must find the first one's manifest."""
+    try:
+        os.link(staged, path)
+    except OSError:
+        if not path.exists():  # a file system without links
+            staged.replace(path)
+
+
+def _publish(
+    path: Path, write: Callable[[Any], object], move: Callable[[Path, Path], object] = os.replace
+) -> None:
     staged = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -158,7 +169,7 @@ def _publish(path: Path, write: Callable[[Any], object]) -> None:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        staged.replace(path)
+        move(staged, path)
     except OSError as error:
         raise FileError(f"{path}: cannot be written: {error.strerror or error}") from error
     finally:

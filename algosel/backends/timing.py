@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -34,6 +35,7 @@ class Timer(Protocol):
     noise_us: float  # what a single cold call may take beyond its steady time
     long_call_us: float  # from here on a single call is measurement enough
     passes: int  # over the close contenders in turn; more than one where other work disturbs the device
+    tie_passes: int  # further ones over the candidates that are too near the best to be told from it
 
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
         """Makes operands that give outputs of about 1. Returns what `Trial.values` should be."""
@@ -57,11 +59,16 @@ def sample_positions(shape: tuple[int, int, int, int]) -> Positions:
     """All outputs of a small problem; else the 16 corners and random ones, many of them on a border."""
     if np.prod(shape, dtype=float) <= SAMPLED_OUTPUTS:
         return np.ascontiguousarray(np.indices(shape, np.int32).reshape(4, -1).T)
-    last = np.array(shape) - 1
-    random = np.random.default_rng(0)
-    positions = random.integers(0, shape, (SAMPLED_OUTPUTS, 4), np.int32)
-    bordering = positions[: SAMPLED_OUTPUTS // 2]
+    return (_fractions() * np.array(shape, np.float64)).astype(np.int32)
+
+
+@cache
+def _fractions() -> NDArray[np.float64]:
+    """Of each axis's length; drawn once, as that takes longer than timing a small kernel."""
+    random, last = np.random.default_rng(0), 1 - 2.0**-40
+    fractions = last * random.random((SAMPLED_OUTPUTS, 4))
+    bordering = fractions[: SAMPLED_OUTPUTS // 2]
     side = random.integers(0, 8, bordering.shape)
     bordering[:] = np.where(side == 0, 0, np.where(side == 1, last, bordering))
-    positions[:16] = np.indices((2, 2, 2, 2)).reshape(4, -1).T * last
-    return positions
+    fractions[:16] = np.indices((2, 2, 2, 2)).reshape(4, -1).T * last
+    return fractions

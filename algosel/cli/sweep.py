@@ -62,6 +62,10 @@ def command(
         float | None,
         typer.Option(metavar="SECONDS", help="Default: 120 for the sample, no limit for a workload or grid."),
     ] = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Time mostly the candidates that this model puts near the best."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time and check candidates, into a dataset for `train`.
@@ -71,14 +75,18 @@ def command(
       algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
     """
     from algosel import selection, sweep
+    from algosel.model import lookup
 
     if device is not None:
         check_choice("--device", device, ("cpu", "cuda"))
+    target = selection.resolve_device(device)
+    guide = lookup.find(target, model) if model else None
     progress = _Progress()
     try:
         summary = sweep.run(
-            out, selection.resolve_device(device), workload=workload, vary=vary or (), exclude=exclude or (),
-            budget_s=budget, progress=progress,
+            out, target, workload=workload, vary=vary or (), exclude=exclude or (), budget_s=budget,
+            progress=progress, guide=guide.predict_us if guide else None,
+            novelty=guide.novelty if guide else None,
         )  # fmt: skip
     finally:
         progress.clear()

@@ -26,6 +26,7 @@ class CpuTimer:
     noise_us = 300.0
     long_call_us = 100_000.0
     passes = 6
+    tie_passes = 0
 
     def __init__(self) -> None:
         self._normals = np.random.default_rng(0).standard_normal((2, _NORMALS), np.float32)

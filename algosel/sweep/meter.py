@@ -24,6 +24,8 @@ _CLOSE_RATIO = 1.5  # ... is left out of further passes
 _SKIP_RATIO = 12.0  # ... is not run, going by its estimate
 _SLOW_LOAD_SKIP_RATIO = 3.0  # ... is not run if it loads slowly; halved while such loads exceed their share
 _SLOW_LOAD_SHARE = 0.15
+_TIE_RATIO = 1.05  # ... is no longer in a tie with the best
+SURE_RATIO = 4.0  # of the least prediction, within which a candidate is timed in full whatever it turns out
 
 _ENOUGH_OUTPUTS = 1024
 _ENOUGH_OPERANDS = 64
@@ -76,14 +78,18 @@ class Meter:
 
     def measure(
         self, problem: Problem, candidates: Sequence[Candidate], *, full: bool = True,
-        best_us: float = math.inf, watcher: Watcher = lambda index, loading: None,
+        best_us: float = math.inf, predicted_us: Sequence[float] | None = None,
+        watcher: Watcher = lambda index, loading: None,
     ) -> list[Result]:  # fmt: skip
         """One result for each candidate, in their order.
 
         With `full`, all that run are timed in full, and the most promising of each family runs.
-        `best_us` is the time of the best candidate measured before.
+        `best_us` is the time of the best candidate measured before. Those that `predicted_us` puts near the
+        best are never cut, so most of them need no first call.
         """
-        return _Contest(self, problem, candidates, full, best_us, watcher).hold() if candidates else []
+        if not candidates:
+            return []
+        return _Contest(self, problem, candidates, full, best_us, predicted_us, watcher).hold()
 
     def affords_slow_loads(self) -> bool:
         return self.slow_loads_s <= _SLOW_LOAD_SHARE * (time.monotonic() - self._began)
@@ -92,15 +98,19 @@ class Meter:
 class _Contest:
     def __init__(
         self, meter: Meter, problem: Problem, candidates: Sequence[Candidate], full: bool, best_us: float,
-        watcher: Watcher,
+        predicted_us: Sequence[float] | None, watcher: Watcher,
     ) -> None:  # fmt: skip
         self._meter, self._timer, self._watcher = meter, meter.timer, watcher
         self._problem, self._candidates, self._full = problem, candidates, full
-        self._best_us = best_us
+        self._best_us = self._earlier_best_us = best_us
+        self._guesses_us = predicted_us or [each.cost.time_us for each in candidates]
+        sure_us = SURE_RATIO * min(predicted_us) if predicted_us else 0.0
+        self._sure = {index for index, guess_us in enumerate(self._guesses_us) if guess_us <= sure_us}
         self._best_estimate_us = 0.0  # of the candidate that holds the best time
         self._results: dict[int, Result] = {}
         self._loaded: dict[int, Any] = {}
         self._repeated: dict[int, list[float]] = {}  # the times of each pass
+        self._uncalled: dict[int, Any] = {}  # the plans of those that go without a first call
         self._families: set[str] = set()  # those with a candidate loaded
         self._running: tuple[int, Run] | None = None
 
@@ -113,12 +123,18 @@ class _Contest:
             timer.check_health()
             return [Result.failure(error)] * len(candidates)
 
-        promising_first = sorted(range(len(candidates)), key=lambda index: candidates[index].cost.time_us)
+        promising_first = sorted(range(len(candidates)), key=self._guesses_us.__getitem__)
         self._each(iter(promising_first), self._first_call)
-        best_us = self._best_us
+        self._guess_first_calls(promising_first[0])
+        best_us = min([self._best_us, *(self._results[index].time_us for index in self._uncalled)])
         self._each(self._contenders(best_us), lambda index: self._repeat(index, best_us))
         for _ in range(timer.passes - 1):
             self._each(self._close_contenders(), lambda index: self._repeat(index, best_us))
+        if self._full or not self._sure:
+            tied = self._tied()
+            for _ in range(timer.tie_passes):
+                sound = (index for index in tied if self._results[index].status == "ok")
+                self._each(sound, lambda index: self._repeat(index, best_us))
         return [self._results[index] for index in range(len(candidates))]
 
     def _each(self, indices: Iterator[int], action: Callable[[int], None]) -> None:
@@ -136,21 +152,33 @@ class _Contest:
     def _first_call(self, index: int) -> None:
         candidate, meter = self._candidates[index], self._meter
         plan = candidate.plan(self._problem, meter.device)
-        if slow_load := self._timer.loads_slowly(plan):
+        slow_load, is_warm = self._timer.loads_slowly(plan), candidate.algorithm.name in meter.warm
+        is_short = self._guesses_us[index] < self._timer.long_call_us / 2
+        if index in self._sure and self._loaded and is_warm and is_short and not slow_load:
+            self._uncalled[index] = plan
+            self._families.add(candidate.family)
+            return
+        if slow_load or (self._sure and len(self._loaded) == 1):  # the favourite sets the time to beat
             self._collect()
-        if self._is_hopeless(candidate, slow_load):
+        if index not in self._sure and self._is_hopeless(candidate, slow_load):
             self._results[index] = Result("cut")
             return
         if slow_load:
             self._watcher(index, True)
         began = time.monotonic()
         self._loaded[index] = self._timer.load(plan)
-        is_warm = candidate.algorithm.name in meter.warm
+        self._families.add(candidate.family)
         run = self._timer.prepare(self._loaded[index], 1, 1 if is_warm else 2)
         meter.slow_loads_s += (time.monotonic() - began) * (slow_load and is_warm)
         meter.warm.add(candidate.algorithm.name)
-        self._families.add(candidate.family)
         self._start(index, run)
+
+    def _guess_first_calls(self, favourite: int) -> None:
+        """The favourite's call tells how far off the predictions are, and so how often to repeat the rest."""
+        first = self._results[favourite]
+        scale = first.time_us / self._guesses_us[favourite] if first.status == "ok" else 1.0
+        for index in self._uncalled:
+            self._results[index] = Result("ok", scale * self._guesses_us[index])
 
     def _is_hopeless(self, candidate: Candidate, slow_load: bool) -> bool:
         estimate_us = candidate.cost.time_us
@@ -165,12 +193,15 @@ class _Contest:
 
     def _contenders(self, best_us: float) -> Iterator[int]:
         favourite_us = _CLOSE_RATIO * min(each.cost.time_us for each in self._candidates)
-        for index in self._loaded:
+        for index in [*self._loaded, *self._uncalled]:
             first = self._results[index]
-            if first.status == "ok" and first.time_us < self._timer.long_call_us:
+            if index in self._uncalled:
+                yield index
+            elif first.status == "ok" and first.time_us < self._timer.long_call_us:
                 # Where there are passes, one disturbed call should not put a favourite out of the running.
                 is_favourite = self._timer.passes > 1 and self._candidates[index].cost.time_us <= favourite_us
-                if self._full or is_favourite or first.time_us <= _CUT_RATIO * best_us + self._timer.noise_us:
+                is_near = first.time_us <= _CUT_RATIO * best_us + self._timer.noise_us
+                if self._full or index in self._sure or is_favourite or is_near:
                     yield index
                 else:
                     self._results[index] = Result("cut", first.time_us)
@@ -182,8 +213,17 @@ class _Contest:
             if result.status == "ok" and is_close:
                 yield index
 
+    def _tied(self) -> list[int]:
+        results = ((index, self._results[index]) for index in self._repeated)
+        times_us = {index: result.time_us for index, result in results if result.status == "ok"}
+        slowest_us = _TIE_RATIO * min([self._earlier_best_us, *times_us.values()])
+        tied = [index for index, time_us in times_us.items() if time_us <= slowest_us]
+        return tied if len(tied) + (self._earlier_best_us <= slowest_us) > 1 else []
+
     def _repeat(self, index: int, best_us: float) -> None:
         self._repeated.setdefault(index, [])
+        if index not in self._loaded:
+            self._loaded[index] = self._timer.load(self._uncalled[index])
         calls, rounds = self._timer.repetitions(self._results[index].time_us, best_us)
         self._start(index, self._timer.prepare(self._loaded[index], calls, rounds))
 
@@ -207,9 +247,10 @@ class _Contest:
         if flaw := judge(self._problem, candidate.family, trial, self._expected):
             self._results[index] = Result("wrong", note=flaw)
             return
-        if index in self._repeated:  # a disturbance only ever adds time
-            self._repeated[index].append(time_us)
-            time_us = min(self._repeated[index])
+        if (passes_us := self._repeated.get(index)) is not None:
+            passes_us.append(time_us)
+            # A disturbance only ever adds time. Without any, the least would favour those timed most often.
+            time_us = min(passes_us) if self._timer.passes > 1 else statistics.median_low(passes_us)
         self._results[index] = Result("ok", time_us)
         if time_us < self._best_us:
             self._best_us, self._best_estimate_us = time_us, candidate.cost.time_us

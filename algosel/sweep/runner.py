@@ -1,72 +1,76 @@
-"""The sweep's loop: problems in, kernels compiled ahead, one worker measuring, rows out."""
+"""The sweep's loop: problems in, kernels compiled ahead, workers measuring, rows out."""
 
 import math
 import os
-import platform
 import signal
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from algosel import measurements, workloads
-from algosel.algorithms import registry
-from algosel.backends.cuda import driver, timer
 from algosel.device import Device
 from algosel.errors import ArgumentError
-from algosel.measurements import Manifest, Measurement
+from algosel.measurements import Measurement
 from algosel.problem import Problem
-from algosel.sweep import cpu_timer
-from algosel.sweep.jobs import Backlog, Entry, Job, is_timed_in_full
+from algosel.sweep.compilers import Compilers
+from algosel.sweep.intake import Intake
+from algosel.sweep.jobs import Backlog, Entry, Job
 from algosel.sweep.meter import Result
+from algosel.sweep.sites import Machine, Site
+from algosel.sweep.stored import Stored
 from algosel.sweep.summary import Summary
-from algosel.sweep.worker import Crash, Request, Worker
-from algosel.workloads import grid, sampler
+from algosel.sweep.triage import Guide, Novelty
+from algosel.sweep.worker import QUEUED, Crash, Request, Station
+from algosel.workloads import grid
 
 SAMPLER_BUDGET_S = 120.0
 _SAVE_EVERY_S = 2.0
 _POLL_S = 0.01
 # What the crashes of one algorithm may cost before it is left out: seconds, plus a share of the sweep.
 _CRASH_ALLOWANCE_S, _CRASH_ALLOWANCE_SHARE = 6.0, 0.03
+_RETRIES = 2  # of a problem whose worker was killed; after that, it is likely what exhausts the memory
 
 Source = str | os.PathLike[str]
 
 
 def run(
-    out: Source, device: Device, *, workload: Source | None = None, vary: Sequence[str] = (),
-    exclude: Sequence[Source] = (), budget_s: float | None = None, seed: int = 0,
-    progress: Callable[[Summary], None] | None = None,
+    out: Source, device: Device, *, workload: Source | Sequence[Problem] | None = None,
+    vary: Sequence[str] = (), exclude: Sequence[Source] = (), budget_s: float | None = None, seed: int = 0,
+    progress: Callable[[Summary], None] | None = None, guide: Guide | None = None,
+    novelty: Novelty | None = None, site: Site | None = None,
 ) -> Summary:  # fmt: skip
     """Measures into the folder `out` whatever that lacks, as `algosel sweep` does.
 
-    `device` is the CPU or the first GPU. Without `workload` and `vary`, problems come from the sampler.
+    `device` is the CPU, the first GPU, or that of `site`. Without `workload` and `vary`, problems come from
+    the sampler. With a `guide`, most candidates that it predicts to lose are skipped.
     """
     began = time.monotonic()
     if budget_s is not None and not budget_s > 0:
         raise ArgumentError(f"the budget must be a positive number of seconds, got {budget_s}")
     excluded = workloads.layer_keys(layer for source in exclude for layer in workloads.load(source))
-    problems: Iterable[Problem]
+    problems = None
     if workload is None and not vary:
-        problems = sampler.sample(device, seed=seed, excluded=excluded)
         budget_s = budget_s or SAMPLER_BUDGET_S
     else:
-        layers = workloads.load("networks" if workload is None else workload)
-        problems = grid.expand([layer.problem for layer in layers], vary, seed=seed, excluded=excluded)
+        problems = grid.expand(_problems_of(workload), vary, seed=seed, excluded=excluded)
 
-    folder = Path(out)
-    measurements.create(folder, _manifest(device))
+    folder, site = Path(out), site or Machine(device)
+    summary = Summary(device.key, device.name, str(folder))
+    measurements.create(folder, site.manifest)
     with ExitStack() as stack:
         stop = stack.enter_context(_stop_signals())
-        backlog = stack.enter_context(closing(Backlog(device)))
-        worker = stack.enter_context(closing(Worker(device)))
-        sweep = _Sweep(folder, device, iter(problems), backlog, worker, began)
+        stations = [stack.enter_context(closing(station)) for station in site.stations()]
+        compilers = stack.enter_context(closing(Compilers(device.arch, len(stations))))
+        backlog = Backlog(compilers if site.compiles_ahead else None, whole=guide is not None)
+        intake = Intake(
+            device, problems, Stored(folder), summary, guide=guide, novelty=novelty, seed=seed,
+            excluded=excluded,
+        )  # fmt: skip
+        sweep = _Sweep(summary, intake, backlog, stations, QUEUED[device.kind], began)
         stack.callback(sweep.save)
-        summary = sweep.summary
         while not summary.ended:
             sweep.step()
             if progress:
@@ -79,11 +83,10 @@ def run(
     return summary
 
 
-def _manifest(device: Device) -> Manifest:
-    if device.kind == "cuda":
-        return Manifest(device=device, driver=f"CUDA {driver.driver_version()}", method=timer.METHOD)
-    libraries = f"Python {platform.python_version()}, NumPy {np.__version__}"
-    return Manifest(device=device, driver=libraries, method=cpu_timer.METHOD)
+def _problems_of(workload: Source | Sequence[Problem] | None) -> Sequence[Problem]:
+    if workload is None or isinstance(workload, str | os.PathLike):
+        return [layer.problem for layer in workloads.load("networks" if workload is None else workload)]
+    return workload
 
 
 @contextmanager
@@ -98,109 +101,81 @@ def _stop_signals() -> Iterator[threading.Event]:
         yield stop
 
 
-class _Stored:
-    """The rows that the folder held when the sweep began."""
-
-    def __init__(self, folder: Path) -> None:
-        table = measurements.read(folder).table
-        self._rows = table.groupby(measurements.PROBLEM_COLUMNS).indices if len(table) else {}
-        self._columns = [table[name].to_numpy() for name in ("candidate", "fingerprint", "status", "time_us")]
-
-    def of(self, problem: Problem) -> dict[tuple[str, str], float]:
-        """Times in full by candidate and fingerprint; infinity for any other result."""
-        rows: Any = self._rows.get(measurements.problem_values(problem), [])
-        return {
-            (candidate, fingerprint): float(time_us) if status == "ok" else math.inf
-            for candidate, fingerprint, status, time_us in zip(*(c[rows] for c in self._columns), strict=True)
-        }
-
-
 class _Sweep:
     def __init__(
-        self, folder: Path, device: Device, problems: Iterator[Problem], backlog: Backlog, worker: Worker,
+        self, summary: Summary, intake: Intake, backlog: Backlog, stations: Sequence[Station], queued: int,
         began: float,
     ) -> None:  # fmt: skip
-        self.summary = Summary(device.key, device.name, str(folder))
-        self._folder, self._device, self._backlog, self._worker = folder, device, backlog, worker
-        self._problems: Iterator[Problem] | None = problems
+        self._summary, self._intake, self._backlog, self._queued = summary, intake, backlog, queued
+        self._in_hand: dict[Station, deque[tuple[Job, list[Entry]]]] = {each: deque() for each in stations}
         self._began = self._saved_at = began
-        self._stored = _Stored(folder)
         self._unsaved: list[Measurement] = []
         self._seen: set[Problem] = set()
-        self._in_hand: tuple[Job, list[Entry]] | None = None
         self._crashes_s: defaultdict[str, float] = defaultdict(float)  # by algorithm
+        summary.workers = len(stations)
 
     def step(self) -> None:
-        """Short, so that the worker never waits long for its next request."""
-        admitting = self._problems is not None and self._backlog.has_room
-        outcome = self._worker.poll(0.0 if admitting else _POLL_S)
-        if outcome is not None and self._in_hand:
-            (job, entries), self._in_hand = self._in_hand, None
-            if isinstance(outcome, Crash):
-                self._after_crash(job, entries, outcome)
-            else:
-                self._record(job, entries, outcome)
-        self._backlog.compile()
-        if self._worker.is_idle and (taken := self._backlog.take()):
-            self._submit(*taken)
-        if admitting:
-            self._admit()
+        """Short, so that no worker runs out of requests."""
+        summary, backlog = self._summary, self._backlog
+        admitting = not self._intake.is_exhausted and backlog.has_room
+        backlog.compile()
+        for station in self._in_hand:
+            self._serve(station, 0.0 if admitting else _POLL_S / len(self._in_hand))
+        if admitting and (job := self._intake.take(len(backlog))):
+            for entry, result in job.unplanned:
+                self._record(job, [entry], [result])
+            if job.entries:
+                backlog.add(job)
         now = time.monotonic()
         if now - self._saved_at > _SAVE_EVERY_S:
             self.save()
-        if self._worker.is_idle and len(self._backlog) and not admitting:
-            self.summary.waiting_s += now - self._began - self.summary.seconds
-        self.summary.seconds = now - self._began
-        if self._problems is None and not len(self._backlog) and not self._in_hand:
-            self.summary.ended = "finished"
+        is_idle = not any(self._in_hand.values())
+        if is_idle and backlog.is_compiling and all(station.is_ready for station in self._in_hand):
+            summary.waiting_s += now - self._began - summary.seconds
+        summary.seconds = now - self._began
+        if is_idle and self._intake.is_exhausted and not len(backlog):
+            summary.ended = "finished"
 
     def save(self) -> None:
         rows, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()
-        measurements.append(self._folder, rows)
+        measurements.append(Path(self._summary.folder), rows)
 
-    def _admit(self) -> None:
-        problem = next(self._problems or iter(()), None)
-        if problem is None:
-            self._problems = None
-            return
-        try:
-            candidates, _ = registry.candidates(problem, self._device)
-        except Exception as error:  # one algorithm's mistake on one shape should not end a long sweep
-            self.summary.add_fault("problems without a list of candidates", f"{problem}: {error!r}")
-            return
-        job = Job(problem, [], min((each.cost.time_us for each in candidates), default=math.inf))
-        stored = self._stored.of(problem)
-        for candidate in candidates:
-            try:
-                entry = Entry.of(candidate, problem, self._device)
-            except Exception as error:
-                self._record(job, [Entry(candidate, "")], [Result.failure(error)])
-                continue
-            if (time_us := stored.get((candidate.id, entry.fingerprint))) is None:
-                job.entries.append(entry)
+    def _serve(self, station: Station, timeout_s: float) -> None:
+        in_hand = self._in_hand[station]
+        while (outcome := station.poll(timeout_s)) is not None:
+            timeout_s = 0.0
+            if isinstance(outcome, Crash):
+                self._after_crash(*in_hand.popleft(), outcome)
             else:
-                job.best_us = min(job.best_us, time_us)
-                self.summary.already_stored += 1
-        if job.entries:
-            self._backlog.add(job)
+                self._record(*in_hand.popleft(), outcome)
+        while station.is_ready and len(in_hand) < self._queued:
+            if not (taken := self._backlog.take(urgently=not in_hand)):
+                break
+            job, entries = taken
+            if entries := self._runnable(job, entries):
+                in_hand.append((job, entries))
+                candidates, predicted = [entry.candidate for entry in entries], job.predicted_us
+                predicted_us = [predicted[each.id] for each in candidates] if predicted else None
+                station.submit(Request(job.problem, candidates, job.full, job.best_us, predicted_us))
 
-    def _submit(self, job: Job, entries: list[Entry]) -> None:
-        allowance_s = _CRASH_ALLOWANCE_S + _CRASH_ALLOWANCE_SHARE * self.summary.seconds
+    def _runnable(self, job: Job, entries: list[Entry]) -> list[Entry]:
+        allowance_s = _CRASH_ALLOWANCE_S + _CRASH_ALLOWANCE_SHARE * self._summary.seconds
         runnable = []
         for entry in entries:
             if failure := self._backlog.failure(entry):
                 self._record(job, [entry], [failure])
             elif self._crashes_s[entry.candidate.algorithm.name] > allowance_s:
-                self.summary.left_out += 1
+                self._summary.left_out += 1
             else:
                 runnable.append(entry)
-        if runnable:
-            self._in_hand = job, runnable
-            candidates = [entry.candidate for entry in runnable]
-            self._worker.submit(Request(job.problem, candidates, is_timed_in_full(job.problem), job.best_us))
+        return runnable
 
     def _after_crash(self, job: Job, entries: list[Entry], crash: Crash) -> None:
-        self.summary.crashes += 1
+        self._summary.crashes += 1
+        if crash.from_outside and job.workers_lost < _RETRIES:
+            job.workers_lost += 1
+            self._backlog.put_back(job, entries)
+            return
         failure = Result("failed", note=crash.reason)
         if crash.index is None:
             self._record(job, entries, [failure] * len(entries))
@@ -210,21 +185,22 @@ class _Sweep:
         self._crashes_s[name] += crash.lost_s
         # The algorithm's other configurations would likely cost a worker each.
         others = [entry for entry in entries if entry.candidate.algorithm.name != name]
-        self.summary.left_out += len(entries) - len(others) - 1
+        self._summary.left_out += len(entries) - len(others) - 1
         self._backlog.put_back(job, others)
 
     def _record(self, job: Job, entries: Sequence[Entry], results: Sequence[Result]) -> None:
-        summary, full = self.summary, is_timed_in_full(job.problem)
+        summary = self._summary
         self._seen.add(job.problem)
         summary.problems = len(self._seen)
         for entry, result in zip(entries, results, strict=True):
             candidate = entry.candidate
             row = Measurement(
                 problem=job.problem, candidate=candidate.id, family=candidate.family, status=result.status,
-                time_us=result.time_us, full=full, fingerprint=entry.fingerprint, note=result.note,
+                time_us=result.time_us, full=job.full, fingerprint=entry.fingerprint, note=result.note,
             )  # fmt: skip
             self._unsaved.append(row)
             summary.statuses[result.status] += 1
+            summary.renewed += row.candidate in job.outdated
             if result.status == "ok":
                 job.best_us = min(job.best_us, result.time_us)
             elif result.status == "cut":

@@ -21,6 +21,10 @@ class Summary:
     statuses: Counter[str] = field(default_factory=Counter)
     not_run: int = 0  # of those that are "cut"
     already_stored: int = 0
+    renewed: int = 0  # rows that replace one of other code
+    skipped: int = 0  # candidates that the guide predicted to lose
+    passed_over: int = 0  # problems whose winner it took for granted
+    workers: int = 1
     left_out: int = 0  # after their algorithm crashed workers; the next run measures them
     crashes: int = 0
     waiting_s: float = 0.0  # with the worker idle, which means waiting for the compiler
@@ -58,12 +62,16 @@ class Summary:
             "cut after one call": self.statuses["cut"] - self.not_run,
             "not run": self.not_run,
             "already stored": self.already_stored,
+            "replacing rows of changed code": self.renewed,
+            "skipped by the model": self.skipped,
+            "problems passed over": self.passed_over,
             "left out after crashes": self.left_out,
             "workers lost": self.crashes,
             "s waiting for the compiler": round(self.waiting_s),
         }
+        workers = f" ({self.workers} workers)" if self.workers > 1 else ""
         lines = [
-            f"{self.device_name}, {self.progress()}",
+            f"{self.device_name}{workers}, {self.progress()}",
             ", ".join(f"{count:,} {what}" for what, count in counts.items() if count),
             ", ".join(f"{count:,} {kind}" for kind, count in self.faults.most_common()),
             *(f"  {example}" for example in self.examples),

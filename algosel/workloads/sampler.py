@@ -23,7 +23,9 @@ T = TypeVar("T")
 _KINDS = {"pointwise": 26, "spatial": 29, "depthwise": 22, "grouped": 12, "stem": 11}
 _BATCHES = {1: 36, 2: 4, 4: 4, 8: 10, 16: 6, 32: 8, 64: 24, 128: 5, 256: 3}
 _NARROW_TERMS = 64  # shorter sums make poor use of tensor cores
-_LARGE_SHARE = 0.12
+_ORIGINS = {"network": 33, "around": 35, "beyond": 12, "contested": 20}
+_LARGE_SHARES = {"contested": 0.25}  # of the draws that may take `large_us`
+_USUAL_LARGE_SHARE = 0.1
 _MOST_VAIN_DRAWS = 10_000
 
 
@@ -63,11 +65,13 @@ def sample(device: Device, *, seed: int = 0, excluded: Collection[LayerKey] = ()
     seen: set[Problem] = set()
     vain_draws = 0
     while (vain_draws := vain_draws + 1) < _MOST_VAIN_DRAWS:
+        origin = _weighted(random, _ORIGINS)
         try:
-            shape = _draw_shape(random, layers)
+            shape = _draw_shape(random, origin, layers)
         except ArgumentError:  # a filter larger than its image
             continue
-        problem = _fit(_draw_mode(random, shape, limits), device, limits, random.random() < _LARGE_SHARE)
+        is_large = random.random() < _LARGE_SHARES.get(origin, _USUAL_LARGE_SHARE)
+        problem = _fit(_draw_mode(random, shape, limits), device, limits, is_large)
         if problem and problem not in seen and layer_key(problem) not in excluded:
             seen.add(problem)
             vain_draws = 0
@@ -83,12 +87,13 @@ def _between(random: Random, least: float, most: float) -> int:
     return max(1, round(math.exp(random.uniform(math.log(least), math.log(most)))))
 
 
-def _draw_shape(random: Random, layers: Mapping[str, list[Problem]]) -> Problem:
-    origin = _weighted(random, {"network": 42, "around": 40, "beyond": 18})
+def _draw_shape(random: Random, origin: str, layers: Mapping[str, list[Problem]]) -> Problem:
     if origin == "beyond":
-        return random.choice((_large_filter, _large_depthwise, _few_channels, _narrow_groups, _unusual))(
-            random
-        )
+        kinds = {_large_filter: 2, _few_channels: 2, _narrow_groups: 3, _unusual: 3}
+        return _weighted(random, kinds)(random)
+    if origin == "contested":  # where the estimates are weakest, and models have erred most
+        kinds = {_huge_batch: 5, _stem: 5, _large_depthwise: 4, _expansion: 3, _odd_strided: 3}
+        return _weighted(random, kinds)(random)
     layer = replace(random.choice(layers[_weighted(random, _KINDS)]), n=_batch(random))
     return _around(random, layer) if origin == "around" else layer
 
@@ -152,8 +157,8 @@ def _large_filter(random: Random) -> Problem:
 
 
 def _large_depthwise(random: Random) -> Problem:
-    c, side = _channels(random, 256), _between(random, 12, 96)
-    r, s = random.choice(((13, 13), (13, 13), (21, 21), (27, 27), (35, 35), (1, 11), (11, 1)))
+    c, side = _channels(random, 256), _between(random, 7, 96)
+    r, s = random.choice((*((size, size) for size in (7, 9, 13, 13, 21, 27, 31, 35)), (1, 11), (11, 1)))
     return Problem(n=_batch(random), c=c, h=side, w=side, k=c, r=r, s=s, padding="same", groups=c)
 
 
@@ -165,6 +170,35 @@ def _few_channels(random: Random) -> Problem:
         return _square(random, _batch(random), _channels(random, 64), _between(random, 32, 512), k, min(r, 3))
     c, k = random.choice((1, 1, 2, 3, 4, 6, 8)), random.choice((2, 4, 6, 8, 16, 32))
     return _square(random, _between(random, 16, 16_000), c, _between(random, 14, 200), k, r)
+
+
+def _huge_batch(random: Random) -> Problem:
+    """Few channels and few filters on thousands of small images."""
+    c, k = random.choice((1, 1, 1, 2, 3, 4, 4, 6, 8)), random.choice((2, 3, 4, 4, 6, 8, 12, 16, 16, 24, 32))
+    n, side = _between(random, 500, 30_000), _between(random, 12, 128)
+    return _square(random, n, c, side, k, random.choice((3, 5, 7, 7)))
+
+
+def _stem(random: Random) -> Problem:
+    """First layers, on pictures and on spectrograms."""
+    r, stride = random.choice(((3, 1), (3, 2), (3, 2), (5, 1), (5, 2), (7, 2), (7, 2), (4, 4)))
+    c, k = random.choice((1, 1, 3, 3, 3, 3, 4)), 8 * _between(random, 1.5, 32)
+    stem = _square(random, _batch(random), c, _between(random, 64, 800), k, r, stride=stride)
+    return replace(stem, h=_between(random, 40, 800)) if random.random() < 0.3 else stem
+
+
+def _expansion(random: Random) -> Problem:
+    """Pointwise layers that write far more than they read."""
+    c = _channels(random, 32)
+    k = c * random.choice((2, 3, 4, 6, 8)) if random.random() < 0.6 else _channels(random, 5 * c)
+    return _square(random, _batch(random), c, _between(random, 14, 192), k, 1)
+
+
+def _odd_strided(random: Random) -> Problem:
+    """Downsampling with rows of channels that no wide load fits."""
+    c = random.choice((1, 2, 2, 4, 4)) * (_between(random, 5, 80) | 1)
+    k = c * random.choice((1, 1, 2, 4)) if random.random() < 0.7 else _channels(random, c)
+    return _square(random, _batch(random), c, _between(random, 10, 128), k, 3, stride=2)
 
 
 def _narrow_groups(random: Random) -> Problem:

@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
@@ -19,10 +19,9 @@ from algosel.backends import cpu
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.backends.timing import SAMPLED_OUTPUTS, sample_positions
-from algosel.device import H100
 from algosel.errors import BackendError
 from algosel.problem import Problem
-from algosel.sweep import jobs, runner, worker
+from algosel.sweep import compilers, jobs, sites, triage, worker
 from algosel.sweep.meter import Meter
 from tests.support.toy_cpu import Behaviour, Toy
 
@@ -59,7 +58,7 @@ def test_the_command_measures_a_grid_and_then_only_what_is_missing(tmp_path, lay
 
 def test_only_rows_of_changed_code_are_measured_again(tmp_path, layers, monkeypatch):
     monkeypatch.setitem(registry.ALGORITHMS, "cpu", (Toy("toy", "a", "b"),))
-    measurements.create(tmp_path, runner._manifest(cpu.describe()))
+    measurements.create(tmp_path, sites.manifest_of(cpu.describe()))
     row = measurements.Measurement(
         problem=SMALL, candidate="toy:a", family="direct", status="failed", time_us=np.nan, full=False,
         fingerprint=jobs._module_digest(Toy),
@@ -142,7 +141,7 @@ def test_sampled_outputs_hold_every_corner_and_stay_inside():
 
 
 def test_a_tenth_of_problems_is_timed_in_full():
-    assert 160 < sum(jobs.is_timed_in_full(replace(SMALL, n=n)) for n in range(1, 2001)) < 240
+    assert 160 < sum(triage.is_timed_in_full(replace(SMALL, n=n)) for n in range(1, 2001)) < 240
 
 
 def test_popular_kernels_compile_first_and_a_waiting_job_goes_out_in_pieces(monkeypatch):
@@ -166,8 +165,11 @@ def test_popular_kernels_compile_first_and_a_waiting_job_goes_out_in_pieces(monk
         return taken[0], [entry.fingerprint for entry in taken[1]], backlog.failure(taken[1][0])
 
     monkeypatch.setattr(compiler, "cubin", cubin)
-    monkeypatch.setattr(jobs.joblib, "cpu_count", lambda: 1)
-    with closing(jobs.Backlog(H100)) as backlog:
+    monkeypatch.setattr(compiler, "is_cached", lambda kernel, arch: False)
+    monkeypatch.setattr(compilers.joblib, "cpu_count", lambda: 1)
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(compilers, "_start_pool", lambda size: pool)
+        backlog = jobs.Backlog(compilers.Compilers(90, workers=1))
         first, second = job("rare", "common", "common"), job("common")
         backlog.add(first)
         backlog.add(second)

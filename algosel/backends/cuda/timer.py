@@ -37,6 +37,7 @@ class GpuTimer:
     noise_us = 25.0
     long_call_us = 5000.0
     passes = 1
+    tie_passes = 2
 
     def __init__(self, index: int = 0) -> None:
         self._index = index
@@ -68,6 +69,8 @@ class GpuTimer:
         self._probe(self.load(probes.setup(arena, self._samples, self._device)))
         self._inspection = self.load(probes.inspection(arena, self._samples, self._device))
         sums = self._read_report(AT["positions"])["expected"][: self._samples]
+        if problem.activation is None:
+            return np.array(sums)
         # The reference applies the activation, under a filter that changes nothing.
         unit = Problem(n=1, c=1, h=1, w=self._samples, k=1, r=1, s=1, activation=problem.activation)
         return reference.convolve(unit, sums.reshape(unit.input_shape), np.ones(unit.weight_shape)).ravel()

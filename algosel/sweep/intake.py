@@ -1,0 +1,91 @@
+"""Turns problems into jobs: what the folder lacks, and of that what a guide finds worth timing."""
+
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
+
+from algosel.algorithms import registry
+from algosel.device import Device
+from algosel.problem import Problem
+from algosel.sweep import triage
+from algosel.sweep.jobs import Entry, Job
+from algosel.sweep.meter import Result
+from algosel.sweep.stored import Stored
+from algosel.sweep.summary import Summary
+from algosel.workloads import LayerKey, layer_key, sampler
+
+_FEW_JOBS = 16
+_SEED_STRIDE = 1_000_003
+
+
+class Intake:
+    """Of `problems`; or if that is None, of the folder's own problems and then of the sampler's."""
+
+    def __init__(
+        self, device: Device, problems: Iterable[Problem] | None, stored: Stored, summary: Summary, *,
+        guide: triage.Guide | None, novelty: triage.Novelty | None, seed: int, excluded: Collection[LayerKey],
+    ) -> None:  # fmt: skip
+        self.is_exhausted = False
+        self._device, self._stored, self._summary, self._excluded = device, stored, summary, excluded
+        self._guide, self._novelty = guide, novelty
+        self._is_sampled = problems is None
+        self._earlier: Iterator[Problem | None] = iter(())
+        if problems is None:
+            self._earlier = stored.outdated(device) if guide else stored.problems()
+            # A guided sweep draws from a new stream, rather than through all that earlier ones have seen.
+            seed += _SEED_STRIDE * len(stored) if guide else 0
+            drawn = sampler.sample(device, seed=seed, excluded=excluded)
+            problems = (problem for problem in drawn if problem not in stored)
+        self._problems = iter(problems)
+
+    def take(self, jobs_waiting: int) -> Job | None:
+        """Looks at a problem or two, so that it soon returns."""
+        found = list(islice(self._earlier, 1))
+        for earlier in found:
+            job = self._job(earlier) if earlier and layer_key(earlier) not in self._excluded else None
+            # New problems keep the device busy while a guided sweep searches for outdated rows.
+            if job or not self._guide or jobs_waiting >= _FEW_JOBS:
+                return job
+        problem = next(self._problems, None)
+        self.is_exhausted = problem is None and not found
+        return None if problem is None else self._job(problem)
+
+    def _job(self, problem: Problem) -> Job | None:
+        summary, rows = self._summary, self._stored.of(problem)
+        try:
+            candidates, _ = registry.candidates(problem, self._device)
+        except Exception as error:  # one algorithm's mistake on one shape should not end a long sweep
+            summary.add_fault("problems without a list of candidates", f"{problem}: {error!r}")
+            return None
+        if not candidates:
+            return None
+        full = triage.is_timed_in_full(problem, guided=self._guide is not None)
+        full = full or any(row.full for row in rows.values())
+        job = Job(problem, [], min(each.cost.time_us for each in candidates), full)
+        chosen: Collection[int] = range(len(candidates))
+        if self._guide:
+            shortlist = triage.shortlist(problem, self._device, candidates, self._guide, self._novelty)
+            if shortlist.is_settled and self._is_sampled and not full and not rows:
+                summary.passed_over += 1
+                return None
+            ids = (each.id for each in candidates)
+            job.predicted_us = dict(zip(ids, shortlist.predicted_us.tolist(), strict=True))
+            chosen = chosen if full else shortlist.chosen
+
+        for index, candidate in enumerate(candidates):
+            row = rows.get(candidate.id) if rows else None
+            if index not in chosen and not (row and row.has_run):
+                summary.skipped += 1
+                continue
+            try:
+                entry = Entry.of(candidate, problem, self._device)
+            except Exception as error:
+                job.unplanned.append((Entry(candidate, ""), Result.failure(error)))
+                continue
+            if row and row.fingerprint == entry.fingerprint:
+                job.best_us = min(job.best_us, row.time_us)
+                summary.already_stored += 1
+                continue
+            job.entries.append(entry)
+            if row:
+                job.outdated.add(candidate.id)
+        return job if job.entries or job.unplanned else None

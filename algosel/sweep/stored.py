@@ -1,0 +1,85 @@
+"""The rows that a folder held when a sweep began."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from algosel import measurements
+from algosel.algorithms import registry
+from algosel.device import Device
+from algosel.problem import Problem
+from algosel.sweep.jobs import Entry
+
+_SCANNED_AT_ONCE = 200  # problems
+
+
+class Row(NamedTuple):
+    fingerprint: str
+    time_us: float  # if it was timed in full, else infinity
+    has_run: bool
+    full: bool
+
+
+class Stored:
+    def __init__(self, folder: Path) -> None:
+        table = measurements.read(folder).table
+        groups: Any = table.groupby(measurements.PROBLEM_COLUMNS).indices if len(table) else {}
+        self._rows: dict[Any, Any] = dict(sorted(groups.items(), key=lambda item: -item[1][-1]))
+        self._ids, self._fingerprints = (
+            table[name].to_numpy(object) for name in ("candidate", "fingerprint")
+        )
+        self._times_us = np.where(table["status"] == "ok", table["time_us"], math.inf)
+        self._has_run = ((table["status"] != "cut") | table["time_us"].notna()).to_numpy(bool)
+        self._full = table["full"].to_numpy(bool)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __contains__(self, problem: Problem) -> bool:
+        return measurements.problem_values(problem) in self._rows
+
+    def of(self, problem: Problem) -> dict[str, Row]:
+        """By candidate."""
+        rows = self._rows.get(measurements.problem_values(problem), [])
+        columns = self._fingerprints, self._times_us, self._has_run, self._full
+        return dict(zip(self._ids[rows], map(Row, *(each[rows].tolist() for each in columns)), strict=True))
+
+    def problems(self) -> Iterator[Problem]:
+        """The latest first, as those are the ones that a sweep may have left unfinished."""
+        return map(_problem, self._rows)
+
+    def outdated(self, device: Device) -> Iterator[Problem | None]:
+        """The problems with a row of code that has changed, and None whenever the search should pause.
+
+        Planning every row again would take a good part of the time that measuring it took, so one row
+        answers for all that share its fingerprint.
+        """
+        is_current: dict[str, bool] = {}
+        for count, (values, rows) in enumerate(self._rows.items(), 1):
+            rows = rows[self._has_run[rows]]
+            fingerprints = dict(zip(self._ids[rows], self._fingerprints[rows], strict=True))
+            if unknown := {name: each for name, each in fingerprints.items() if each not in is_current}:
+                is_current |= _verdicts(_problem(values), device, unknown)
+            if not all(is_current.get(each, True) for each in fingerprints.values()):
+                yield _problem(values)
+            elif unknown or count % _SCANNED_AT_ONCE == 0:
+                yield None
+
+
+def _problem(values: tuple[Any, ...]) -> Problem:
+    return measurements.problem_of(dict(zip(measurements.PROBLEM_COLUMNS, values, strict=True)))
+
+
+def _verdicts(problem: Problem, device: Device, fingerprints: dict[str, str]) -> dict[str, bool]:
+    """Whether each of these candidates' fingerprints is today's. Silent on candidates no longer offered."""
+    try:
+        return {
+            fingerprint: Entry.of(candidate, problem, device).fingerprint == fingerprint
+            for candidate in registry.candidates(problem, device)[0]
+            if (fingerprint := fingerprints.get(candidate.id)) is not None
+        }
+    except Exception:  # the sweep meets it again, and reports it
+        return dict.fromkeys(fingerprints.values(), False)

@@ -1,0 +1,72 @@
+"""Which candidates of a problem are worth timing, going by predictions and never by outcomes."""
+
+import hashlib
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from algosel.algorithms.contract import Candidate
+from algosel.device import Device
+from algosel.problem import Problem
+from algosel.sweep.meter import SURE_RATIO
+
+Guide = Callable[[Problem, Device, Sequence[Candidate]], ArrayLike]  # the predicted time of each candidate
+Novelty = Callable[[Problem], object]  # true if the guide has seen nothing like the problem
+
+_FULL_SHARE = 0.1
+_GUIDED_FULL_SHARE = 0.04
+_USUAL, _NOVEL = (1.25, 8), (1.6, 14)  # contenders: within this multiple of the best, and at most so many
+_EXPLORED_SHARE = 0.7  # of problems, on which one more candidate is drawn at random
+_CLEAR_LEAD = 1.15
+_CLEAR_SHARE = 0.2  # of the problems with such a lead, that are measured all the same
+
+
+def digest(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=4).digest()
+
+
+def is_timed_in_full(problem: Problem, *, guided: bool = False) -> bool:
+    """True for the same random share of all problems in every sweep; a guided one's is part of it."""
+    return int.from_bytes(digest(str(problem))) < (_GUIDED_FULL_SHARE if guided else _FULL_SHARE) * 2**32
+
+
+@dataclass(frozen=True, slots=True)
+class Shortlist:
+    predicted_us: NDArray[np.float64]  # of every candidate
+    chosen: frozenset[int]
+    is_settled: bool  # the winner is so clear that another problem would teach more
+
+
+def shortlist(
+    problem: Problem, device: Device, candidates: Sequence[Candidate], guide: Guide, novelty: Novelty | None
+) -> Shortlist:
+    """The same for the same predictions, so that a resumed sweep finds nothing to add."""
+    predicted_us = np.asarray(guide(problem, device, candidates), np.float64)
+    order: list[int] = predicted_us.argsort(kind="stable").tolist()
+    ratios = predicted_us / predicted_us[order[0]]
+    is_novel = bool(novelty and novelty(problem))
+    margin, most = _NOVEL if is_novel else _USUAL
+    chosen = {index for index in order[:most] if ratios[index] <= margin}
+    # The estimate is a second opinion, which owes nothing to the guide's training data.
+    chosen.add(min(order, key=lambda index: candidates[index].cost.time_us))
+
+    draws = random.Random(str(problem))
+    is_clear = not is_novel and (len(order) == 1 or ratios[order[1]] > _CLEAR_LEAD)
+    is_settled = bool(is_clear) and draws.random() >= _CLEAR_SHARE
+    others = [
+        index
+        for index in order
+        if index not in chosen
+        and ratios[index] <= SURE_RATIO
+        and not _loads_slowly(candidates[index], device)
+    ]
+    if others and draws.random() < _EXPLORED_SHARE:
+        chosen.update(draws.choices(others, (ratios[others] ** -2).tolist()))
+    return Shortlist(predicted_us, frozenset(chosen), is_settled)
+
+
+def _loads_slowly(candidate: Candidate, device: Device) -> bool:
+    return device.kind == "cuda" and candidate.family == "fft"
