@@ -18,6 +18,10 @@ def command(
             help="Test on this workload's layers, at any batch size, instead of training. Repeatable.",
         ),
     ] = None,
+    base: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL_DIR", help="Train on top of this model, which may be another GPU's."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a model to measurements, validate it and write its card.
@@ -29,7 +33,7 @@ def command(
     from algosel.model.training import train
     from algosel.report.training import training_report
 
-    card = train(folders, out, exclude=exclude or (), progress=note)
+    card = train(folders, out, exclude=exclude or (), base=base, progress=note)
     if as_json:
         print(card.to_json(), end="")
     else:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from algosel.model.evaluation import ALL, IN_FULL, Evaluation, Score
+from algosel.model.evaluation import ALL, EXHAUSTIVE, Evaluation, Score
+from algosel.model.host import HostTimes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +24,22 @@ class Card:
     excluded_problems: int
     folds: int
     validation: Evaluation | None
-    held_out: Evaluation | None
+    held_out: Evaluation | None  # on all the excluded workloads together
+    held_out_by_workload: dict[str, Evaluation | None]
+    outdated: tuple[str, ...]  # algorithms with measurements that are older than their code
+    base: str | None  # the device of the model that this one was trained on top of
+    problems_known_to_base: int  # whose layers the base was trained on
+    held_out_known_to_base: int
+    host: HostTimes
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
 
     def to_markdown(self) -> str:
         sections = [f"# Model card: {self.device_name}", *self._data(), *self._validation()]
-        if self.excluded:
-            sections += self._held_out()
+        for name, evaluation in self.held_out_by_workload.items():
+            sections += self._held_out(name, evaluation)
+        sections += ["## On the host", f"On the machine that trained it, {host_sentence(self.host)}."]
         return "\n\n".join(sections) + "\n"
 
     def _data(self) -> list[str]:
@@ -45,7 +53,20 @@ class Card:
             f"the timings were cut short. Not used: {self.faulty_rows:,} rows that were wrong or failed, and "
             f"{self.retired_rows:,} of candidates that are no longer offered.",
             _table(("Algorithm", "Timings"), ((name, f"{count:,}") for name, count in self.rows.items())),
+            *self.cautions(),
         ]
+
+    def cautions(self) -> list[str]:
+        found = []
+        if self.outdated:
+            found.append(f"Some measurements predate the code of {', '.join(self.outdated)}.")
+        if self.base:
+            found.append(
+                f"It adds to the trees of a model for {self.base}, whose training data holds the layers of "
+                f"{self.problems_known_to_base:,} of these problems and of {self.held_out_known_to_base:,} "
+                "of the held-out ones. To those the model is not wholly new."
+            )
+        return found
 
     def _validation(self) -> list[str]:
         if self.validation is None:
@@ -58,26 +79,56 @@ class Card:
             f"{self.folds} folds grouped by layer shape: each problem is scored by a model that saw its "
             "layer at no batch size, precision or layout. A share is the best measured time over the chosen "
             "candidate's. The time error is the median of |predicted / measured - 1| over fully timed "
-            "candidates. The best single candidate is picked with hindsight and scored where it was timed.",
+            "candidates. Coverage is the share of timings within their 90% intervals, which are calibrated on "
+            "the other folds. The best single candidate is picked with hindsight and scored where it was "
+            "timed.",
             *_figures(self.validation),
         ]
 
-    def _held_out(self) -> list[str]:
-        names = ", ".join(_code(name) for name in self.excluded)
-        text = f"No layer of {names} was trained on, at any batch size. "
-        if self.held_out is None:
-            return ["## Held-out test", text + "The data holds none of them with two timed candidates."]
-        text += f"The data holds {self.excluded_problems:,} problems of those layers, scored here."
-        return ["## Held-out test", text, *_figures(self.held_out)]
+    def _held_out(self, name: str, evaluation: Evaluation | None) -> list[str]:
+        title, text = (
+            f"## Held-out test: {_code(name)}",
+            "None of its layers was trained on, at any batch size.",
+        )
+        if evaluation is None:
+            return [title, f"{text} The data holds none of them with two timed candidates."]
+        return [title, text, *_figures(evaluation)]
 
 
 def score_cells(score: Score) -> tuple[str, ...]:
     """Under `SCORE_TITLES`."""
     shares = (f"{share:.3f}" for share in (score.mean, score.tenth_percentile, score.worst))
-    return f"{score.problems:,}", *shares, "" if score.median_error is None else f"{score.median_error:.1%}"
+    rates = ("" if rate is None else f"{rate:.1%}" for rate in (score.median_error, score.coverage))
+    return f"{score.problems:,}", *shares, *rates
 
 
-SCORE_TITLES = ("Problems", "Mean share", "10th percentile", "Worst", "Time error")
+SCORE_TITLES = ("Problems", "Mean share", "10th percentile", "Worst", "Time error", "Coverage")
+
+
+def host_sentence(times: HostTimes) -> str:
+    return (
+        f"choosing for a new shape takes {times.choose_ms:.2f} ms, of which features and trees take "
+        f"{times.model_ms:.2f} ms, and the model loads in {times.load_ms:.0f} ms"
+    )
+
+
+def caveats(evaluation: Evaluation) -> list[str]:
+    """What the figures leave out."""
+    found = []
+    if evaluation.partly_timed:
+        found.append(
+            f"On {evaluation.partly_timed:,} problems some plausible candidates were not timed, which flatters "
+            "every chooser."
+        )
+    if evaluation.headline != ALL:
+        found.append(f'Only the rows "{ALL}" include them; the figures to go by are "{EXHAUSTIVE}".')
+    overall = evaluation.groups[evaluation.headline]
+    if overall.model.untimed_choices or overall.estimate.untimed_choices:
+        found.append(
+            f"The first choice had no timing on {overall.model.untimed_choices:,} problems for the model "
+            f"and on {overall.estimate.untimed_choices:,} for the estimate; there the next choice is scored."
+        )
+    return found
 
 
 def _figures(evaluation: Evaluation) -> list[str]:
@@ -89,13 +140,8 @@ def _figures(evaluation: Evaluation) -> list[str]:
             ("", f"only {_code(group.single_id)}", *score_cells(group.single)),
         ]
     parts = [_table(("Layers", "Chooser", *SCORE_TITLES), rows)]
-    overall = evaluation.groups[ALL]
-    if overall.model.untimed_choices or overall.estimate.untimed_choices:
-        parts.append(
-            f"The first choice had no timing on {overall.model.untimed_choices:,} problems for the model "
-            f"and on {overall.estimate.untimed_choices:,} for the estimate; there the next choice is scored. "
-            f'The rows "{IN_FULL}" are the check on that.'
-        )
+    if notes := caveats(evaluation):
+        parts.append(" ".join(notes))
     if evaluation.worst_cases:
         misses = (
             (_code(each.problem), _code(each.chosen), _code(each.best), f"{each.share:.3f}")

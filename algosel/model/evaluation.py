@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from algosel.model.predictor import Intervals, Model, Times
 from algosel.model.samples import Sample
 from algosel.workloads.layer import family_of
 
-ALL, IN_FULL = "all", "timed in full"
+ALL, EXHAUSTIVE, IN_FULL = "all", "timed exhaustively", "timed in full"
 WORST_CASES = 5
+_FEWEST_EXHAUSTIVE = 30  # problems that can stand for the rest, unless they are most of them anyway
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Score:
     worst: float
     median_error: float | None = None  # of the time, relative, over all fully timed candidates
     untimed_choices: int = 0  # problems whose first choice has no time; the next one that has is scored
+    coverage: float | None = None  # the share of timed candidates that lie within their intervals
 
 
 @dataclass(frozen=True)
@@ -46,51 +49,83 @@ class Miss:
 
 @dataclass(frozen=True)
 class Evaluation:
-    groups: dict[str, Comparison]  # ALL, then IN_FULL and the kinds of layer, where they occur
+    """Where only some candidates were timed, a chooser has fewer ways to go wrong.
+
+    So the kinds of layer and the worst cases are those of the group `headline`, which is EXHAUSTIVE if that
+    differs from ALL and is large enough.
+    """
+
+    groups: dict[str, Comparison]  # ALL, then EXHAUSTIVE, IN_FULL and the kinds of layer, where they occur
     worst_cases: tuple[Miss, ...]
+    headline: str = ALL
+    partly_timed: int = 0  # problems
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Choice:
     index: int
     share: float
     untimed: bool
     errors: NDArray[np.float64]
+    covered: NDArray[np.bool_] | None
 
 
-def evaluate(samples: Sequence[Sample], predictions_us: Sequence[NDArray[np.float64]]) -> Evaluation | None:
+def predict(model: Model, samples: Sequence[Sample]) -> list[Times]:
+    """By the very path of a dispatch, cuts included, so that the figures describe what users get."""
+    return [model.predict_rows_us(each.features, each.signatures, each.estimates_us) for each in samples]
+
+
+def score(model: Model, samples: Sequence[Sample]) -> Evaluation | None:
+    predictions_us = predict(model, samples)
+    pairs = zip(samples, predictions_us, strict=True)
+    return evaluate(samples, predictions_us, [model.bounds_us(each.signatures, us) for each, us in pairs])
+
+
+def evaluate(
+    samples: Sequence[Sample],
+    predictions_us: Sequence[Times],
+    intervals_us: Sequence[Intervals | None] | None = None,
+) -> Evaluation | None:
     """None if no problem has two timed candidates: where there is one, every chooser is perfect."""
+    bounds = intervals_us or [None] * len(samples)
     scored = [
-        (sample, _choose(sample, predicted_us), _choose(sample, sample.estimates_us))
-        for sample, predicted_us in zip(samples, predictions_us, strict=True)
+        (sample, _choose(sample, predicted_us, interval_us), _choose(sample, sample.estimates_us, None))
+        for sample, predicted_us, interval_us in zip(samples, predictions_us, bounds, strict=True)
         if sample.timed.sum() > 1
     ]
     if not scored:
         return None
 
-    members = {ALL: scored, IN_FULL: [each for each in scored if each[0].in_full]}
-    for each in sorted(scored, key=lambda each: family_of(each[0].problem)):
+    members = {ALL: scored}
+    exhaustive = [each for each in scored if each[0].exhaustive]
+    if min(_FEWEST_EXHAUSTIVE, len(scored) / 2) <= len(exhaustive) < len(scored):
+        members[EXHAUSTIVE] = exhaustive
+    headline = list(members)[-1]
+    members[IN_FULL] = [each for each in members[headline] if each[0].in_full]
+    for each in sorted(members[headline], key=lambda each: family_of(each[0].problem)):
         members.setdefault(family_of(each[0].problem), []).append(each)
     groups = {name: _compare(*zip(*group, strict=True)) for name, group in members.items() if group}
     misses = [
         Miss(str(sample.problem), sample.ids[choice.index], sample.ids[sample.best], choice.share)
-        for sample, choice, _ in sorted(scored, key=lambda each: each[1].share)[:WORST_CASES]
+        for sample, choice, _ in sorted(members[headline], key=lambda each: each[1].share)[:WORST_CASES]
         if choice.share < 1
     ]
-    return Evaluation(groups, tuple(misses))
+    return Evaluation(groups, tuple(misses), headline, len(scored) - len(exhaustive))
 
 
 def _compare(samples: Sequence[Sample], model: Sequence[_Choice], estimate: Sequence[_Choice]) -> Comparison:
     return Comparison(_score(model), _score(estimate), *_best_single(samples))
 
 
-def _choose(sample: Sample, predicted_us: NDArray[np.float64]) -> _Choice:
-    index = int(np.where(sample.timed, predicted_us, np.inf).argmin())
+def _choose(sample: Sample, predicted_us: Times, interval_us: Intervals | None) -> _Choice:
+    timed, times_us = sample.timed, sample.times_us
+    index = int(np.where(timed, predicted_us, np.inf).argmin())
     return _Choice(
         index=index,
         share=float(sample.shares[index]),
-        untimed=not sample.timed[predicted_us.argmin()],
-        errors=np.abs(predicted_us[sample.exact] / sample.times_us[sample.exact] - 1),
+        untimed=not timed[predicted_us.argmin()],
+        errors=np.abs(predicted_us / times_us - 1)[sample.exact],
+        covered=((interval_us[0] <= times_us) & (times_us <= interval_us[1]))[timed] if interval_us else None,
     )
 
 
@@ -99,10 +134,12 @@ def _summary(shares: Sequence[float]) -> tuple[int, float, float, float]:
 
 
 def _score(choices: Sequence[_Choice]) -> Score:
+    covered = [each.covered for each in choices if each.covered is not None]
     return Score(
         *_summary([each.share for each in choices]),
         median_error=float(np.median(np.concatenate([each.errors for each in choices]))),
         untimed_choices=sum(each.untimed for each in choices),
+        coverage=float(np.concatenate(covered).mean()) if covered else None,
     )
 
 
@@ -110,8 +147,8 @@ def _best_single(samples: Sequence[Sample]) -> tuple[Score, str]:
     """Chosen with hindsight, as the candidate whose shares add up to the most."""
     shares: dict[str, list[float]] = defaultdict(list)
     for sample in samples:
-        for name, share, timed in zip(sample.ids, sample.shares.tolist(), sample.timed, strict=True):
-            if timed:
+        for name, share in zip(sample.ids, sample.shares.tolist(), strict=True):
+            if share > 0:  # not NaN
                 shares[name].append(share)
     best = max(shares, key=lambda name: sum(shares[name]))
     return Score(*_summary(shares[best])), best

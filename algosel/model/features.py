@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
 
 CONFIG_SLOTS = 8
+DETAIL_SLOTS = 16
 
 
 def _alignment(size_bytes: int) -> int:
@@ -65,7 +66,33 @@ _ABOVE, _BELOW = (np.array([_TERMS.index(pair[side]) for pair in _RATIOS.values(
 _TILES, _WAVES = _TERMS.index("tiles"), _TERMS.index("waves")
 _cost_terms = attrgetter(*_COST_TERMS)
 
-NAMES = (*_OF_PROBLEM, *_OF_COST, *_RATIOS, *(f"config_{slot}" for slot in range(CONFIG_SLOTS)))
+_SLOTS = CONFIG_SLOTS + DETAIL_SLOTS
+_NO_DETAILS = [(0,) * (DETAIL_SLOTS - used) for used in range(DETAIL_SLOTS + 1)]
+
+NAMES = (
+    *_OF_PROBLEM,
+    *_OF_COST,
+    *_RATIOS,
+    *(f"config_{slot}" for slot in range(CONFIG_SLOTS)),
+    *(f"detail_{slot}" for slot in range(DETAIL_SLOTS)),
+)
+
+
+class Signature(NamedTuple):
+    """What the numbered features of a candidate mean."""
+
+    algorithm: str
+    config_fields: tuple[str, ...]
+    details: tuple[str, ...]
+
+
+def signatures(candidates: Sequence[Candidate]) -> list[Signature]:
+    return [_signature(each.algorithm.__class__, each.config.__class__) for each in candidates]
+
+
+@cache
+def _signature(algorithm: Any, config_type: Any) -> Signature:
+    return Signature(algorithm.name, config_fields(config_type), algorithm.detail_names)
 
 
 @cache
@@ -91,10 +118,12 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
     for each in candidates:
         values += _cost_terms(each.cost)
         values += _config_reader(each.config.__class__)(each.config)
-    stated = np.fromiter(values, np.float64, len(values)).reshape(count, len(_COST_TERMS) + CONFIG_SLOTS)
+        values += each.cost.details
+        values += _NO_DETAILS[len(each.cost.details)]
+    stated = np.fromiter(values, np.float64, len(values)).reshape(count, len(_COST_TERMS) + _SLOTS)
 
     terms = np.empty((len(_TERMS), count))
-    terms[:-5] = stated[:, :-CONFIG_SLOTS].T
+    terms[:-5] = stated[:, :-_SLOTS].T
     terms[-5], terms[-4], terms[-3] = problem.flops, problem.least_bytes, device.cache_bytes
     terms[-2] = np.ceil(terms[_WAVES])
     terms[-1] = np.ceil(terms[_TILES] / device.processors) * device.processors
@@ -103,6 +132,6 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
     costs_at, ratios_at = len(_OF_PROBLEM), len(_OF_PROBLEM) + len(_OF_COST)
     rows[:, :costs_at] = [float(read(problem)) for read in _OF_PROBLEM.values()]
     rows[:, costs_at:ratios_at] = stated[:, : len(_OF_COST)]
-    rows[:, ratios_at:-CONFIG_SLOTS] = (terms[_ABOVE] / np.maximum(terms[_BELOW], 1e-9)).T
-    rows[:, -CONFIG_SLOTS:] = stated[:, -CONFIG_SLOTS:]
+    rows[:, ratios_at:-_SLOTS] = (terms[_ABOVE] / np.maximum(terms[_BELOW], 1e-9)).T
+    rows[:, -_SLOTS:] = stated[:, -_SLOTS:]
     return rows

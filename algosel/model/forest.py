@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LIGHTGBM_ZERO = np.float32(1e-35)  # it reads values up to this size as 0
+_LEAF = np.zeros(1, np.uint8), np.zeros(1, np.uint8), np.full(1, np.inf, np.float32), np.zeros(1, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +50,24 @@ class Forest:
         """
         missing = np.array([column is None for column in columns])
         lost = np.flatnonzero(missing.take(self.feature) & (self.step > 0))
-        # An ensemble's nodes lie together, from its first root on.
-        grown = np.flatnonzero(self.roots[:, 0])
-        broken = grown[np.searchsorted(self.roots[grown, 0], lost, side="right") - 1]
+        # A tree's nodes lie together, from its root on.
+        in_order = self.roots.argsort(axis=None) if lost.size else lost
+        trees = in_order[np.searchsorted(self.roots.take(in_order), lost, side="right") - 1]
+        broken = trees // self.roots.shape[1]
         moved = np.array([column or 0 for column in columns], np.uint8)
         return replace(self, feature=moved.take(self.feature)), set(broken.tolist())
+
+    def part(self, ensemble: int, trees: slice) -> "Forest":
+        return replace(self, roots=self.roots[ensemble : ensemble + 1, trees])
+
+    def nodes_of(self, roots: NDArray[np.intp]) -> NDArray[np.intp]:
+        """All that these trees hold, in order."""
+        held = np.zeros(self.step.size, bool)
+        while roots.size:
+            held[roots] = True
+            left = (roots + self.step[roots])[self.step[roots] > 0]
+            roots = np.union1d(left, left + 1)
+        return np.flatnonzero(held)
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         return {
@@ -79,22 +93,51 @@ class Forest:
             raise ValueError("it points to nodes that it does not hold")
         if not np.isfinite(number).all():
             raise ValueError("it holds numbers that are not finite")
+        if not 0 <= int(arrays["depth"]) < 256:
+            raise ValueError("its depth is impossible")
         threshold = np.where(splits, number, np.float32(np.inf))
         return Forest(roots, step, feature, threshold, number, int(arrays["depth"]))
 
 
-def export(models: Sequence[str]) -> Forest:
+def join(grid: Sequence[Sequence[Sequence[Forest]]]) -> tuple[Forest, list[int]]:
+    """`grid[ensemble][stage]` lists forests whose first ensembles are to be added up. A last one is empty.
+
+    Each stage starts in the same column for all ensembles; those columns are returned too.
+    """
+    used = [[[part for part in parts if part.roots[0].any()] for parts in row] for row in grid]
+    counts = [[sum(np.count_nonzero(part.roots[0]) for part in parts) for parts in row] for row in used]
+    starts = [0, *np.max(counts, axis=0).cumsum().tolist()]
+    roots = np.zeros((len(grid) + 1, max(1, starts[-1])), np.intp)
+    pieces, size, depth = [_LEAF], 1, 0
+    for ensemble, row in enumerate(used):
+        for column, parts in zip(starts, row, strict=False):
+            for part in parts:
+                own = part.roots[0][part.roots[0] > 0]
+                nodes = part.nodes_of(own)
+                roots[ensemble, column : column + len(own)] = size + np.searchsorted(nodes, own)
+                pieces.append(
+                    (part.step[nodes], part.feature[nodes], part.threshold[nodes], part.value[nodes])
+                )
+                column, size, depth = column + len(own), size + len(nodes), max(depth, part.depth)
+    step, feature, threshold, value = map(np.concatenate, zip(*pieces, strict=True))
+    return Forest(roots, step, feature, threshold, value, depth), starts[:-1]
+
+
+def export(models: Sequence[str], names: Sequence[str] | None = None) -> Forest:
     """One ensemble for each of LightGBM's text models, and a last one that is empty.
 
+    Features are numbered as in `names`, or else as in each model.
     The models must have no categorical features, no missing values and under 256 leaves a tree.
     """
     ensembles = [[_parse(block) for block in text.split("\nTree=")[1:]] for text in models]
     roots = np.zeros((len(models) + 1, max([1, *map(len, ensembles)])), np.int32)
     nodes, depth = [(0, 0, 0.0)], 0
     for row, trees in enumerate(ensembles):
+        own = models[row].partition("\nfeature_names=")[2].partition("\n")[0].split()
+        columns = [(names or own).index(name) for name in own]
         for column, tree in enumerate(trees):
             roots[row, column] = len(nodes)
-            levels, tree_nodes = _breadth_first(tree)
+            levels, tree_nodes = _breadth_first(tree, columns)
             nodes += tree_nodes
             depth = max(depth, levels)
     steps, features, values = zip(*nodes, strict=True)
@@ -113,7 +156,9 @@ def _parse(block: str) -> dict[str, list[str]]:
     return {name: values.split() for name, values in pairs}
 
 
-def _breadth_first(tree: dict[str, list[str]]) -> tuple[int, list[tuple[int, int, float]]]:
+def _breadth_first(
+    tree: dict[str, list[str]], columns: Sequence[int]
+) -> tuple[int, list[tuple[int, int, float]]]:
     """The depth, and (step, feature, threshold or value) of each node, with siblings side by side."""
     # LightGBM numbers splits from 0 up, and leaves from -1 down.
     queue = [(0 if len(tree["leaf_value"]) > 1 else -1, 0)]
@@ -123,6 +168,6 @@ def _breadth_first(tree: dict[str, list[str]]) -> tuple[int, list[tuple[int, int
             nodes.append((0, 0, float(tree["leaf_value"][~index])))
         else:
             step = len(queue) - position
-            nodes.append((step, int(tree["split_feature"][index]), float(tree["threshold"][index])))
+            nodes.append((step, columns[int(tree["split_feature"][index])], float(tree["threshold"][index])))
             queue += [(int(tree[side][index]), level + 1) for side in ("left_child", "right_child")]
     return queue[-1][1], nodes

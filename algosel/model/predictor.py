@@ -1,8 +1,8 @@
 """A trained model: the estimate of each candidate's time, times a learned correction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,70 +10,123 @@ from numpy.typing import NDArray
 from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.model import features
+from algosel.model.description import Description
+from algosel.model.features import Signature
 from algosel.model.forest import Forest
+from algosel.model.novelty import Seen
 from algosel.problem import Problem
 
+Times = NDArray[np.float64]
+Intervals = tuple[Times, Times]
 
-@dataclass(frozen=True)
-class Learned:
-    """An algorithm that the model has seen. Its trees predict log(measured / estimated) - offset."""
+_NEAR = 1.25  # times the least predicted time
 
-    name: str
-    config_fields: tuple[str, ...]
+
+def is_near(predicted_us: Times) -> NDArray[np.bool_]:
+    """Training attends to these candidates most, so their intervals are narrower."""
+    near: NDArray[np.bool_] = predicted_us <= _NEAR * predicted_us.min(initial=np.inf)
+    return near
+
+
+class Route(NamedTuple):
+    ensemble: int
     offset: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Description:
-    """What gives a forest its meaning. Ensemble `i` belongs to `algorithms[i]`."""
-
-    device_key: str
-    device_name: str
-    device_kind: str
-    features: tuple[str, ...]
-    algorithms: tuple[Learned, ...]
-    default_offset: float  # for algorithms that the model has not seen
-    coarse_trees: int  # every candidate goes through this many trees,
-    shortlist: int  # and this many of the fastest through the rest
-
-
 class Model:
-    def __init__(self, description: Description, forest: Forest, folder: Path) -> None:
-        self.description = description
-        self.folder = folder
+    def __init__(
+        self, description: Description, forest: Forest, folder: Path, seen: Seen | None = None
+    ) -> None:
+        self.description, self.forest, self.folder, self.seen = description, forest, folder, seen
         today = {name: column for column, name in enumerate(features.NAMES)}
         self._forest, self._unusable = forest.reading([today.get(name) for name in description.features])
-        self._routes: dict[tuple[str, type], tuple[int, float]] = {}
+        self._empty = len(description.algorithms)
+        self._routes: dict[Signature, Route] = {}
+        edges = [0, *(cut.trees for cut in description.cuts), forest.roots.shape[1]]
+        self._stages = list(map(slice, edges, edges[1:]))
 
-    def predict_us(
-        self, problem: Problem, device: Device, candidates: Sequence[Candidate]
-    ) -> NDArray[np.float64]:
+    def predict_us(self, problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Times:
         """The time of each candidate; finest for those that may be the fastest."""
-        if not candidates:
-            return np.empty(0)
-        rows = features.matrix(problem, device, candidates)
-        route_indexes, offsets = zip(*map(self._route, candidates), strict=True)
-        ensembles = np.array(route_indexes, np.intp)
-        coarse = self.description.coarse_trees
-        log_us = np.log([each.cost.time_us for each in candidates]) + offsets
-        log_us += self._forest.predict(rows, ensembles, slice(coarse))
-        best = log_us.argsort(kind="stable")[: self.description.shortlist]
-        log_us[best] += self._forest.predict(rows[best], ensembles[best], slice(coarse, None))
-        times_us: NDArray[np.float64] = np.exp(log_us)
-        return times_us
+        return self._walk_candidates(problem, device, candidates)[0]
 
-    def _route(self, candidate: Candidate) -> tuple[int, float]:
-        key = candidate.algorithm.name, type(candidate.config)
-        if key not in self._routes:
-            self._routes[key] = self._ensemble_and_offset(*key)
-        return self._routes[key]
+    def predict_rows_us(
+        self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times
+    ) -> Times:
+        """The same for the candidates of one problem whose features are at hand."""
+        return self._walk(rows, signatures, estimates_us)[0]
 
-    def _ensemble_and_offset(self, name: str, config_type: type) -> tuple[int, float]:
+    def intervals_us(
+        self, problem: Problem, device: Device, candidates: Sequence[Candidate], predicted_us: Times
+    ) -> Intervals | None:
+        """The least and the most that each candidate takes nine times in ten. None if never validated."""
+        return self.bounds_us(features.signatures(candidates), predicted_us)
+
+    def bounds_us(self, signatures: Sequence[Signature], predicted_us: Times) -> Intervals | None:
+        default = self.description.default_band
+        if default is None:
+            return None
+        bands = [(each.far or default, each.near or default) for each in self.description.algorithms]
+        bands.append((default, default))
+        pairs = zip(signatures, is_near(predicted_us).tolist(), strict=True)
+        low, high = np.exp([bands[self.route(each).ensemble][near] for each, near in pairs]).reshape(-1, 2).T
+        return predicted_us * low, predicted_us * high
+
+    def novelty(self, problem: Problem) -> tuple[str, ...]:
+        """Why the problem is far from the training data; empty if it is not, or if that is unknown."""
+        return self.seen.novelty(problem) if self.seen else ()
+
+    def offset(self, candidate: Candidate) -> float:
+        return self.route(*features.signatures([candidate])).offset
+
+    def stages_passed(
+        self, problem: Problem, device: Device, candidates: Sequence[Candidate]
+    ) -> NDArray[np.intp]:
+        """How many stages of trees each prediction holds; 0 where no trees apply."""
+        passed = np.ones(len(candidates), np.intp)
+        for survivors in self._walk_candidates(problem, device, candidates)[1]:
+            passed[survivors] += 1
+        passed[[self.route(each).ensemble == self._empty for each in features.signatures(candidates)]] = 0
+        return passed
+
+    def trees_of(self, signature: Signature) -> list[Forest]:
+        """For each stage, over today's features; none if no trees apply."""
+        ensemble = self.route(signature).ensemble
+        return [self._forest.part(ensemble, stage) for stage in self._stages if ensemble != self._empty]
+
+    def route(self, signature: Signature) -> Route:
+        return self._routes.get(signature) or self._routes.setdefault(signature, self._find_route(signature))
+
+    def _find_route(self, today: Signature) -> Route:
         """Trees are used only while their inputs mean what they meant in training."""
-        empty = len(self.description.algorithms)
         for index, learned in enumerate(self.description.algorithms):
-            if learned.name == name:
-                known = features.config_fields(config_type)[: len(learned.config_fields)]
-                usable = known == learned.config_fields and index not in self._unusable
-                return index if usable else empty, learned.offset
-        return empty, self.description.default_offset
+            if learned.name == today.algorithm:
+                usable = (
+                    today.config_fields[: len(learned.config_fields)] == learned.config_fields
+                    and today.details[: len(learned.details)] == learned.details
+                    and index not in self._unusable
+                )
+                return Route(index if usable else self._empty, learned.offset)
+        return Route(self._empty, self.description.default_offset)
+
+    def _walk_candidates(
+        self, problem: Problem, device: Device, candidates: Sequence[Candidate]
+    ) -> tuple[Times, list[NDArray[np.intp]]]:
+        if not candidates:
+            return np.empty(0), []
+        estimates_us = np.array([each.cost.time_us for each in candidates])
+        rows = features.matrix(problem, device, candidates)
+        return self._walk(rows, features.signatures(candidates), estimates_us)
+
+    def _walk(
+        self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times
+    ) -> tuple[Times, list[NDArray[np.intp]]]:
+        """The times, and the candidates that went on after each cut."""
+        indexes, offsets = zip(*map(self.route, signatures), strict=True)
+        ensembles = np.array(indexes, np.intp)
+        log_us = np.log(estimates_us) + offsets + self._forest.predict(rows, ensembles, self._stages[0])
+        best, survivors = np.arange(len(rows)), []
+        for cut, stage in zip(self.description.cuts, self._stages[1:], strict=True):
+            best = best[log_us[best].argsort(kind="stable")[: cut.candidates]]
+            log_us[best] += self._forest.predict(rows[best], ensembles[best], stage)
+            survivors.append(best)
+        return np.exp(log_us), survivors

@@ -1,9 +1,9 @@
 """Models on disk: reading and writing a model's folder. See docs/model.md."""
 
+import gzip
 import hashlib
 import io
 import json
-import math
 import os
 import tempfile
 import zipfile
@@ -12,20 +12,40 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from algosel.errors import FileError
+from algosel.model.description import Description
 from algosel.model.forest import Forest
-from algosel.model.predictor import Description, Learned, Model
+from algosel.model.novelty import Seen
+from algosel.model.predictor import Model
 
-__all__ = ["Model", "check_destination", "load", "save"]
+__all__ = ["Model", "Part", "check_destination", "lightgbm_texts", "load", "read", "save"]
 
 FORMAT = "algosel-model"
-VERSION = 1
+VERSION = 2
 MANIFEST = "model.json"
 FOREST = "forest.npz"
+LIGHTGBM = "lightgbm.json.gz"
+
+
+class Part(NamedTuple):
+    """One of LightGBM's text models, and the stage of a choice in which its trees are walked."""
+
+    stage: int
+    text: str
+
+    def split(self, trees: int) -> list["Part"]:
+        """Leaves the trees after the first so many to the next stage."""
+        body, end, tail = self.text.partition("\nend of trees")
+        head, *blocks = body.split("\nTree=")
+        return [
+            Part(self.stage + later, "\nTree=".join([head, *own]) + end + tail)
+            for later, own in enumerate((blocks[:trees], blocks[trees:]))
+            if own
+        ]
 
 
 def load(folder: Path) -> Model:
@@ -39,8 +59,28 @@ def load(folder: Path) -> Model:
 
 @lru_cache(maxsize=8)
 def _load(folder: Path, stamp: tuple[int, ...]) -> Model:
+    return read(folder)
+
+
+def read(folder: Path) -> Model:
+    """Never cached."""
     description, digest = _read_manifest(folder / MANIFEST)
-    return Model(description, _read_forest(folder / FOREST, description, digest), folder)
+    forest, seen = _read_forest(folder / FOREST, description, digest)
+    return Model(description, forest, folder, seen)
+
+
+def lightgbm_texts(folder: Path) -> dict[str, list[Part]]:
+    """By algorithm. The raw predictions of its parts add up to those of its ensemble."""
+    path, cuts = folder / LIGHTGBM, load(folder).description.cuts
+    try:
+        return {
+            name: Part(0, stored).split(cuts[0].trees)  # format 1
+            if isinstance(stored, str)
+            else [Part(int(stage), str(text)) for stage, text in stored]
+            for name, stored in json.loads(gzip.decompress(_read(path))).items()
+        }
+    except (AttributeError, EOFError, LookupError, OSError, TypeError, ValueError, zlib.error) as error:
+        raise FileError(f"{path} is truncated or does not hold LightGBM's models: {error}") from None
 
 
 def _read(path: Path) -> bytes:
@@ -68,49 +108,28 @@ def _read_manifest(path: Path) -> tuple[Description, str]:
                 f"{path} has format version {manifest['version']} and this algosel reads up to {VERSION}: "
                 "upgrade algosel, or train the model again"
             )
-        return _description(manifest), manifest["forest_sha256"]
+        return Description.from_json(manifest), manifest["forest_sha256"]
     except KeyError as error:
         raise FileError(f"{path} is damaged: it lacks the entry {error}") from None
-    except (TypeError, ValueError, OverflowError) as error:
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise FileError(f"{path} is damaged: {error}") from None
 
 
-def _description(manifest: dict[str, Any]) -> Description:
-    return Description(
-        device_key=str(manifest["device_key"]),
-        device_name=str(manifest["device_name"]),
-        device_kind=str(manifest["device_kind"]),
-        features=tuple(map(str, manifest["features"])),
-        algorithms=tuple(
-            Learned(str(each["name"]), tuple(each["config_fields"]), _finite(each["offset"]))
-            for each in manifest["algorithms"]
-        ),
-        default_offset=_finite(manifest["default_offset"]),
-        coarse_trees=int(manifest["coarse_trees"]),
-        shortlist=int(manifest["shortlist"]),
-    )
-
-
-def _finite(value: Any) -> float:
-    if not math.isfinite(value):
-        raise ValueError(f"an offset is {value}")
-    return float(value)
-
-
-def _read_forest(path: Path, description: Description, digest: str) -> Forest:
+def _read_forest(path: Path, description: Description, digest: str) -> tuple[Forest, Seen | None]:
     content = _read(path)
     if hashlib.sha256(content).hexdigest() != digest:
         raise FileError(f"{path} is truncated or belongs to another model: its checksum is not {MANIFEST}'s")
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             forest = Forest.from_arrays(arrays)
+            seen = Seen(arrays["problems"]) if "problems" in arrays else None
     except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"{path} is not an algosel forest: {error}") from None
     if len(forest.roots) != len(description.algorithms) + 1 or forest.feature.max() >= len(
         description.features
     ):
         raise FileError(f"{path} does not have the algorithms and features that {MANIFEST} lists")
-    return forest
+    return forest, seen
 
 
 def check_destination(folder: Path) -> None:
@@ -124,20 +143,28 @@ def check_destination(folder: Path) -> None:
             raise FileError(f"{error}; remove it, or choose another folder") from None
 
 
-def save(folder: Path, description: Description, forest: Forest, extras: Mapping[str, bytes]) -> None:
-    """Writes the model and `extras` by file name. A full disk leaves an earlier model in `folder` whole."""
+def save(folder: Path, model: Model, extras: Mapping[str, bytes | None]) -> None:
+    """Writes the model and `extras` by file name, and removes those that are None.
+
+    A full disk leaves an earlier model in `folder` whole.
+    """
     check_destination(folder)
     packed = io.BytesIO()
-    np.savez_compressed(packed, **forest.to_arrays())  # type: ignore[arg-type]
+    arrays = model.forest.to_arrays() | ({"problems": model.seen.table} if model.seen else {})
+    np.savez_compressed(packed, **arrays)  # type: ignore[arg-type]
     digest = hashlib.sha256(packed.getvalue()).hexdigest()
-    manifest = {"format": FORMAT, "version": VERSION, "forest_sha256": digest, **asdict(description)}
+    manifest = {"format": FORMAT, "version": VERSION, "forest_sha256": digest, **asdict(model.description)}
     files = {**extras, FOREST: packed.getvalue(), MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as staging:
             for name, content in files.items():
-                Path(staging, name).write_bytes(content)
-            for name in files:
-                Path(staging, name).replace(folder / name)
+                if content is not None:
+                    Path(staging, name).write_bytes(content)
+            for name, content in files.items():
+                if content is None:
+                    (folder / name).unlink(missing_ok=True)
+                else:
+                    Path(staging, name).replace(folder / name)
     except OSError as error:
         raise FileError(f"cannot write a model to {folder}: {error.strerror}") from None

@@ -24,14 +24,15 @@ def training_report(card: Card, folder: Path) -> RenderableType:
         )
     tests = {
         f"on unseen layers ({card.folds} folds)": card.validation,
-        f"on the layers of {', '.join(card.excluded)}": card.held_out,
+        **{f"on the layers of {name}": each for name, each in card.held_out_by_workload.items()},
     }
     for title, evaluation in tests.items():
         if evaluation is not None:
-            overall = evaluation.groups[ALL]
+            overall = evaluation.groups[evaluation.headline]
             table = new_table(("Chooser",), SCORE_TITLES)
             table.add_row("model", *score_cells(overall.model), style="bold")
             table.add_row("bare estimate", *score_cells(overall.estimate))
             table.add_row("best single candidate", *score_cells(overall.single))
+            title += "" if evaluation.headline == ALL else f", {evaluation.headline}"
             parts += [Text(), printable(f"Share of the best candidate's speed {title}"), table]
     return Group(*parts)

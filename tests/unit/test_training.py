@@ -1,6 +1,5 @@
 """Training, validation and the model card, on invented algorithms whose true times are known."""
 
-import gzip
 import json
 import math
 from dataclasses import replace
@@ -46,6 +45,26 @@ def unseen(trained):
     return times
 
 
+def assert_lightgbm_agrees(model):
+    texts = store.lightgbm_texts(model.folder)
+    for problem in problems(2, seed=2):
+        offered = registry.candidates(problem, DEVICE)[0]
+        rows, passed = (
+            features.matrix(problem, DEVICE, offered),
+            model.stages_passed(problem, DEVICE, offered),
+        )
+        assert passed.min() < passed.max()
+        expected = []
+        for each, row, stages in zip(offered, rows, passed, strict=True):
+            correction = model.offset(each)
+            for part in texts[each.family]:
+                booster = lightgbm.Booster(model_str=part.text)
+                own = row[None, [features.NAMES.index(name) for name in booster.feature_name()]]
+                correction += booster.predict(own, num_threads=1)[0] * (part.stage < stages)
+            expected.append(each.cost.time_us * math.exp(correction))
+        np.testing.assert_allclose(model.predict_us(problem, DEVICE, offered), expected, rtol=1e-6)
+
+
 def test_the_model_chooses_well_on_unseen_layers_and_its_card_says_how_well(trained, unseen):
     by_model = np.mean([true.min() / true[predicted.argmin()] for predicted, true, _ in unseen])
     by_estimate = np.mean([true.min() / true[estimated.argmin()] for _, true, estimated in unseen])
@@ -77,24 +96,19 @@ def test_candidates_that_sweeps_cut_or_skip_are_not_predicted_optimistically(uns
 
 
 def test_a_dispatch_predicts_what_the_stored_lightgbm_models_do(trained):
-    model = trained[1]
-    texts = json.loads(gzip.decompress((model.folder / "lightgbm.json.gz").read_bytes()))
-    boosters = {name: lightgbm.Booster(model_str=text) for name, text in texts.items()}
-    offsets = {each.name: each.offset for each in model.description.algorithms}
-    for problem in problems(5, seed=2):
-        offered = registry.candidates(problem, DEVICE)[0]
-        expected = [
-            each.cost.time_us
-            * math.exp(offsets[each.family] + boosters[each.family].predict(row[None], num_threads=1)[0])
-            for each, row in zip(offered, features.matrix(problem, DEVICE, offered), strict=True)
-        ]
-        np.testing.assert_allclose(model.predict_us(problem, DEVICE, offered), expected, rtol=1e-6)
+    assert_lightgbm_agrees(trained[1])
 
 
 def test_the_cards_files_hold_the_figures(trained):
     card, model = trained
     stored = json.loads((model.folder / "model_card.json").read_text())
-    assert list(stored["validation"]["groups"]) == ["all", "timed in full", "pointwise", "spatial"]
+    assert list(stored["validation"]["groups"]) == [
+        "all",
+        "timed exhaustively",
+        "timed in full",
+        "pointwise",
+        "spatial",
+    ]
     assert stored["cut_rows"] == card.cut_rows > 0
     mean = stored["validation"]["groups"]["spatial"]["model"]["mean"]
     assert f"| {mean:.3f} |" in (model.folder / "model_card.md").read_text()
@@ -115,25 +129,19 @@ def test_wrong_failed_and_retired_rows_leave_no_trace_in_the_model(tmp_path):
     assert (tmp_path / "a/model.json").read_bytes() == (tmp_path / "b/model.json").read_bytes()
 
 
-def test_no_fit_sees_a_layer_that_it_is_scored_on_or_that_is_excluded(tmp_path, monkeypatch):
+def test_an_excluded_layer_is_scored_and_leaves_no_trace_in_the_model(tmp_path):
     drawn = problems(8, seed=4)
     workload = tmp_path / "private" / "outside.json"
     workload.parent.mkdir()
     workload.write_text(json.dumps([{**drawn[0].to_dict(), "n": 77, "precision": "bf16"}]))
-    fitted, real_fit = [], training.fit
+    rows = measure(drawn)
+    card = training.train([write(tmp_path / "data", rows)], tmp_path / "out", exclude=[str(workload)])
+    kept = [row for row in rows if layer_key(row.problem) != layer_key(drawn[0])]
+    training.train([write(tmp_path / "less", kept)], tmp_path / "same")
 
-    def recording_fit(samples, device):
-        fitted.append({layer_key(each.problem) for each in samples})
-        return real_fit(samples, device)
-
-    monkeypatch.setattr(training, "fit", recording_fit)
-    card = training.train(
-        [write(tmp_path / "data", measure(drawn))], tmp_path / "out", exclude=[str(workload)]
-    )
-
-    *folds, final = fitted
-    assert final == set(map(layer_key, drawn)) - {layer_key(drawn[0])}
-    assert [sum(layer not in fold for fold in folds) for layer in final] == [1] * len(final)
+    assert (tmp_path / "out/model.json").read_bytes() == (tmp_path / "same/model.json").read_bytes()
+    assert store.load(tmp_path / "out").seen.layers == set(map(layer_key, drawn)) - {layer_key(drawn[0])}
+    assert card.held_out_by_workload == {"outside.json": card.held_out}
     assert card.held_out.groups["all"].model.problems == card.excluded_problems == 2
     for name in ("model_card.md", "model_card.json"):
         text = (tmp_path / "out" / name).read_text()

@@ -1,0 +1,97 @@
+"""What gives a forest its meaning: the contents of model.json."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Band(NamedTuple):
+    """Nine in ten values of log(measured / predicted) lie between these."""
+
+    low: float
+    high: float
+
+
+class Cut(NamedTuple):
+    """After this many trees, only so many of the fastest candidates go on."""
+
+    trees: int
+    candidates: int
+
+
+@dataclass(frozen=True)
+class Learned:
+    """An algorithm that the model has seen. Its trees predict log(measured / estimated) - offset."""
+
+    name: str
+    config_fields: tuple[str, ...]
+    offset: float
+    details: tuple[str, ...] = ()
+    near: Band | None = None  # of candidates that are predicted close to the fastest
+    far: Band | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """Ensemble `i` belongs to `algorithms[i]`."""
+
+    device_key: str
+    device_name: str
+    device_kind: str
+    features: tuple[str, ...]
+    algorithms: tuple[Learned, ...]
+    default_offset: float  # for algorithms that the model has not seen
+    cuts: tuple[Cut, ...]
+    default_band: Band | None = None  # where no trees apply; None if the model has no intervals
+    kernels: Mapping[str, str] = field(default_factory=dict, hash=False)  # by algorithm; see staleness.py
+    estimates: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Description":
+        """Of any format so far. Raises KeyError for a missing entry, and the like for a senseless one."""
+        cuts = stored["cuts"] if stored["version"] > 1 else [(stored["coarse_trees"], stored["shortlist"])]
+        return Description(
+            device_key=str(stored["device_key"]),
+            device_name=str(stored["device_name"]),
+            device_kind=str(stored["device_kind"]),
+            features=tuple(map(str, stored["features"])),
+            algorithms=tuple(map(_learned, stored["algorithms"])),
+            default_offset=_logarithm(stored["default_offset"]),
+            cuts=_cuts(cuts),
+            default_band=_band(stored.get("default_band")),
+            kernels={name: str(digest) for name, digest in stored.get("kernels", {}).items()},
+            estimates={name: float(total) for name, total in stored.get("estimates", {}).items()},
+        )
+
+
+def _learned(stored: Mapping[str, Any]) -> Learned:
+    return Learned(
+        str(stored["name"]),
+        tuple(stored["config_fields"]),
+        _logarithm(stored["offset"]),
+        tuple(stored.get("details", ())),
+        _band(stored.get("near")),
+        _band(stored.get("far")),
+    )
+
+
+def _cuts(stored: Any) -> tuple[Cut, ...]:
+    cuts = tuple(Cut(*map(int, each)) for each in stored)
+    if (
+        not cuts
+        or min(map(min, cuts)) < 0
+        or [each.trees for each in cuts] != sorted(each.trees for each in cuts)
+    ):
+        raise ValueError(f"its cuts are {stored}")
+    return cuts
+
+
+def _band(stored: Any) -> Band | None:
+    return None if stored is None else Band(*map(_logarithm, stored))
+
+
+def _logarithm(value: Any) -> float:
+    if not math.isfinite(value) or abs(value) > 100:
+        raise ValueError(f"{value} is no logarithm of a ratio of times")
+    return float(value)

@@ -1,0 +1,42 @@
+"""What a model costs the host: to load it, and to choose with it for a shape not met before."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from algosel.algorithms import registry
+from algosel.device import Device
+from algosel.model import store
+from algosel.problem import Problem
+
+_PROBLEMS = 200
+_LOADS = 3
+
+
+@dataclass(frozen=True)
+class HostTimes:
+    """Medians."""
+
+    choose_ms: float  # listing and costing the candidates, and `model_ms`
+    model_ms: float  # features and trees
+    load_ms: float
+
+
+def measure(folder: Path, problems: Sequence[Problem], device: Device) -> HostTimes:
+    loads, choices, predictions = [], [], []
+    for _ in range(_LOADS):
+        start = time.perf_counter()
+        model = store.read(folder)
+        loads.append(time.perf_counter() - start)
+    for known in problems[:: -(-len(problems) // _PROBLEMS)]:
+        problem = Problem(**known.to_dict() | {"n": known.n + 1})  # which no cache holds
+        start = time.perf_counter()
+        candidates = registry.candidates(problem, device)[0]
+        costed = time.perf_counter()
+        model.predict_us(problem, device, candidates)
+        end = time.perf_counter()
+        choices.append(end - start)
+        predictions.append(end - costed)
+    return HostTimes(*(1e3 * statistics.median(seconds) for seconds in (choices, predictions, loads)))
