@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import truediv
 from os import cpu_count
 from statistics import geometric_mean, median
 from typing import Any
@@ -35,9 +36,16 @@ SETTINGS = {
 }
 BATCHES = (1, 64)
 LAYER_BOUNDS = 4  # both sides round, and some layers have too few outputs for the errors to average out
-ROUNDS = 7
-SAMPLE_SECONDS = 0.015
+LEAST_ROUNDS = 7
+SECONDS = {"eager": 0.9, "graph": 0.2, "host": 0.3}  # spent on each row of a table
+SAMPLE_SECONDS = 0.008
 HOST_CALLS = 100  # few enough that the GPU's queue never fills and holds the host back
+HOST_LAYERS = {  # the filter's side, the groups, and whether there is a bias
+    "1x1": (1, 1, False),
+    "3x3": (3, 1, False),
+    "3x3 with bias": (3, 1, True),
+    "3x3 depthwise": (3, 64, False),
+}
 
 Work = Callable[[], Any]
 Side = tuple[Callable[[], Any], Work]  # a context to enter, and the work to do in it
@@ -118,6 +126,13 @@ def output_tolerance(case: Case, expected: Mapping[Case, Tensor]) -> float:
     return 4 * difference(half, default)
 
 
+def output_faults(label: str, case: Case, result: Tensor, expected: Mapping[Case, Tensor]) -> list[str]:
+    found = difference(result, expected[case])
+    return (
+        [] if found <= output_tolerance(case, expected) else [f"{label}: the outputs differ by {found:.1e}"]
+    )
+
+
 def seconds_each(work: Work, repeats: int, wait: bool = True) -> float:
     synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     synchronize()
@@ -129,15 +144,20 @@ def seconds_each(work: Work, repeats: int, wait: bool = True) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def interleaved(sides: Sequence[Side], repeats: int, wait: bool = True) -> list[float]:
-    """Each side's median time. The order alternates, so that a drifting clock favours none."""
+def interleaved(sides: Sequence[Side], repeats: int, seconds: float, wait: bool = True) -> list[float]:
+    """The first side's median time, and each other's from the median of its ratios to that side.
+
+    A shared host changes speed from moment to moment. So the sides take short turns, in alternating order,
+    and only times of the same round are compared.
+    """
     samples: list[list[float]] = [[] for _ in sides]
-    for round_ in range(ROUNDS):
-        for (context, work), times in list(zip(sides, samples, strict=True))[:: (-1) ** round_]:
+    first, end = samples[0], time.perf_counter() + seconds
+    while len(first) < LEAST_ROUNDS or time.perf_counter() < end:
+        for (context, work), times in list(zip(sides, samples, strict=True))[:: (-1) ** len(first)]:
             with context():
                 work()
                 times.append(seconds_each(work, repeats, wait))
-    return [median(times) for times in samples]
+    return [median(first) * median(map(truediv, times, first)) for times in samples]
 
 
 def captured(work: Work) -> tuple[Work, Tensor]:
@@ -175,9 +195,9 @@ def print_networks(expected: Mapping[Case, Tensor]) -> list[str]:
         for mode, sides, result in modes(case):
             label = f"{case.network} | {case.setting} | {batch} | {mode}"
             found = difference(result, expected[case])
-            if not found <= output_tolerance(case, expected):
-                faults.append(f"{label}: the outputs differ by {found:.1e}")
-            stock, ours = interleaved(sides, math.ceil(SAMPLE_SECONDS / seconds_each(sides[0][1], 1)))
+            faults += output_faults(label, case, result, expected)
+            repeats = math.ceil(SAMPLE_SECONDS / seconds_each(sides[0][1], 1))
+            stock, ours = interleaved(sides, repeats, SECONDS[mode])
             speedups.setdefault((mode, batch), []).append(stock / ours)
             times = f"{stock * 1e3:.3f} | {ours * 1e3:.3f} | {stock / ours:.2f}"
             print(f"| {label} | {times} | {found:.1e} |", flush=True)
@@ -189,20 +209,25 @@ def print_networks(expected: Mapping[Case, Tensor]) -> list[str]:
 
 
 def print_host_times(device: torch.device) -> None:
-    print("\n| Host time of a repeated call, us | Stock `F.conv2d` | Routed `F.conv2d` | `algosel.conv2d` |")
-    print("|---|--:|--:|--:|")
+    columns = (
+        "Stock `F.conv2d` | Routed `F.conv2d` | `algosel.conv2d` | Stock `nn.Conv2d` | Routed `nn.Conv2d`"
+    )
+    print(f"\n| Host time of a repeated call, us | {columns} |\n|---|--:|--:|--:|--:|--:|")
     for setting, conversion in SETTINGS.items():
-        for side, has_bias in ((1, False), (3, False), (3, True)):
+        for name, (side, groups, bias) in HOST_LAYERS.items():
             x = torch.randn(1, 64, 14, 14, device=device).to(**conversion)
-            w = torch.randn(64, 64, side, side, device=device).to(**conversion)
-            arguments = x, w, w.new_ones(64) if has_bias else None, (1, 1), (side // 2,) * 2, (1, 1), 1
-            functional, direct = (
-                partial(nn.functional.conv2d, *arguments),
-                partial(algosel.conv2d, *arguments),
-            )
-            sides = [(nullcontext, functional), (algosel.torch.enable, functional), (nullcontext, direct)]
-            times = " | ".join(f"{each * 1e6:.1f}" for each in interleaved(sides, HOST_CALLS, wait=False))
-            print(f"| {side}x{side}{' with bias' * has_bias}, {setting} | {times} |", flush=True)
+            layer = nn.Conv2d(64, 64, side, 1, side // 2, 1, groups, bias, device=device).to(**conversion)
+            arguments = x, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, groups
+            functional, module = partial(nn.functional.conv2d, *arguments), partial(layer, x)
+            sides = [
+                (nullcontext, functional),
+                (algosel.torch.enable, functional),
+                (nullcontext, partial(algosel.conv2d, *arguments)),
+                (nullcontext, module),
+                (algosel.torch.enable, module),
+            ]
+            times = interleaved(sides, HOST_CALLS, SECONDS["host"], wait=False)
+            print(f"| {name}, {setting} | {' | '.join(f'{each * 1e6:.1f}' for each in times)} |", flush=True)
 
 
 @torch.no_grad()

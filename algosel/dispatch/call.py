@@ -23,9 +23,9 @@ class Call:
         problem = request.problem
         self.request = request
         self._library, self._filters = library, filters
-        self._empty, self._address = library.empty, library.address
-        self._shape = request.result_shape
-        self._strides = dense_strides(self._shape, problem.layout)
+        self._address = library.address
+        shape = request.result_shape
+        self._new_result = library.allocator(request.x, shape, dense_strides(shape, problem.layout))
         self._low_bits = (problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
         self._forms = (request.x, problem.layout), (request.w, problem.weight_layout), (request.bias, "nchw")
         self._dense = [view is None or is_dense(view, layout) for view, layout in self._forms]
@@ -36,9 +36,12 @@ class Call:
         self._runner: runners.Runner = _nothing
         self._workspace_bytes = 0
         if not request.is_empty:
-            best = request.decide().candidates[0]
-            self.chosen, self._workspace_bytes = best.id, best.workspace_bytes
-            self._runner = runners.load(library, request, best.candidate, filters)
+            self._choose()
+
+    def forget_choice(self) -> None:
+        """The next run chooses again, for whoever holds this Call."""
+        if self.chosen is not None:
+            self._runner = self._choose_and_run
 
     def run(self, x: Array, w: Array, bias: Array | None, out: Array | None = None) -> Array:
         address = self._address
@@ -49,7 +52,7 @@ class Call:
         if out is not None and self._can_write_directly(x, out, x_at, w_at, bias_at):
             y = out
         else:
-            y = self._empty(x, self._shape, self._strides)
+            y = self._new_result(x)
         try:
             self._runner(x, x_at, w_at, bias_at, address(y))
         except self._library.out_of_memory as error:
@@ -59,6 +62,15 @@ class Call:
             return y
         self._library.copy(out, y)
         return out
+
+    def _choose(self) -> runners.Runner:
+        best = self.request.decide().candidates[0].candidate
+        self._runner = runner = runners.load(self._library, self.request, best, self._filters)
+        self.chosen, self._workspace_bytes = best.id, best.cost.workspace_bytes
+        return runner
+
+    def _choose_and_run(self, like: Array, *addresses: int) -> None:
+        self._choose()(like, *addresses)
 
     def _staged(self, *operands: Array | None) -> list[Array]:
         return [

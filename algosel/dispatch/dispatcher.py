@@ -60,9 +60,10 @@ class Dispatcher:
 
     def forget_other_choices(self, decision: Decision) -> None:
         """A model can change on disk; after `explain` has read the new one, calls must follow it too."""
-        for key, call in list(dict.items(self.calls)):
-            if call.chosen != decision.chosen and call.request.problem == decision.problem:
-                self.calls.pop(key, None)
+        chosen, problem = decision.chosen, decision.problem
+        for call in list(dict.values(self.calls)):
+            if isinstance(call, Call) and call.chosen != chosen and call.request.problem == problem:
+                call.forget_choice()
 
     def _run_checked(
         self,

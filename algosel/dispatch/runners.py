@@ -1,5 +1,6 @@
 """Runs one candidate on the addresses of dense, aligned arrays, and finds it the memory that it needs."""
 
+import threading
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from weakref import WeakValueDictionary
@@ -7,9 +8,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from algosel.algorithms.contract import Candidate, ceil_div
-from algosel.backends.arrays.library import Array, Library, Shape
+from algosel.backends.arrays.library import Allocator, Array, Library, Shape
 from algosel.backends.cpu import storage
-from algosel.backends.cuda import capture, driver, launcher
+from algosel.backends.cuda import capture, driver, launcher, nvtx
 from algosel.backends.cuda.program import Launch, Program
 from algosel.dispatch.bounded import Bounded
 from algosel.dispatch.layouts import dense_strides
@@ -17,6 +18,7 @@ from algosel.dispatch.request import Request
 from algosel.problem import Problem
 
 _STREAMS = 16  # how many keep a copy of one set of transformed filters
+_PER_THREAD_STREAM = 2
 
 # Takes an array to allocate like, then the addresses of input, weight, bias (or 0) and output.
 Runner = Callable[[Array, int, int, int, int], None]
@@ -33,8 +35,10 @@ def load(library: Library, request: Request, candidate: Candidate, filters: Filt
     if filters is not None and plan.filter_steps:
         transform = candidate.algorithm.name, problem.precision, plan.filter_steps, plan.filter_bytes, gpu
         by_stream = filters.setdefault(transform, Bounded(_STREAMS))
-        return _PreparedRunner(library, plan, problem, gpu, by_stream).run
-    return _GpuRunner(library, plan, problem, gpu).run
+        runner: _GpuRunner = _PreparedRunner(library, plan, request, gpu, by_stream)
+    else:
+        runner = _GpuRunner(library, plan, request, gpu)
+    return nvtx.ranged(f"algosel {candidate.id} {problem}", runner.run)
 
 
 class _HostRunner:
@@ -68,13 +72,13 @@ class _HostRunner:
 class _GpuRunner:
     """Workspace is freed once the work is queued: both libraries' allocators reuse it in stream order."""
 
-    def __init__(self, library: Library, program: Program, problem: Problem, gpu: int) -> None:
+    def __init__(self, library: Library, program: Program, request: Request, gpu: int) -> None:
         with driver.current(gpu), capture.relaxed():
             self._executable = launcher.Executable(program, gpu)
+        self._run_whole = self._executable.__call__  # a bound method is quicker to call than its object
         self._gpu = gpu
-        self._empty, self._address, self._stream = library.empty, library.address, library.stream
-        self._element_bytes = problem.element_bytes
-        self._workspace_shape = self._shape_of(program.workspace_bytes)
+        self._address, self._stream = library.address, library.stream
+        self._new_workspace = _allocator(library, request, program.workspace_bytes)
         # Kernels are never unloaded, but a library's plans die with the executable.
         self._owns_plans = not all(isinstance(step, Launch) for step in program.filter_steps + program.steps)
 
@@ -82,33 +86,31 @@ class _GpuRunner:
         stream = self._stream(self._gpu)
         if self._owns_plans:
             capture.keep(stream, self._executable)
-        if self._workspace_shape[0]:
-            workspace = self._empty(like, self._workspace_shape, (1,))
-            self._executable(x, w, bias, y, self._address(workspace), stream)
+        if self._new_workspace is None:
+            self._run_whole(x, w, bias, y, 0, stream)
         else:
-            self._executable(x, w, bias, y, 0, stream)
-
-    def _shape_of(self, size_bytes: int) -> Shape:
-        return (ceil_div(size_bytes, self._element_bytes),)
+            workspace = self._new_workspace(like)
+            self._run_whole(x, w, bias, y, self._address(workspace), stream)
 
 
 class _PreparedRunner(_GpuRunner):
     """Each stream transforms the filters for itself, so none ever waits for another."""
 
     def __init__(
-        self, library: Library, program: Program, problem: Problem, gpu: int, by_stream: Bounded[Array]
+        self, library: Library, program: Program, request: Request, gpu: int, by_stream: Bounded[Array]
     ) -> None:
-        super().__init__(library, program, problem, gpu)
+        super().__init__(library, program, request, gpu)
         self._by_stream = by_stream
-        self._scratch_shape = self._shape_of(program.scratch_bytes)
-        self._filters_shape = self._shape_of(program.filter_bytes)
+        self._new_scratch = _allocator(library, request, program.scratch_bytes)
+        elements = ceil_div(program.filter_bytes, request.problem.element_bytes)
+        self._new_filters = library.allocator(request.x, (elements,), (1,))
 
     def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
         stream = self._stream(self._gpu)
         if capture.is_capturing(stream):
             self._capture(like, x, w, bias, y, stream)
         else:
-            self._launch(like, x, w, bias, y, stream, self._by_stream.get(stream))
+            self._launch(like, x, w, bias, y, stream, self._by_stream.get(_queue(stream)))
 
     def _capture(self, like: Array, x: int, w: int, bias: int, y: int, stream: int) -> None:
         """A transform that is merely recorded fills nothing, so only an earlier one can be kept."""
@@ -116,7 +118,7 @@ class _PreparedRunner(_GpuRunner):
         if not ready:
             super().run(like, x, w, bias, y)
             return
-        filters = ready.get(stream, next(iter(ready.values())))
+        filters = ready.get(_queue(stream), next(iter(ready.values())))
         capture.keep(stream, (self._executable, filters))
         with capture.relaxed():  # the prepared steps load on first use
             self._launch(like, x, w, bias, y, stream, filters)
@@ -124,10 +126,20 @@ class _PreparedRunner(_GpuRunner):
     def _launch(
         self, like: Array, x: int, w: int, bias: int, y: int, stream: int, filters: Array | None
     ) -> None:
-        buffer = self._empty(like, self._scratch_shape, (1,)) if self._scratch_shape[0] else None
+        buffer = None if self._new_scratch is None else self._new_scratch(like)
         scratch = 0 if buffer is None else self._address(buffer)
         if filters is None:
-            filters = self._empty(like, self._filters_shape, (1,))
+            filters = self._new_filters(like)
             self._executable.transform_filters(w, self._address(filters), scratch, stream)
-            self._by_stream.put(stream, filters)
+            self._by_stream.put(_queue(stream), filters)
         self._executable.run_prepared(x, w, bias, y, scratch, self._address(filters), stream)
+
+
+def _allocator(library: Library, request: Request, size_bytes: int) -> Allocator | None:
+    elements = ceil_div(size_bytes, request.problem.element_bytes)
+    return library.allocator(request.x, (elements,), (1,)) if elements else None
+
+
+def _queue(stream: int) -> Hashable:
+    """One handle stands for a different stream in each thread."""
+    return (stream, threading.current_thread()) if stream == _PER_THREAD_STREAM else stream

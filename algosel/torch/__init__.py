@@ -6,11 +6,13 @@ import threading
 from algosel.torch import recording
 from algosel.torch.override import Override
 from algosel.torch.router import Route, Router
+from algosel.torch.shortcut import Shortcut
 
 __all__ = ["disable", "enable"]
 
 _lock = threading.Lock()
 _override = Override()
+_shortcut = Shortcut()
 _router: Router | None = None
 
 
@@ -58,6 +60,7 @@ def enable() -> Routing:
             return Routing(_router, was_enabled=True)
         router = Router(_override.stock)
         _override.install(router.convolution)
+        _shortcut.install(router)
         _router = router
         return Routing(router, was_enabled=False)
 
@@ -66,5 +69,6 @@ def disable() -> None:
     """Gives convolutions back to PyTorch. Does nothing if they are PyTorch's already."""
     global _router
     with _lock:
+        _shortcut.remove()
         _override.remove()
         _router = None

@@ -1,7 +1,7 @@
 """Replaces the CPU and CUDA kernels of `aten::convolution`, which every convolution in PyTorch reaches.
 
 The kernel lies below autograd, autocast, `torch.func`, tensor subclasses and the compiler's tracing, so all
-of those remain PyTorch's own. Replacing `F.conv2d` would save about 4 us a call, but it misses names imported
+of those remain PyTorch's own. Replacing `F.conv2d` would be quicker, but it misses names imported
 earlier, scripted and compiled code, and breaks whatever recognises that function by its identity.
 """
 
@@ -34,7 +34,7 @@ class Override:
             key: (_registry.get_kernel(_OPERATOR, key), _internals.DispatchKeySet(_dispatch_key(key)))
             for key in _KEYS
         }
-        _hide_from_dynamo(kernel)
+        hide_from_dynamo(kernel)
         library = _registry.Library("aten", "IMPL")
         for key in _KEYS:
             library.impl(_OPERATOR, kernel, key)
@@ -56,7 +56,7 @@ def _dispatch_key(name: str) -> Any:
     return getattr(_internals.DispatchKey, name)
 
 
-def _hide_from_dynamo(function: Any) -> None:
+def hide_from_dynamo(function: Any) -> None:
     """Dynamo would trace a kernel reached from code that it left uncompiled, raw addresses and all.
 
     `torch.compiler.disable` does the same, but with a wrapper that costs time on every call.

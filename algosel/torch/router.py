@@ -1,6 +1,6 @@
 """Sends each call of `aten::convolution` to algosel or back to PyTorch, and counts them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,16 @@ from algosel.dispatch.bounded import Bounded
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments
 from algosel.dispatch.settings import ACTIVE
-from algosel.dispatch.taps import TapCall
 from algosel.errors import AlgoselError, BackendError, FileError, warn
 from algosel.problem import Problem
 
 _KINDS = 4096  # of call that a router remembers
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _FLOAT32 = torch.float32
 _DTYPES = (_FLOAT32, torch.float16, torch.bfloat16)
 
 _internals: Any = torch._C
-_tracing = _internals._get_tracing_state
+_tracing = _internals._is_tracing
 _cudnn_enabled = _internals._get_cudnn_enabled  # changes the layout that PyTorch gives a result
 _options = ACTIVE.get
 
@@ -40,9 +39,11 @@ class Route:
 
 
 @dataclass(slots=True)
-class _Kind:
+class Kind:
+    """Calls that go the same way, and their count."""
+
     description: str
-    call: Call | TapCall | None = None
+    call: Call | None = None
     reason: str | None = None
     calls: int = 0
 
@@ -54,9 +55,9 @@ class _Kind:
 class Router:
     def __init__(self, stock: Callable[..., Array]) -> None:
         self._stock = stock
-        self._kinds: Bounded[_Kind] = Bounded(_KINDS)
+        self._kinds: Bounded[Kind] = Bounded(_KINDS)
         self._unread = {
-            reason: _Kind("any convolution", reason=reason) for reason in ("being traced", "tensor subclass")
+            reason: Kind("any convolution", reason=reason) for reason in ("being traced", "tensor subclass")
         }
 
     def routes(self) -> tuple[Route, ...]:
@@ -72,56 +73,63 @@ class Router:
         if _tracing():
             kind = self._unread["being traced"]
         elif (
-            type(x) not in _PLAIN_TYPES
-            or type(w) not in _PLAIN_TYPES
-            or (bias is not None and type(bias) not in _PLAIN_TYPES)
+            type(x) not in PLAIN_TYPES
+            or type(w) not in PLAIN_TYPES
+            or (bias is not None and type(bias) not in PLAIN_TYPES)
         ):
             kind = self._unread["tensor subclass"]
         else:
-            dtype = x.dtype
-            key = (  # flat, and with devices as numbers: this is most of the cost of a call
-                x.shape, x.stride(), dtype, x.get_device(), w.shape, w.stride(), w.dtype, w.get_device(),
-                None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device()),
-                *stride, None, *padding, None, *dilation, transposed, groups,
-                dtype is _FLOAT32 and fp32_precision(), _cudnn_enabled(), _options(),
-            )  # fmt: skip
-            try:
-                kind = self._kinds[key]
-            except KeyError:
-                kind = _classify(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
-                kind = self._kinds.get(key, kind)  # another thread may have been quicker
-                self._kinds.put(key, kind)
+            kind = self.kind(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
         kind.calls += 1
         if kind.call is not None:
             return kind.call.run(x, w, bias)
         return self._stock(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
 
+    def kind(
+        self, x: Array, w: Array, bias: Array | None, stride: Sequence[int], padding: Sequence[int],
+        dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int,
+    ) -> Kind:  # fmt: skip
+        """Of a call on plain tensors."""
+        dtype = x.dtype
+        key = (  # flat, and with devices as numbers: this is most of the cost of a call
+            x.shape, x.stride(), dtype, x.get_device(), w.shape, w.stride(), w.dtype, w.get_device(),
+            None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device()),
+            *stride, None, *padding, None, *dilation, transposed, groups,
+            dtype is _FLOAT32 and fp32_precision(), _cudnn_enabled(), _options(),
+        )  # fmt: skip
+        kind = self._kinds.get(key)
+        if kind is None:
+            kind = _classify(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
+            kind = self._kinds.get(key, kind)  # another thread may have been quicker
+            self._kinds.put(key, kind)
+        return kind
 
-def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> _Kind:
+
+def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> Kind:
     stride, padding, dilation, transposed, _, groups = geometry
     shapes = " * ".join("x".join(map(str, each.shape)) for each in (x, w))
     description = f"{shapes} {str(x.dtype).removeprefix('torch.')} on {x.device}"
     if transposed:
-        return _Kind(description, reason="transposed")
+        return Kind(description, reason="transposed")
     if x.ndim != 4 or w.ndim != 4:
-        return _Kind(description, reason="not 2-D")
+        return Kind(description, reason="not 2-D")
     if x.dtype not in _DTYPES:
-        return _Kind(description, reason="no fast kernel for the dtype")
+        return Kind(description, reason="no fast kernel for the dtype")
     if not x.numel():
-        return _Kind(description, reason="empty")
+        return Kind(description, reason="empty")
     try:
         backend = _internals._select_conv_backend(x, w, bias, *geometry)
     except RuntimeError:
-        return _Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
+        return Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
     try:
         arguments = Arguments(tuple(stride), tuple(padding), tuple(dilation), groups)
         call = dispatch.find_call(LIBRARY, x, w, bias, arguments)
     except AlgoselError as error:
         if isinstance(error, BackendError | FileError):  # unlike a refusal, this needs the user's attention
             warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
-        return _Kind(description, reason=" ".join(str(error).split()))
+        return Kind(description, reason=" ".join(str(error).split()))
     # Compiled graphs and calls of `view` rely on the layout, which a few of PyTorch's kernels do not keep.
     channels_last = _internals._conv_determine_backend_memory_format(x, w, backend) == torch.channels_last
     if channels_last != (call.request.problem.layout == "nhwc"):
-        return _Kind(description, reason="its result has another layout")
-    return _Kind(f"{call.request.problem} on {x.device}", call)
+        return Kind(description, reason="its result has another layout")
+    return Kind(f"{call.request.problem} on {x.device}", call)

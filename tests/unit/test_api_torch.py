@@ -137,6 +137,7 @@ def test_what_would_be_silently_wrong_is_refused_even_after_a_plain_call():
         ("torch.func", lambda: torch.func.functionalize(layer)(x)),
         ("dual tensor", dual),
         ("jit.trace", lambda: torch.jit.trace(layer, x)),
+        ("make_fx", lambda: torch.fx.experimental.proxy_tensor.make_fx(layer)(x)),
         ("dense tensor", lambda: layer(x.to_sparse())),
         ("is on meta", lambda: layer(x.to("meta"))),
         ("input is a NumPy array but weight is a torch tensor", lambda: layer(x.numpy())),
@@ -153,6 +154,23 @@ def test_a_compiled_function_calls_a_prepared_one_at_a_graph_break():
         actual, expected = compiled(image), F.conv2d(image.flip(3), w) + 1
         assert_close(actual, expected)
         assert_close(*(torch.autograd.grad(y.sum(), w) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_a_lazily_negated_view_is_read_with_its_sign(which):
+    arrays = [each.imag for each in operands((1, 1, 1, 1), (1, 1, 1, 1), dtype=torch.complex64)]
+    algosel.conv2d(*arrays)
+    arrays[which] = torch.complex(arrays[which], arrays[which]).conj().imag
+    assert_close(algosel.conv2d(*arrays), F.conv2d(*arrays))
+
+
+def test_a_subclass_comes_back_as_it_does_from_pytorch():
+    class Marked(torch.Tensor):
+        pass
+
+    x, w, _ = operands()
+    assert type(algosel.conv2d(x.as_subclass(Marked), w)) is type(F.conv2d(x.as_subclass(Marked), w))
+    assert type(algosel.conv2d(torch.nn.Parameter(x, False), w)) is torch.Tensor
 
 
 def test_out_and_autograd():

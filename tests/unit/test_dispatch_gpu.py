@@ -1,6 +1,7 @@
 """What dispatch asks of a GPU, checked against a fake one."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -131,6 +132,16 @@ def test_prepare_transforms_once_for_each_stream_whatever_the_image_size(gpu):
     assert "".join(launch.kind[0] for launch in gpu.launches) == "fpppfpp"
     assert len({launch.filters for launch in gpu.launches[:4]}) == 1
     assert w.address not in {launch.w for launch in gpu.launches}
+
+
+def test_the_per_thread_stream_is_one_for_each_thread(gpu):
+    x, w, _ = operands(gpu)
+    layer = algosel.prepare(w)
+    gpu.streams[0] = 2
+    layer(x), layer(x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(layer, x).result()
+    assert "".join(launch.kind[0] for launch in gpu.launches) == "fppfp"
 
 
 def test_a_transform_that_was_only_captured_is_not_taken_for_done(gpu):

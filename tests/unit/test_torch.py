@@ -9,6 +9,7 @@ import pytest
 
 import algosel
 from algosel import cli, dispatch, workloads
+from algosel.algorithms import registry
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -17,6 +18,7 @@ conv2d_imported_early = F.conv2d
 
 @pytest.fixture(autouse=True)
 def clean_state():
+    dispatch._shared.calls.clear()  # a first call takes another path than a repeated one
     torch.manual_seed(0)
     yield
     algosel.torch.disable()
@@ -103,6 +105,18 @@ def test_the_routed_calls_are_saved_as_a_workload(tmp_path):
     assert cli.run(["explain", "--workload", str(path), "--device", "h100"]) == 0
     with pytest.raises(algosel.FileError, match="cannot be written"):
         routing.save(tmp_path)
+
+
+def test_routed_calls_follow_a_choice_that_explain_finds_changed(monkeypatch):
+    layer, x = nn.Conv2d(4, 6, 3).requires_grad_(False), operands()[0]
+    with algosel.torch.enable() as routing:
+        layer(x)
+        only_fft = tuple(each for each in registry.ALGORITHMS["cpu"] if each.family == "fft")
+        monkeypatch.setitem(registry.ALGORITHMS, "cpu", only_fft)
+        chosen = algosel.explain(x, layer.weight, layer.bias).chosen
+        assert routing.routes[0].chosen != chosen
+        assert torch.equal(layer(x), algosel.conv2d(x, layer.weight, layer.bias, algorithm=chosen))
+    assert routing.routes[0].chosen == chosen
 
 
 def test_blocks_nest_and_disable_leaves_no_trace():

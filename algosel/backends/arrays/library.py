@@ -11,6 +11,7 @@ from algosel.problem import Problem
 Array = Any
 Shape = tuple[int, ...]
 Operands = tuple[Array, Array, Array | None]  # input, weight, bias
+Allocator = Callable[[Array], Array]
 Convolve = Callable[[Array, Array, Array | None], Array]
 
 
@@ -36,7 +37,7 @@ def view_of_ndarray(array: Array, gpu: int | None) -> View:
 
 
 class Library(ABC):
-    """`needs_care`, `signature`, `empty`, `address` and `stream` run on every call, and must be quick."""
+    """`needs_care`, `signature`, `address`, `stream` and allocators run on every call, and must be quick."""
 
     noun: str
     special_functions: str  # the module with `expit` and `ndtr` for its arrays
@@ -59,6 +60,11 @@ class Library(ABC):
     @abstractmethod
     def address(self, array: Array) -> int:
         """Of its first element."""
+
+    def allocator(self, view: View, shape: Shape, strides: tuple[int, ...]) -> Allocator:
+        """`empty` for one shape, like arrays of this view's dtype and device."""
+        empty = self.empty
+        return lambda like: empty(like, shape, strides)
 
     def stream(self, gpu: int) -> int:
         """The handle of the library's current stream there."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from algosel.backends.arrays.library import Array, Convolve, Library, Operands, View
+from algosel.backends.arrays.library import Allocator, Array, Convolve, Library, Operands, Shape, View
 from algosel.backends.arrays.torch_gradient import Convolution
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
@@ -17,6 +17,7 @@ _internals: Any = torch._C
 _forward_ad: Any = torch.autograd.forward_ad
 _any_autocast = _internals._is_any_autocast_enabled
 _any_transform = _internals._are_functorch_transforms_active
+_dispatch_modes = _internals._len_torch_dispatch_stack
 _grad_enabled = torch.is_grad_enabled
 _FLOAT32 = torch.float32
 _OPERANDS = ("input", "weight", "bias")
@@ -62,6 +63,23 @@ class TorchLibrary(Library):
         dtype = str(array.dtype).removeprefix("torch.")
         return View(tuple(array.shape), array.stride(), dtype, array.get_device() if array.is_cuda else None)
 
+    def allocator(self, view: View, shape: Shape, strides: tuple[int, ...]) -> Allocator:
+        """Allocates as compiled code does, without the dispatcher, but only for the current GPU."""
+        general, gpu = super().allocator(view, shape, strides), view.gpu
+        helpers = getattr(_internals._dynamo, "guards", None)
+        quick = getattr(helpers, "_empty_strided_cpu" if gpu is None else "_empty_strided_cuda", None)
+        if quick is None:
+            return general
+        dtype, plain = getattr(torch, view.dtype), torch.Tensor
+        current = _internals._cuda_getDevice if gpu is not None and torch.cuda.device_count() > 1 else None
+
+        def allocate(like: Array) -> Array:
+            if type(like) is plain and (current is None or current() == gpu):
+                return quick(shape, strides, dtype)
+            return general(like)
+
+        return allocate
+
     def copy(self, target: Array, source: Array) -> None:
         target.copy_(source)
 
@@ -78,16 +96,22 @@ class TorchLibrary(Library):
             _any_autocast()
             or _any_transform()
             or _forward_ad._current_level >= 0
+            or _dispatch_modes()
+            or x.is_neg()
+            or w.is_neg()
+            or (bias is not None and bias.is_neg())
             or (_grad_enabled() and self.wants_gradient(x, w, bias))
         )
 
     def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
         if _internals._get_tracing_state():
             raise ArgumentTypeError("torch.jit.trace cannot record algosel's kernels")
+        if _internals._get_dispatch_mode(_internals._TorchDispatchModeKey.PROXY) is not None:
+            raise ArgumentTypeError("make_fx cannot record algosel's kernels")
         for name, tensor in zip(_OPERANDS, (x, w, bias), strict=True):
             if tensor is not None:
                 _check_plain(name, tensor)
-        return autocast(x), autocast(w), None if bias is None else autocast(bias)
+        return _as_read(x), _as_read(w), None if bias is None else _as_read(bias)
 
     def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
         return _grad_enabled() and (
@@ -102,7 +126,7 @@ def _check_plain(name: str, tensor: Array) -> None:
     """Kernels read memory, so whatever else a tensor carries would be lost without a word."""
     if _internals._functorch.is_functorch_wrapped_tensor(tensor):
         fault = "is inside a torch.func transform (vmap, grad, jvp), which algosel does not support"
-    elif _forward_ad._current_level >= 0 and _forward_ad.unpack_dual(tensor).tangent is not None:
+    elif _is_dual(tensor):
         fault = "is a dual tensor, and algosel has no forward-mode derivative"
     elif tensor.layout is not torch.strided or tensor.is_nested:
         fault = "must be a dense tensor, not a sparse, nested or MKL-DNN one"
@@ -113,6 +137,22 @@ def _check_plain(name: str, tensor: Array) -> None:
     else:
         return
     raise ArgumentTypeError(f"{name} {fault}")
+
+
+def _is_dual(tensor: Array) -> bool:
+    """Below autograd, as in an operator's kernel, the tangent is PyTorch's business and cannot be read."""
+    return (
+        _forward_ad._current_level >= 0
+        and not _internals._dispatch_tls_is_dispatch_key_excluded(
+            _internals.DispatchKey.AutogradFunctionality
+        )
+        and _forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def _as_read(tensor: Array) -> Array:
+    """The memory of a view such as `z.conj().imag` holds the negatives of its values."""
+    return autocast(tensor.resolve_neg())
 
 
 def autocast(tensor: Array) -> Array:

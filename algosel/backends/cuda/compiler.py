@@ -38,6 +38,11 @@ def _nvrtc() -> tuple[Any, tuple[int, int]]:
         raise BackendError(f"NVRTC, the CUDA compiler library, was not found: {INSTALL_HINT}") from error
 
 
+def version() -> str:
+    """NVRTC's."""
+    return "{}.{}".format(*_nvrtc()[1])
+
+
 def _options(kernel: Kernel, arch: int) -> list[str]:
     target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma exists only in Hopper's own target
     return [f"-arch={target}", "-std=c++17", *(f"-D{name}={value}" for name, value in kernel.defines)]

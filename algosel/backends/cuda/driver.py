@@ -15,7 +15,8 @@ from algosel.errors import BackendError
 INSTALL_HINT = "install algosel's `cuda13` extra, or `cuda12` for a driver older than 580"
 
 # Dense fp16 operations with float32 sums, per multiprocessor and cycle; the driver does not tell.
-_TENSOR_FLOPS_PER_CYCLE = {75: 512, 80: 2048, 86: 512, 87: 1024, 89: 512, 90: 4096, 100: 4096, 120: 512}
+_TENSOR_FLOPS_PER_CYCLE = {80: 2048, 90: 4096, 100: 4096, 103: 4096, 121: 512}
+_OTHER_TENSOR_FLOPS_PER_CYCLE = 1024  # of which GeForce cards allow half
 
 
 def require(module: str) -> Any:
@@ -79,15 +80,19 @@ def describe(index: int) -> Device:
     clock_mhz = attribute("CLOCK_RATE") / 1000
     cycles_per_us = 0.85 * clock_mhz * processors  # the share of the peak that real kernels reach
     key = re.sub(r"[^a-z0-9]+", "-", name.lower().removeprefix("nvidia")).strip("-")
+    is_part_of_known = key in KNOWN_GPUS or any(known.name == name for known in KNOWN_GPUS.values())
+    tensor_flops = _TENSOR_FLOPS_PER_CYCLE.get(
+        arch, _OTHER_TENSOR_FLOPS_PER_CYCLE // (1 + ("GeForce" in name))
+    )
     return Device(
-        key=f"{key}-{processors}sm" if key in KNOWN_GPUS else key,
+        key=f"{key}-{processors}sm" if is_part_of_known else key,
         name=name,
         kind="cuda",
         processors=processors,
         cache_bytes=attribute("L2_CACHE_SIZE"),
         bytes_per_us=0.9 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 4,
         flops_per_us=cycles_per_us * (128 if arch <= 80 else 256),
-        tensor_flops_per_us=cycles_per_us * _TENSOR_FLOPS_PER_CYCLE.get(arch, 1024),
+        tensor_flops_per_us=cycles_per_us * tensor_flops,
         clock_mhz=clock_mhz,
         arch=arch,
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
-from algosel.backends.cuda import compiler
+from algosel.backends.cuda import compiler, nvtx
 from algosel.backends.cuda.driver import api, check, current, describe, primary_context
 from algosel.backends.cuda.program import (
     Addresses,
@@ -97,12 +97,13 @@ class _PackedLaunch:
         self._table = (ctypes.c_uint64 * len(locations))(*locations)
         self._table_location = ctypes.addressof(self._table)
 
-    def __call__(self, addresses: Addresses, stream: int) -> None:
+    def run(self, addresses: Addresses, stream: int) -> None:
         for cell, slot, offset in self._pointers:
             base = addresses[slot]
             cell.value = base and base + offset
         for encoded, slot, offset in self._maps:
-            encoded.point_at(addresses[slot] + offset)
+            if (address := addresses[slot] + offset) != encoded.address:
+                encoded.point_at(address)
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         result = self._launch(self._config, self._function, self._table_location, 0)
@@ -146,7 +147,12 @@ class Executable:
 
     def _load(self, steps: Sequence[Step]) -> list[Runner]:
         with current(self._index):
-            return [_PackedLaunch(s, self._index) if isinstance(s, Launch) else s.load() for s in steps]
+            return [
+                nvtx.ranged(step.kernel.entry, _PackedLaunch(step, self._index).run)
+                if isinstance(step, Launch)
+                else nvtx.ranged(type(step).__name__, step.load())
+                for step in steps
+            ]
 
     def _run(self, runners: list[Runner], addresses: Addresses, stream: int) -> None:
         with self._lock:

@@ -44,14 +44,12 @@ class EncodedMap:
         self.location = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
         self._handle = api().CUtensorMap(_ptr=self.location)
         self._replace = api().cuTensorMapReplaceAddress
-        self._address: int | None = None
+        self.address: int | None = None
 
     def point_at(self, address: int) -> None:
-        if address == self._address:
-            return
-        if self._address is None:
+        if self.address is None:
             encoded = _encode(self._spec, address)
             ctypes.memmove(self.location, encoded.getPtr(), _BYTES)
-        else:  # a refused address leaves the previous one in place
-            check(self._replace(self._handle, address), "setting a tensor map's address")
-        self._address = address
+        elif (result := self._replace(self._handle, address))[0]:  # the previous address stays in place
+            check(result, "setting a tensor map's address")
+        self.address = address

@@ -1,0 +1,171 @@
+"""Takes a plain `nn.Conv2d` call straight to its plan, past PyTorch's dispatcher.
+
+The trip through the dispatcher and back into Python costs as much as the launch. It can be left out whenever
+nothing on the way would act: no gradient, autocast, mode, transform, tracer, profiler or compiler. Every other
+call goes PyTorch's way and meets the router in the operator's kernel, as all do if a private name is missing.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, update_wrapper
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from algosel.backends.arrays.library import Array
+from algosel.backends.arrays.torch_library import fp32_precision
+from algosel.dispatch.bounded import Bounded
+from algosel.dispatch.settings import ACTIVE
+from algosel.torch.override import hide_from_dynamo
+from algosel.torch.router import PLAIN_TYPES, Kind, Router
+
+_LAYERS = 16384  # pairs of a layer and an input shape that are remembered
+
+_internals: Any = torch._C
+_layer_class: Any = torch.nn.Conv2d
+
+Guard = Callable[..., bool]  # whether tensors are like those that it was made from
+
+
+class Shortcut:
+    """Replaces `nn.Conv2d._conv_forward`. The layers themselves are left alone, so they copy and pickle."""
+
+    def __init__(self) -> None:
+        self.router: Router | None = None
+        self.known: Bounded[tuple[Guard, Kind]] = Bounded(_LAYERS)
+        self._stock: Any = None
+        self._method: Any = (
+            None  # made once, so that compiled graphs stay valid from one `enable` to the next
+        )
+
+    def install(self, router: Router) -> None:
+        found = vars(_layer_class).get("_conv_forward")
+        with suppress(AttributeError, RuntimeError, TypeError):  # a private name has gone or changed
+            if self._method is None and _is_pytorchs(found) and _guards_work():
+                self._stock, self._method = found, _method(self, found)
+        self.known.clear()
+        self.router = router
+        if self._method is not None and found is self._stock:
+            _layer_class._conv_forward = self._method
+
+    def remove(self) -> None:
+        """Whoever has wrapped the method meanwhile keeps their wrapper, and reaches PyTorch through it."""
+        self.router = None
+        self.known.clear()
+        if self._method is not None and vars(_layer_class).get("_conv_forward") is self._method:
+            _layer_class._conv_forward = self._stock
+
+    def learn(self, key: Any, layer: Any, x: Array, w: Array, bias: Array | None) -> Kind | None:
+        """The kind of this call, if it may skip the dispatcher."""
+        router, tensors = self.router, (x, w) if bias is None else (x, w, bias)
+        geometry = layer.stride, layer.padding, layer.dilation
+        if (
+            router is None
+            or _internals._is_any_autocast_enabled()  # the usual obstacle, and quick to find
+            or layer.padding_mode != "zeros"
+            or not all(type(pair) is tuple and list(map(type, pair)) == [int, int] for pair in geometry)
+            or type(layer.groups) is not int
+            or not all(map(_goes_straight_to_a_kernel, tensors))
+            or x.ndim != 4
+        ):
+            return None
+        kind = router.kind(x, w, bias, *geometry, False, (0, 0), layer.groups)
+        self.known.put(key, (_guard(*tensors), kind))
+        if self.router is not router:  # switched meanwhile, in another thread
+            self.known.pop(key, None)
+        return kind
+
+
+def _method(shortcut: Shortcut, stock: Any) -> Any:
+    """TorchScript compiles the source that `__wrapped__` leads to, but among the wrapper's globals.
+
+    So the wrapper gets PyTorch's globals, and all that it needs itself is in its closure.
+    """
+    known, learn, options, tf32_setting = shortcut.known, shortcut.learn, ACTIVE.get, fp32_precision
+    compiling, tracing = torch.compiler.is_dynamo_compiling, _internals._is_tracing
+    overridden, dispatch_modes = _internals._has_torch_function_variadic, _internals._len_torch_dispatch_stack
+    grad_enabled, cudnn_enabled = torch.is_grad_enabled, _internals._get_cudnn_enabled
+    profiler: Any = torch.autograd.profiler
+    forward_ad: Any = torch.autograd.forward_ad
+    functional, conv2d, float32 = torch.nn.functional, torch.conv2d, torch.float32
+
+    def _conv_forward(self: Any, input: Array, weight: Array, bias: Array | None) -> Array:
+        if (
+            compiling()
+            or overridden(input, weight, bias)
+            or tracing()
+            or dispatch_modes()
+            or profiler._is_profiler_enabled
+            or forward_ad._current_level >= 0
+            or functional.conv2d is not conv2d
+        ):
+            return stock(self, input, weight, bias)
+        try:
+            if grad_enabled() and (
+                weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
+            ):
+                entry = key = None
+            else:
+                # The key and the guard hold all that matters. The layer's id only spares the guard a miss.
+                key = (
+                    id(self), input.shape, bias is None, self.stride, self.padding, self.dilation, self.groups,
+                    self.padding_mode, input.dtype is float32 and tf32_setting(), cudnn_enabled(), options(),
+                )  # fmt: skip
+                entry = known.get(key)
+            hit = entry is not None and (
+                entry[0](input, weight) if bias is None else entry[0](input, weight, bias)
+            )
+        except (AttributeError, RuntimeError, TypeError):  # for PyTorch to accept, or to put into words
+            hit, key = False, None
+        kind = entry[1] if hit else key and learn(key, self, input, weight, bias)
+        if kind is None or kind.call is None:
+            return stock(self, input, weight, bias)
+        kind.calls += 1
+        return kind.call.run(input, weight, bias)
+
+    method = FunctionType(_conv_forward.__code__, stock.__globals__, closure=_conv_forward.__closure__)
+    hide_from_dynamo(method)
+    return update_wrapper(method, stock)
+
+
+def _is_pytorchs(method: Any) -> bool:
+    """Another library's replacement may do anything, and must not be skipped."""
+    return (
+        isinstance(method, FunctionType)
+        and method.__code__.co_filename == torch.nn.modules.conv.__file__
+        and not hasattr(method, "__wrapped__")
+    )
+
+
+def _guard(*tensors: Array) -> Guard:
+    """One call compares types, dtypes, devices, sizes, strides, and the dispatch keys in this thread."""
+    guards = _internals._dynamo.guards.TensorGuards
+    check: Guard = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+def _goes_straight_to_a_kernel(tensor: Array) -> bool:
+    if type(tensor) not in PLAIN_TYPES:
+        return False
+    keys = _internals._dispatch_keys(tensor) | _internals._dispatch_tls_local_include_set()
+    return (keys - _internals._dispatch_tls_local_exclude_set()).raw_repr() & ~_idle_keys() == 0
+
+
+@cache
+def _idle_keys() -> int:
+    """The kernels' own keys, and those that do nothing to a convolution that needs no gradient."""
+    bits = 0
+    for name in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"):
+        bits |= _internals.DispatchKeySet(getattr(_internals.DispatchKey, name)).raw_repr()
+    return bits
+
+
+def _guards_work() -> bool:
+    """Whether this PyTorch's guards notice what they are relied on to notice."""
+    with _internals.DisableTorchFunction(), _internals._DisableTorchDispatch():
+        x = torch.empty((2, 2), dtype=torch.float32, device="cpu")
+        guard = _guard(x)
+        with _internals._IncludeDispatchKeyGuard(_internals.DispatchKey.FuncTorchDynamicLayerFrontMode):
+            missed = _goes_straight_to_a_kernel(x) or guard(x)
+        return guard(x) and not (missed or guard(x.t()) or guard(x[:1]) or guard(x.int()))

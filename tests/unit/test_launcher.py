@@ -1,0 +1,200 @@
+"""The launcher and the driver's set-up, against a driver with two GPUs that only takes notes."""
+
+import ctypes
+import gc
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+import algosel
+from algosel import dispatch
+from algosel.backends.arrays import LIBRARY_BY_TYPE
+from algosel.backends.cuda import compiler, driver, launcher, nvtx, tensor_maps, transforms
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, Kernel, Launch, Program, TensorMap
+from algosel.device import H100
+from algosel.dispatch.dispatcher import Dispatcher
+from tests.support import fake_dispatch
+
+real = pytest.importorskip("cuda.bindings.driver")
+OK = real.CUresult.CUDA_SUCCESS
+
+MAP = TensorMap(INPUT + 32, "fp16", (8, 8), (16,), (8, 8), 0)
+PROGRAM = Program(steps=(Launch(Kernel.of("only"), (1, 1, 1), 32, (MAP, BIAS + 4, OUTPUT)),))
+
+
+class Driver:
+    """The context of GPU `index` is `index + 1`, and a tensor map is its address."""
+
+    def __init__(self):
+        self.thread, self.launches, self.words = threading.local(), [], 0
+        self.status = OK
+
+    def __getattr__(self, name):
+        assert not name.startswith("cu") or name.startswith("cuuint"), f"{name} is not faked"
+        return getattr(real, name)
+
+    @property
+    def contexts(self):
+        return vars(self.thread).setdefault("contexts", [0])
+
+    def cuCtxGetCurrent(self):
+        return OK, self.contexts[-1]
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        return OK, self.contexts.pop()
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        return OK, mode
+
+    def cuTensorMapEncodeTiled(self, dtype, rank, address, *_):
+        encoded = real.CUtensorMap()
+        self.cuTensorMapReplaceAddress(encoded, address)
+        return OK, encoded
+
+    cuTensorMapEncodeIm2col = cuTensorMapEncodeTiled
+
+    def cuTensorMapReplaceAddress(self, encoded, address):
+        ctypes.c_uint64.from_address(encoded.getPtr()).value = address
+        return (OK,)
+
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        if self.words:
+            locations = (ctypes.c_uint64 * self.words).from_address(table)
+            words = [ctypes.c_uint64.from_address(each).value for each in locations]
+            self.launches.append((self.contexts[-1], int(config.hStream), *words))
+        return (self.status,)
+
+
+@pytest.fixture
+def api(monkeypatch):
+    fake = Driver()
+    for module in (driver, launcher, tensor_maps):
+        monkeypatch.setattr(module, "api", lambda: fake)
+    for module in (driver, launcher):
+        monkeypatch.setattr(module, "describe", lambda index: H100)
+        monkeypatch.setattr(module, "primary_context", lambda index: index + 1)
+    monkeypatch.setattr(launcher, "_function", lambda kernel, index: kernel)
+    return fake
+
+
+@pytest.fixture
+def gpu(api, monkeypatch):
+    """Arrays that are only addresses, under the real algorithms and the real launcher."""
+    with pytest.MonkeyPatch.context() as undone:
+        library = fake_dispatch.Gpu(undone)
+    monkeypatch.setitem(LIBRARY_BY_TYPE, fake_dispatch.Array, library)
+    monkeypatch.setattr(dispatch, "_shared", Dispatcher(8))
+    monkeypatch.setattr(transforms.Transforms, "load", lambda self: lambda addresses, stream: None)
+    return library
+
+
+@pytest.mark.parametrize("current", [0, 1, 2], ids=["none", "another", "its own"])
+def test_a_launch_is_on_its_own_gpu_and_leaves_the_current_one(api, current):
+    api.contexts[0], api.words = current, 3
+    executable = launcher.Executable(PROGRAM, 1)
+    executable(1024, 0, 2048, 4096, 0, 7)
+    executable(512, 0, 0, 4096, 0, 0)
+    assert api.launches == [(2, 7, 1056, 2052, 4096), (2, 0, 544, 0, 4096)]
+    assert api.contexts == [current]
+
+
+def test_a_failed_launch_is_named_and_restores_the_context(api):
+    executable = launcher.Executable(PROGRAM, 1)
+    api.status = real.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    with pytest.raises(algosel.BackendError, match="launching only: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        executable(1024, 0, 0, 4096, 0, 0)
+    assert api.contexts == [0]
+
+
+def test_eight_threads_never_mix_their_arguments(api, request):
+    interval = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-6)
+    api.words, executable = 3, launcher.Executable(PROGRAM, 0)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda at: executable(at, 0, at, at, 0, at), range(64, 64 * 1001, 64)))
+    assert sorted(api.launches) == [(1, at, at + 32, at + 4, at) for at in range(64, 64 * 1001, 64)]
+
+
+@pytest.mark.parametrize("asked", ["1", "0"])
+def test_nvtx_ranges_name_the_call_and_its_launches_on_request(gpu, monkeypatch, asked):
+    marks = []
+    recorder = SimpleNamespace(RangePush=marks.append, RangePop=lambda: marks.append("end"))
+    monkeypatch.setattr(nvtx, "require", lambda name: recorder)
+    monkeypatch.setenv("ALGOSEL_NVTX", asked)
+    arrays = gpu.array(1, 8, 9, 9), gpu.array(8, 8, 3, 3)
+    algosel.conv2d(*arrays, algorithm="winograd")
+    decision = algosel.explain(*arrays, algorithm="winograd")
+    steps = decision.candidates[0].candidate.plan(decision.problem, H100).all_steps
+    inner = [mark for step in steps for mark in (step.kernel.entry, "end")]
+    assert marks == [f"algosel {decision.chosen} {decision.problem}", *inner, "end"] * int(asked)
+
+
+def test_ever_new_shapes_leave_nothing_behind_but_in_bounded_caches(gpu):
+    families = ("direct", "unroll_gemm", "implicit_gemm", "winograd", "fft", None)
+
+    def blocks_after(numbers):
+        for number in numbers:
+            x = gpu.array(
+                1 + number % 5, 16, 9 + number % 23, 9 + number, layout=("nchw", "nhwc")[number % 2]
+            )
+            algosel.conv2d(x, gpu.array(16, 16, 3, 3), algorithm=families[number % 6])
+        assert len(dispatch._shared.calls) == 8
+        dispatch._shared.calls.clear()
+        for each in gc.get_objects():
+            is_cache = type(each) is type(compiler.sources)
+            if is_cache and each.__module__.startswith("algosel") and each.cache_info().maxsize:
+                each.cache_clear()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(range(100))
+    assert blocks_after(range(100, 500)) - before < 400  # less than one small object a shape
+
+
+def card(monkeypatch, name, arch, processors):
+    def attribute(which, handle):
+        known = {"MULTIPROCESSOR_COUNT": processors, "COMPUTE_CAPABILITY_MAJOR": arch // 10}
+        known["COMPUTE_CAPABILITY_MINOR"] = arch % 10
+        return OK, known.get(which.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 1000)
+
+    fake = Driver()
+    fake.cuDeviceGet, fake.cuDeviceGetAttribute = lambda index: (OK, index), attribute
+    fake.cuDeviceGetName = lambda length, handle: (OK, name.encode() + b"\0")
+    monkeypatch.setattr(driver, "api", lambda: fake)
+    return driver.describe.__wrapped__(0)
+
+
+def test_cards_are_told_apart(monkeypatch):
+    assert card(monkeypatch, H100.name, 90, H100.processors).key == "h100"
+    assert card(monkeypatch, H100.name, 90, 16).key == "h100-80gb-hbm3-16sm"
+    gaming, server = (card(monkeypatch, name, 89, 58) for name in ("NVIDIA GeForce RTX 4070", "NVIDIA L4"))
+    assert (gaming.key, server.key) == ("geforce-rtx-4070", "l4")
+    assert server.tensor_flops_per_us == 2 * gaming.tensor_flops_per_us
+
+
+def absent(*_):
+    raise RuntimeError("Failed to dlopen")
+
+
+@pytest.mark.parametrize(
+    ("module", "stand_in", "need", "advice"),
+    [
+        ("cuda.bindings.driver", None, driver.api, "install algosel's `cuda13` extra"),
+        ("cuda.bindings.driver", SimpleNamespace(cuInit=absent), driver.api, "no NVIDIA driver.*install one"),
+        ("cuda.bindings.nvrtc", None, compiler._nvrtc, "install algosel's `cuda13` extra"),
+        ("cuda.bindings.nvrtc", SimpleNamespace(nvrtcVersion=absent), compiler._nvrtc, "NVRTC.*install"),
+        ("cupy", None, transforms._cufft, "needs cupy.*install algosel's `cuda13` extra"),
+    ],
+)
+def test_whatever_is_missing_comes_with_advice(monkeypatch, module, stand_in, need, advice):
+    monkeypatch.setitem(sys.modules, module, stand_in)
+    with pytest.raises(algosel.BackendError, match=advice):
+        need.__wrapped__()
