@@ -16,8 +16,8 @@
 // Compiled in: NHWC, SHIFTS, LONG_SUM, a warp's M_TILES x N_TILES products, and how the halo is read: a thread moves
 // UNIT_ELEMENTS channels of a pixel at a time, LOAD_ELEMENTS to a load. ONLY_CHANNELS is their number
 // where a pixel is one unit, or else 0; RAGGED says that the last of several may hold padding.
-// Limits: offsets within a tile's images fit 31 bits, and a tile's units and stores 15 bits. A block has
-// MOST_FILTERS threads or more, and groups that share one have whole products of filters.
+// Limits: offsets within a tile's images fit 31 bits unless HUGE_SAMPLE, and a tile's units and stores 15 bits.
+// A block has MOST_FILTERS threads or more, and groups that share one have whole products of filters.
 #include "common/element.cuh"
 #include "common/indexing.cuh"
 
@@ -30,6 +30,14 @@ constexpr int UNIT_WORDS = UNIT_LOADS * LOAD_WORDS, HELD_UNITS = UNIT_WORDS > 4 
 // With 48 sums or more to a thread, no registers are left to hold the next halo during the products.
 constexpr bool LATE_FETCH = M_TILES * N_TILES * (PRECISION == FP32 ? 2 : 1) >= 12;
 static_assert(NHWC || LOAD_ELEMENTS == 1, "NCHW channels are not neighbours");
+
+#if HUGE_SAMPLE
+using Offset = u64;
+template <typename T>
+__device__ inline T* displace(T* base, u64 count) { return base + count; }
+#else
+using Offset = u32;
+#endif
 
 // A Divisor for numbers under 2^15, at half the instructions.
 struct Radix {
@@ -145,8 +153,8 @@ __device__ inline void stage_slots(int first, const Element* w, const Shape& sha
 #pragma unroll
     for (int j = 0; j < 16; ++j) {
       const int tap = column - shift_of(j) * halo.stride_w;
-      const Element* weight = displace(w, from + (row * shape.s + tap) * window.weight_tap_stride);
-      weight = displace(weight, filter_of(j) * terms);
+      const Element* weight = displace(w, (u32)(from + (row * shape.s + tap) * window.weight_tap_stride));
+      weight = displace(weight, (u32)(filter_of(j) * terms));
       if (filter_of(j) < (inside(tap, shape.s) ? filters : 0)) values[i][j] = load_element(weight);
     }
     // The two words of a chunk belong to the two halves of its step.
@@ -192,7 +200,7 @@ __device__ inline Held fetch(int first, int index, const Element* x, const Shape
   Held held = {};
   if (index >= tile.count) return held;
   const Corner corner = corner_of(index, tile);
-  const u32 plane = shape.h * shape.w, sample = plane * shape.c;
+  const Offset plane = (Offset)shape.h * shape.w, sample = plane * shape.c;
   const int top = corner.row * shape.stride_h - shape.pad_h, left = corner.column * shape.stride_w - shape.pad_w;
   const int images = shape.n - corner.image, all_channels = share.groups * shape.group_c;
   x += (i64)corner.image * sample + share.first_channel * (NHWC ? 1 : plane);
@@ -205,7 +213,7 @@ __device__ inline Held fetch(int first, int index, const Element* x, const Shape
     const u32 column = left + halo.columns.peel(image) * halo.skip_w, row = top + halo.rows.peel(image) * halo.skip_h;
     const bool real = (unit < halo.units) & (image < images) & inside(row, shape.h) & inside(column, shape.w);
     const int channels = !real ? 0 : ONLY_CHANNELS ? ONLY_CHANNELS : all_channels - channel;
-    const u32 pixel = row * shape.w + column;
+    const Offset pixel = (Offset)row * shape.w + column;
     const Element* from = displace(x, image * sample + (NHWC ? pixel * shape.c + channel : channel * plane + pixel));
 #pragma unroll
     for (int j = 0; j < UNIT_LOADS; ++j) {
@@ -367,8 +375,9 @@ __device__ inline void write_results(Element* y, const Corner& corner, const Sha
     if (tile.store_elements < COUNT) return write_results<COUNT / 2>(y, corner, shape, share, tile, at);
   using Run = Vector<u32, COUNT * ELEMENT_BYTES / 4 + (COUNT * ELEMENT_BYTES < 4)>;
   constexpr int RUNS = NHWC ? 1 : COUNT * ELEMENT_BYTES >= 8 || SHIFTS == 4 ? 4 : 8, AT_ONCE = NHWC ? 2 : 1;
-  const u32 plane = shape.p * shape.q, sample = plane * shape.k;
-  const int filters = share.groups * share.group_filters, corner_pixel = corner.row * shape.q + corner.column;
+  const Offset plane = (Offset)shape.p * shape.q, sample = plane * shape.k;
+  const Offset corner_pixel = (Offset)corner.row * shape.q + corner.column;
+  const int filters = share.groups * share.group_filters;
   const int images = min(tile.images, shape.n - corner.image);
   const int rows = shape.p - corner.row, columns = shape.q - corner.column;
   const int last = NHWC ? tile.pixels - 1 : (filters - 1) / RUNS, count = tile.vectors.value * (last + 1);
@@ -377,14 +386,15 @@ __device__ inline void write_results(Element* y, const Corner& corner, const Sha
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += AT_ONCE * blockDim.x) {
     Run runs[AT_ONCE][RUNS];
-    u32 to[AT_ONCE];
+    Offset to[AT_ONCE];
     int real_runs[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       int outer = first + i * blockDim.x;
       const int inner = tile.vectors.peel(outer) * COUNT, filter = NHWC ? inner : outer * RUNS;
       int image = NHWC ? outer : inner;
-      const int column = tile.width.peel(image), row = tile.rows.peel(image), pixel = row * shape.q + column;
+      const int column = tile.width.peel(image), row = tile.rows.peel(image);
+      const Offset pixel = (Offset)row * shape.q + column;
       real_runs[i] = (image < images) & (row < rows) & (column < columns) ? filters - filter : 0;
       to[i] = image * sample + (NHWC ? pixel * shape.k + filter : filter * plane + pixel);
 #pragma unroll
