@@ -1,5 +1,6 @@
 """Runs the chosen candidate of each layer, and gathers where its time goes."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -37,6 +38,7 @@ def run(
     decisions: dict[Problem, Decision] = {}
     with one_offs.timing("choice"):  # all before any runs, so that a refusal comes at once
         for problem in dict.fromkeys(layer.problem for layer in layers):
+            _check_fit(problem, device)
             decisions[problem] = decide(problem)
     measured: dict[Problem, tuple[float, tuple[StepProfile, ...]]] = {}
     profiles, profiler = [], _Profiler(device, one_offs)
@@ -51,6 +53,15 @@ def run(
     finally:
         profiler.close()
     return Profile(device=device, layers=tuple(profiles), one_offs=one_offs)
+
+
+def _check_fit(problem: Problem, device: Device) -> None:
+    """A system that overcommits would grant the arrays, and kill the process as it fills them."""
+    # For a GPU the host holds one array at a time; the CPU's timer holds all, and copies for its check.
+    largest_bytes = max(problem.input_bytes, problem.weight_bytes, problem.output_bytes)
+    needed_bytes = largest_bytes if device.kind == "cuda" else 3 * problem.least_bytes
+    if hasattr(os, "sysconf") and needed_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ArgumentError(f"{problem} needs {needed_bytes:,} bytes of memory, more than this machine has")
 
 
 class _Profiler:
@@ -68,7 +79,7 @@ class _Profiler:
         try:
             call = first_call(problem, candidate, self._device, self._one_offs)
         except MemoryError as error:
-            raise ArgumentError(f"{problem} does not fit this machine's memory: {error}") from error
+            raise ArgumentError(f"{problem} does not fit the free memory: {error}") from error
         (result,) = self._meter.measure(problem, [candidate])
         if result.status != "ok":
             raise BackendError(f"{candidate.id} on {problem}: {result.status}: {result.note}")

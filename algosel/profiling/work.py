@@ -13,7 +13,7 @@ from algosel.problem import Problem
 def name_of(step: Step) -> str:
     if isinstance(step, Transforms):
         direction = "inverse" if step.inverse else "forward"
-        return f"cuFFT {direction} {step.count:,} of {'x'.join(map(str, step.shape))}"
+        return f"cuFFT {direction}"
     return step.kernel.entry if isinstance(step, Launch) else type(step).__name__
 
 
@@ -21,7 +21,7 @@ def kind_of(step: Step) -> Hashable:
     """The same for the steps that repeat for each chunk of a large problem."""
     if isinstance(step, Launch):
         return step.kernel, step.grid, step.threads, step.shared_bytes
-    return name_of(step)
+    return (step.shape, step.count, step.inverse) if isinstance(step, Transforms) else step
 
 
 def work_of(step: Step, program: Program, candidate: Candidate) -> Work | None:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from algosel.profiling.results import LayerProfile, Profile, StepProfile
 from algosel.report.text import field, new_table, printable
-from algosel.report.units import counted, microseconds, scaled, size
+from algosel.units import counted, microseconds, scaled, size
 
 _ONE_OFFS = {
     "context": "Start the driver and a context",

@@ -2,13 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from algosel.errors import ArgumentError
+from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import Problem, as_integer
+from algosel.workloads.layer import Layer, family_of
 
 _OTHER_NAMES = {
     "name": "layer layer_name network model",
@@ -164,3 +167,21 @@ def make_problem(values: Mapping[str, Any]) -> Problem:
     if missing := missing_from(arguments):
         raise ArgumentError(f"no value for {', '.join(missing)}")
     return Problem(**arguments)
+
+
+@contextmanager
+def blaming(path: Path, line: int) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise FileError(f"{path}:{line}: {error}") from error
+
+
+def make_layer(line: int, columns: Sequence[str | None], cells: Sequence[Any]) -> Layer:
+    given = ((field, cell) for field, cell in zip(columns, cells, strict=False) if cell not in (None, ""))
+    values = {field: parse(field, cell) for field, cell in given if field}
+    if "n" in columns and "n" not in values:  # as under a merged cell, where the default would be a misread
+        raise ArgumentError("no value for n")
+    name, family, count = values.pop("name", f"line {line}"), values.pop("family", ""), values.pop("count", 1)
+    problem = make_problem(values)
+    return Layer(name, family or family_of(problem), count, problem)

@@ -1,25 +1,18 @@
-"""Reads workloads from CSV and TSV as spreadsheets save them, from JSON, and from MIOpenDriver lines."""
+"""Tells what kind of workload a file or a name is, and hands it to that kind's reader."""
 
 import codecs
-import csv
-import io
-import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import islice
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from algosel.errors import ArgumentError, ArgumentTypeError, FileError
+from algosel.errors import ArgumentError, FileError
 from algosel.resources import data_folder
-from algosel.workloads import fields, miopen
+from algosel.workloads import fields, json_text, miopen, network, tables, zoo
 from algosel.workloads.layer import Layer, family_of
 
 LARGEST_FILE_BYTES = 16 << 20
-_HEADER_WITHIN_ROWS = 100
-_DELIMITERS = ",;\t|"
 _MARKED_ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -27,26 +20,62 @@ _MARKED_ENCODINGS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CODE_FENCE = re.compile(r"^```\w*[^\S\n]*$", re.MULTILINE)
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)  # a spreadsheet's row of sums
-_BETWEEN_ENTRIES = re.compile(r"[\s,]*")
 _JSON_START = re.compile(r"\s*(\{|\[\s*([{\[\]\d\"]|$))")
 
 
 def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
-    """The layers of a file, a workload that ships, or pasted text. A fault is `file:line: cause`."""
+    """The layers of a file, a workload that ships, a model or pasted text. A fault is `file:line: cause`."""
     is_text = isinstance(file_or_name, str) and not os.path.exists(file_or_name)
     if is_text and miopen.COMMAND.search(_joined(str(file_or_name))):
         return read_pasted(str(file_or_name))
-    path = _find(file_or_name)
+    name = os.fspath(file_or_name)
+    if isinstance(file_or_name, str) and name in _shipped():
+        return _text_layers(_shipped()[name])
+    if os.path.exists(name):
+        return _onnx_layers(name, ()) if _is_onnx(name) else _text_layers(Path(name))
+    return _network_layers(name)
+
+
+def _network_layers(source: str) -> list[Layer]:
+    """Of `model.onnx@SHAPE`, or of `[library:]name[@SHAPE]`."""
+    name, size = source.rsplit("@", 1) if "@" in source and not _is_onnx(source) else (source, None)
+    library, colon, model = name.partition(":")
+    is_file = _is_onnx(name) and os.path.exists(name)
+    if not (is_file or (colon and library in zoo.LIBRARIES)):
+        if size is not None and (os.path.exists(name) or name in _shipped()):
+            raise FileError(f"{source}: only an ONNX, torchvision or timm model takes a size after @")
+        library, model = (re.fullmatch(r"\w+", name) and zoo.holder_of(name)) or "", name
+        if not library:
+            raise FileError(
+                f"{source}: no such file; the workloads that ship are {', '.join(_shipped())}, "
+                "and a model is torchvision:NAME or timm:NAME"
+            )
+    shapes = () if size is None else network.parse_shapes(size)
+    return _onnx_layers(name, shapes) if is_file else zoo.read(library, model, shapes)
+
+
+def _is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
+def _onnx_layers(name: str, shapes: Sequence[network.Shape]) -> list[Layer]:
+    try:
+        from algosel.workloads import onnx_model
+    except ImportError as error:
+        raise FileError(f"{name}: reading an ONNX model needs onnx ({error}): pip install onnx") from error
+    return onnx_model.read(Path(name), shapes)
+
+
+def _text_layers(path: Path) -> list[Layer]:
     text = _CODE_FENCE.sub("", _text(path))
     if not text.strip():
         raise FileError(f"{path}: is empty")
     if _JSON_START.match(text):
-        layers = list(_json_layers(path, text))
-    elif miopen.COMMAND.search(_joined(text)) and not _is_table(path, text):
+        layers = list(json_text.layers(path, text))
+    elif miopen.COMMAND.search(_joined(text)) and not tables.is_table(path, text):
         layers = _command_layers(path, text)
     else:
-        layers = list(_table_layers(path, text))
+        layers = list(tables.layers(path, text))
     if not layers:
         raise FileError(f"{path}: holds no layers")
     return layers
@@ -72,7 +101,7 @@ def _one_line(match: re.Match[str]) -> str:
 def _command_layers(path: Path, text: str) -> list[Layer]:
     layers = []
     for line, command in enumerate(_joined(text).split("\n"), start=1):
-        with _blaming(path, line):
+        with fields.blaming(path, line):
             if not command.lstrip().startswith("#") and (problem := miopen.parse(command)):
                 layers.append(Layer(f"line {line}", family_of(problem), 1, problem))
     if not layers:
@@ -80,13 +109,8 @@ def _command_layers(path: Path, text: str) -> list[Layer]:
     return layers
 
 
-def _find(file_or_name: str | os.PathLike[str]) -> Path:
-    shipped = {path.stem: path for path in sorted((data_folder("datasets") / "workloads").glob("*.csv"))}
-    if isinstance(file_or_name, str) and file_or_name in shipped:
-        return shipped[file_or_name]
-    if not os.path.exists(file_or_name):
-        raise FileError(f"{file_or_name}: no such file; the workloads that ship are {', '.join(shipped)}")
-    return Path(file_or_name)
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((data_folder("datasets") / "workloads").glob("*.csv"))}
 
 
 def _text(path: Path) -> str:
@@ -104,101 +128,4 @@ def _text(path: Path) -> str:
         with suppress(UnicodeDecodeError):
             if "\0" not in (text := data.decode(encoding)):
                 return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
-    raise FileError(f"{path}: not a text file; save it as CSV, TSV or JSON")
-
-
-@contextmanager
-def _blaming(path: Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise FileError(f"{path}:{line}: {error}") from error
-
-
-def _layer(line: int, columns: Sequence[str | None], cells: Sequence[Any]) -> Layer:
-    given = ((field, cell) for field, cell in zip(columns, cells, strict=False) if cell not in (None, ""))
-    values = {field: fields.parse(field, cell) for field, cell in given if field}
-    if "n" in columns and "n" not in values:  # as under a merged cell, where the default would be a misread
-        raise ArgumentError("no value for n")
-    name, family, count = values.pop("name", f"line {line}"), values.pop("family", ""), values.pop("count", 1)
-    problem = fields.make_problem(values)
-    return Layer(name, family or family_of(problem), count, problem)
-
-
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, each with its line."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(cells := [cell.strip().strip("\ufeff\u200b") for cell in row]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise FileError(f"{path}:{reader.line_num}: {error}") from error
-
-
-def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
-    """The delimiter, line and cells of the early row that names the most fields."""
-    best: tuple[str, int, list[str]] = ",", 1, []
-    most = 0
-    for delimiter in _DELIMITERS:
-        with suppress(FileError):  # under a wrong delimiter, quotes may not pair up
-            for line, cells in islice(_rows(path, text, delimiter), _HEADER_WITHIN_ROWS):
-                if (named := len(set(map(fields.field_named, cells)) - {None})) > most:
-                    best, most = (delimiter, line, cells), named
-    if missing := fields.missing_from(map(fields.field_named, best[2])):
-        raise FileError(
-            f"{path}:{best[1]}: no column for {', '.join(missing)}; a header names at least c, h, w, k, r, s"
-        )
-    return best
-
-
-def _is_table(path: Path, text: str) -> bool:
-    with suppress(FileError):
-        _find_header(path, text)
-        return True
-    return False
-
-
-def _table_layers(path: Path, text: str) -> Iterator[Layer]:
-    delimiter, header_line, header = _find_header(path, text)
-    with _blaming(path, header_line):
-        columns = fields.recognise(header)
-    needed = max(index for index, field in enumerate(columns) if field) + 1
-    for line, cells in _rows(path, text, delimiter):
-        is_comment = cells[0].startswith("#") and len(cells) < needed
-        if line <= header_line or cells == header or is_comment or _TOTAL.fullmatch(cells[0]):
-            continue
-        with _blaming(path, line):
-            if len(cells) < needed or any(cells[len(header) :]):
-                raise ArgumentError(f"the header has {len(header)} cells and this row has {len(cells)}")
-            yield _layer(line, columns, cells)
-
-
-def _json_entries(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """The entries of one list, or a series of bare objects, each with the line where it starts."""
-    decoder = json.JSONDecoder()
-    line, at = 1, 0
-    try:
-        if text.lstrip().startswith("["):
-            json.loads(text)
-            text = text.replace("[", " ", 1).rstrip()[:-1]
-        while (gap := _BETWEEN_ENTRIES.match(text, at)) and (start := gap.end()) < len(text):
-            line += text.count("\n", at, start)
-            entry, at = decoder.raw_decode(text, start)
-            yield line, entry
-            line += text.count("\n", start, at)
-    except json.JSONDecodeError as error:
-        raise FileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error
-    except (RecursionError, ValueError) as error:
-        raise FileError(f"{path}:{line}: not a workload: {error}") from error
-
-
-def _json_layers(path: Path, text: str) -> Iterator[Layer]:
-    for line, entry in _json_entries(path, text):
-        with _blaming(path, line):
-            if not isinstance(entry, dict):
-                raise ArgumentError(f"a layer must be an object, got {type(entry).__name__}")
-            if isinstance(entry.get("problem"), dict):  # as `explain --json` prints it
-                entry = entry["problem"]
-            cells = [cell.strip() if isinstance(cell, str) else cell for cell in entry.values()]
-            yield _layer(line, fields.recognise(entry), cells)
+    raise FileError(f"{path}: not a text file; save a table as CSV, TSV or JSON, and a model as NAME.onnx")

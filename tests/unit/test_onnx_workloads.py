@@ -1,0 +1,191 @@
+"""ONNX models as workloads."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from algosel import cli, workloads
+from algosel.errors import ArgumentError, FileError
+from algosel.problem import Problem
+
+onnx = pytest.importorskip("onnx")
+helper, node = onnx.helper, onnx.helper.make_node
+
+
+def conv(x="x", y="y", w="w", *bias, **attributes):
+    return node("Conv", [x, w, *bias], [y], f"to_{y}", **attributes)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def saved(nodes, x=(1, 4, 8, 8), w=(4, 4, 3, 3), dtype=np.float32, functions=(), **constants):
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        arrays = {"w": np.zeros(w, dtype), "b": np.zeros(w[0], dtype)} | constants
+        graph = helper.make_graph(
+            nodes,
+            "test",
+            [helper.make_tensor_value_info("x", element, x)],
+            [helper.make_tensor_value_info("y", element, None)],
+            [onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in arrays.items()],
+        )
+        versions = [helper.make_opsetid("", 17), helper.make_opsetid("own", 1)]
+        onnx.save(helper.make_model(graph, opset_imports=versions, functions=functions), tmp_path / "m.onnx")
+        return str(tmp_path / "m.onnx")
+
+    return saved
+
+
+def problem(**changes):
+    return Problem(**{"n": 1, "c": 4, "h": 8, "w": 8, "k": 4, "r": 3, "s": 3} | changes)
+
+
+def problems(source):
+    return [layer.problem for layer in workloads.load(source)]
+
+
+def test_shapes_are_inferred_and_repeats_counted(save, capsys):
+    nodes = [
+        conv("x", "a", pads=[1] * 4),
+        conv("a", "c", pads=[1] * 4),
+        node("MaxPool", ["c"], ["d"], kernel_shape=[2, 1], strides=[2, 1]),
+        conv("d", "y", "v", "b", strides=[1, 2], dilations=[1, 3], group=2),
+    ]
+    path = save(nodes, dtype=np.float16, v=np.zeros((4, 2, 1, 3), np.float16))
+    last = problem(h=4, r=1, stride=(1, 2), dilation=(1, 3), groups=2, bias=True, precision="fp16")
+    assert workloads.load(path) == [
+        workloads.Layer("to_a", "stem", 2, problem(padding=1, precision="fp16")),
+        workloads.Layer("to_y", "grouped", 1, last),
+    ]
+    assert cli.run(["explain", "--workload", path, "--device", "h100", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[1]["problem"] == last.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("x", "suffix", "sizes"),
+    [
+        (("batch", 4, 8, 8), "", {}),
+        ((-1, 4, 8, 8), "", {}),
+        ((None, 4, 8, 8), "@16", {"n": 16}),
+        (("n", 4, "h", "w"), "@2x4x9x7", {"n": 2, "h": 9, "w": 7}),
+        (None, "@2X4X8X8", {"n": 2}),
+    ],
+)
+def test_open_sizes(save, x, suffix, sizes):
+    assert problems(save([conv()], x=x) + suffix) == [problem(**sizes)]
+
+
+@pytest.mark.filterwarnings("ignore:.*uneven padding")
+@pytest.mark.parametrize("taps", [1, 2, 3, 4])
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize(
+    "padding",
+    [{"auto_pad": mode} for mode in ("VALID", "SAME_UPPER", "SAME_LOWER")]
+    + [{"pads": [0, 2, 1, 0]}, {"pads": [1, 1, 2, 2]}],
+)
+def test_any_padding_gives_the_models_own_output(save, taps, stride, padding):
+    path = save([conv(strides=[stride] * 2, dilations=[1, 2], **padding)], (1, 4, 8, 9), (4, 4, taps, taps))
+    output = onnx.shape_inference.infer_shapes(onnx.load(path)).graph.output[0].type.tensor_type.shape.dim
+    assert problems(path)[0].output_shape == tuple(each.dim_value for each in output)
+
+
+def test_uneven_padding_is_kept_where_it_can_be(save):
+    assert problems(save([conv(auto_pad="SAME_UPPER")], w=(4, 4, 2, 2))) == [
+        problem(r=2, s=2, padding="same")
+    ]
+    assert problems(save([conv(pads=[1, 1, 0, 0], strides=[2, 2])])) == [problem(stride=2, padding=1)]
+    with pytest.warns(RuntimeWarning, match="uneven padding of 1"):
+        assert problems(save([conv(auto_pad="SAME_UPPER", strides=[2, 2])])) == [problem(h=9, w=9, stride=2)]
+
+
+def test_one_dimension_is_a_height_of_one(save):
+    path = save([conv(pads=[2, 2], strides=[2])], x=(1, 4, 50), w=(4, 4, 5))
+    assert problems(path) == [problem(h=1, w=50, r=1, s=5, stride=(1, 2), padding=(0, 2))]
+
+
+def test_weights_may_be_inputs_or_in_a_file_that_is_gone(save, tmp_path):
+    path = save([conv("x", "y", "w", "b")])
+    model = onnx.load(path)
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    (tmp_path / "weights").unlink()
+    assert problems(path) == [problem(bias=True)]
+    del model.graph.initializer[0]
+    model.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, (4, 4, 3, 3)))
+    onnx.save(model, path)
+    assert problems(path) == [problem(bias=True)]
+
+
+def test_sizes_that_the_graph_computes_are_followed(save):
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Div", ["shape", "by"], ["sizes"]),
+        node("Resize", ["x", "", "", "sizes"], ["small"]),
+        conv("small"),
+    ]
+    assert problems(save(nodes, x=("n", 4, 16, 24), by=[1, 1, 2, 3]) + "@3") == [problem(n=3)]
+
+
+def test_functions_are_looked_into(save):
+    block = helper.make_function("own", "Block", ["x", "w"], ["y"], [conv()], [helper.make_opsetid("", 17)])
+    assert problems(save([node("Block", ["x", "w"], ["y"], domain="own")], functions=[block])) == [problem()]
+
+
+def test_what_algosel_cannot_run_is_left_out_with_a_warning(save):
+    branch = helper.make_graph([conv("x", "z")], "branch", [], [helper.make_empty_tensor_value_info("z")])
+    others = [
+        node("ConvTranspose", ["x", "w"], ["up"]),
+        node("If", ["flag"], ["maybe"], then_branch=branch, else_branch=branch),
+    ]
+    with pytest.warns(RuntimeWarning, match="left out 1 ConvTranspose, 2 Conv inside If"):
+        assert problems(save([*others, conv()], flag=True)) == [problem()]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "suffix", "message"),
+    [
+        ([conv()], {"x": ("n", 4, "h", "w")}, "", "to_y: input x is 1x4xhxw; give the sizes"),
+        ([conv()], {}, "@8", "input x is 1x4x8x8, which 8 does not fit"),
+        ([conv()], {}, "@1x4x8x8,1x4", "2 shapes follow"),
+        ([conv(group=2)], {}, "", "to_y: its weights take 8 channels, but its input has 4"),
+        ([conv(strides=[0, 0])], {}, "", "to_y: stride must be at least 1"),
+        ([conv(pads=[1])], {}, "", "to_y: its attributes do not fit"),
+        ([conv(auto_pad="SAME")], {}, "", "to_y: auto_pad must be one of"),
+        ([conv()], {"x": (1, 4, 8, 8, 8), "w": (4, 4, 3, 3, 3)}, "", "holds no .* it has 1 3-D Conv"),
+        ([conv()], {"dtype": np.float64}, "", "holds no .* it has 1 Conv of type double"),
+        (
+            [node("Warp", ["x"], ["a"], "warp", domain="own"), node("Relu", ["a"], ["c"]), conv("c")],
+            {}, "", "to_y: .* cannot tell what Warp warp returns",
+        ),
+    ],
+)  # fmt: skip
+def test_a_fault_is_named_by_file_node_and_cause(save, nodes, options, suffix, message):
+    with pytest.raises(FileError, match=f"m.onnx: {message}"):
+        workloads.load(save(nodes, **options) + suffix)
+
+
+@pytest.mark.parametrize("suffix", ["@", "@0", "@8x", "@big"])
+def test_a_bad_size_is_refused(save, suffix):
+    with pytest.raises(ArgumentError, match="after @"):
+        workloads.load(save([conv()]) + suffix)
+
+
+@pytest.mark.parametrize(
+    ("content", "size_bytes", "message"),
+    [(b"", 0, "no graph"), (b"version https://git-lfs", 23, "cannot be read as"), (b"", 3 << 30, "2 GiB")],
+)
+def test_what_is_no_model_is_refused(tmp_path, content, size_bytes, message):
+    with (tmp_path / "M.ONNX").open("wb") as file:
+        file.write(content)
+        file.truncate(size_bytes)
+    with pytest.raises(FileError, match=message):
+        workloads.load(tmp_path / "M.ONNX")
+
+
+def test_without_onnx_the_message_says_what_to_install(save, monkeypatch):
+    path = save([conv()])
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "algosel.workloads.onnx_model", raising=False)
+    monkeypatch.delattr(workloads, "onnx_model", raising=False)
+    with pytest.raises(FileError, match="pip install onnx"):
+        workloads.load(path)
