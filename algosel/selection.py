@@ -1,69 +1,22 @@
 """Ranks the candidates for a problem on a device, and says where the ranking came from."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from algosel.algorithms import registry
 from algosel.algorithms.contract import FAMILIES, Candidate, Refusal
 from algosel.backends import cpu
 from algosel.backends.cuda import driver
+from algosel.decision import Decision, Grounds, Ranked
 from algosel.device import KNOWN_GPUS, Device
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError, warn
-from algosel.model import lookup
+from algosel.model import lookup, staleness, winners
 from algosel.problem import Problem, check_choice
 
-
-@dataclass(frozen=True, slots=True)
-class Ranked:
-    """One of `Decision.candidates`."""
-
-    id: str
-    family: str
-    predicted_us: float
-    workspace_bytes: int
-    candidate: Candidate = field(repr=False, compare=False)  # internal: the cost, and the way to a plan
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("id", "family", "predicted_us", "workspace_bytes")}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Decision:
-    """What runs `problem` on the device of this key, what else could, and why the rest cannot."""
-
-    problem: Problem
-    device: str
-    source: str  # "measured", "model", "estimate" or "pinned"
-    candidates: tuple[Ranked, ...]  # fastest first
-    refused: tuple[Refusal, ...]
-
-    @property
-    def chosen(self) -> str:
-        return self.candidates[0].id
-
-    def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON."""
-        return {
-            "problem": self.problem.to_dict(),
-            "device": self.device,
-            "chosen": self.chosen,
-            "source": self.source,
-            "candidates": [each.to_dict() for each in self.candidates],
-            "refused": [{"algorithm": each.algorithm, "reason": each.reason} for each in self.refused],
-        }
-
-    def __str__(self) -> str:
-        width = max(len(each.id) for each in self.candidates)
-        lines = [f"{self.problem} on {self.device}: {self.chosen} ({self.source})"]
-        lines += [
-            f"  {each.id:<{width}} {each.predicted_us:>12,.1f} us {each.workspace_bytes:>15,} bytes"
-            for each in self.candidates
-        ]
-        lines += [f"  refused {each.algorithm}: {each.reason}" for each in self.refused]
-        return "\n".join(lines)
+__all__ = ["Decision", "Ranked", "algorithm_names", "decide", "resolve_device"]
 
 
 def resolve_device(name: str | None) -> Device:
@@ -95,9 +48,9 @@ def decide(
     device: Device,
     *,
     algorithm: str | Sequence[str] | None = None,
-    model: str | os.PathLike[str] | None = None,
+    model: lookup.Folder | None = None,
 ) -> Decision:
-    """Ranks by the model in the folder `model`, or else the first that the store finds, or the estimates."""
+    """Ranks by the winners and the model in use, which are those of the folder `model` if it is given."""
     names = algorithm_names(algorithm)
     accepted, refused = registry.candidates(problem, device)
     if names:
@@ -105,22 +58,38 @@ def decide(
     if not accepted:
         raise _refused("no algorithm can run", problem, device, refused)
 
-    predictor = lookup.find(device, None if model is None else Path(model))
-    if predictor is None:
-        source, times_us = "estimate", [each.cost.time_us for each in accepted]
+    in_use = lookup.locate(device, model)
+    if in_use.model is None:
+        source, times_us = "estimate", np.array([each.cost.time_us for each in accepted], np.float64)
     else:
-        source, times_us = "model", predictor.predict_us(problem, device, accepted).tolist()
-    ranked = [
-        Ranked(each.id, each.family, float(time_us), int(each.cost.workspace_bytes), each)
-        for each, time_us in zip(accepted, times_us, strict=True)
-    ]
-    return Decision(
-        problem=problem,
-        device=device.key,
-        source="pinned" if names and len(ranked) == 1 else source,
-        candidates=tuple(sorted(ranked, key=lambda each: each.predicted_us)),
-        refused=tuple(refused),
-    )
+        source, times_us = "model", in_use.model.predict_us(problem, device, accepted)
+        if in_use.origin == "borrowed":
+            _announce_borrowing(device.name, in_use.model.description.device_name)
+    measured: Mapping[int, winners.Timing] = {}
+    if in_use.winners and (timings := in_use.winners.get(problem)):
+        measured = winners.still_true(timings, accepted, staleness.digests(device.kind))
+        times_us = _with_measured(times_us, measured, timings[0])
+        if times_us.argmin() in measured:
+            source = "measured"
+    if names and len(accepted) == 1:
+        source = "pinned"
+    return Decision.on(Grounds(device, in_use.model, accepted, times_us, measured), problem, source, refused)
+
+
+@cache
+def _announce_borrowing(borrower: str, lender: str) -> None:
+    warn(f"no model ships for {borrower}, so that of {lender} chooses; `algosel tune` learns this GPU")
+
+
+def _with_measured(
+    predicted_us: NDArray[np.float64], measured: Mapping[int, winners.Timing], winner: winners.Timing
+) -> NDArray[np.float64]:
+    """No prediction outranks the winner. Where that may not run, predictions and the other times compete."""
+    floor_us = np.nextafter(winner.time_us, np.inf) if winner in measured.values() else 0.0
+    times_us = np.maximum(predicted_us, floor_us)
+    for index, timing in measured.items():
+        times_us[index] = timing.time_us
+    return times_us
 
 
 def _family_of(name: str) -> str:

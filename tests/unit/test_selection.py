@@ -32,13 +32,14 @@ def test_a_decision_as_data():
         "chosen": "direct_tiled:small",
         "source": "estimate",
         "candidates": [
-            {"id": "direct_tiled:small", "family": "direct", "predicted_us": 5.0, "workspace_bytes": 1024},
-            {"id": "direct:plain", "family": "direct", "predicted_us": 9.0, "workspace_bytes": 0},
+            {"id": name, "family": "direct", "predicted_us": us, "workspace_bytes": size, "interval_us": None}
+            for name, us, size in (("direct_tiled:small", 5.0, 1024), ("direct:plain", 9.0, 0))
         ],
         "refused": [
             {"algorithm": "winograd", "reason": "needs a 3x3 filter"},
             {"algorithm": "fft", "reason": "needs 65,536 bytes of workspace, over the limit of 2,000"},
         ],
+        "cautions": [],
     }
     assert "direct_tiled:small (estimate)" in str(decision) and "needs a 3x3 filter" in str(decision)
 
