@@ -1,0 +1,77 @@
+"""`algosel info`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import algosel
+from algosel.cli import flags
+from algosel.cli.output import JsonFlag, console, print_json
+from algosel.report import rows
+from algosel.units import counted, size
+
+if TYPE_CHECKING:
+    from algosel.tuning.status import ModelStatus, Status
+
+_ORIGINS = {
+    "named": "named by --model or ALGOSEL_MODEL",
+    "tuned": "this machine's own",
+    "shipped": "shipped with algosel",
+    "borrowed": "borrowed from another GPU until `algosel tune` learns this one",
+}
+
+
+def command(device: flags.AnyDevice = None, model: flags.Model = None, as_json: JsonFlag = False) -> None:
+    """Show the device, the model in use, the caches and the libraries.
+
+    \b
+    Example:
+      algosel info --json
+    """
+    from algosel import selection
+    from algosel.tuning.status import survey
+
+    status = survey(selection.resolve_device(device), model)
+    if as_json:
+        print_json({"version": algosel.__version__, **asdict(status)})
+        return
+    screen = console()
+    rows.show(screen, (line for fact in _facts(status) for line in rows.labelled(*fact, screen.width)))
+
+
+def _facts(status: "Status") -> Iterator[tuple[str, str]]:
+    capability = status.compute_capability
+    traits = counted(status.processors, "multiprocessor" if capability else "thread")
+    traits += f", compute capability {capability}" if capability else ""
+    yield "Device", f"{status.device} ({status.device_name}; {traits})"
+    yield from _model_facts(status.model)
+    for label, (name, cache) in zip(("Caches", ""), status.caches.items(), strict=True):
+        yield label, f"{name}: {size(cache.bytes)} in {counted(cache.files, 'file')} under {cache.folder}"
+    versions = {"algosel": algosel.__version__, **status.versions}
+    yield "Versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    if absent := [name for name, version in versions.items() if not version]:
+        yield "Absent", ", ".join(absent)
+    for reason in status.missing:
+        yield "No GPU", reason
+
+
+def _model_facts(model: "ModelStatus") -> Iterator[tuple[str, str]]:
+    if model.folder is None:
+        yield "Model", "none, so the bare estimates choose; `algosel tune` trains one"
+    else:
+        yield "Model", f"{model.folder} ({_ORIGINS[model.origin]}; trained on {model.trained_on})"
+        if model.predates_kernels is None:
+            yield "Kernels", "the model does not record which kernels it was trained on"
+        elif model.predates_kernels:
+            changed = ", ".join(model.changed_algorithms)
+            yield "Kernels", f"the model predates today's {changed}; `algosel tune` measures again"
+        else:
+            yield "Kernels", "the model was trained on today's kernels"
+    if model.winners:
+        outdated = f"; {model.outdated_winners:,} unused, as their kernels changed"
+        yield (
+            "Winners",
+            f"for {counted(model.winners, 'problem')}{outdated if model.outdated_winners else ''}",
+        )
+    for reason in model.ignored:
+        yield "Damaged", reason

@@ -1,0 +1,56 @@
+"""From the measurements of a workload to its winners."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from algosel.algorithms import registry
+from algosel.device import Device
+from algosel.errors import FileError, warn
+from algosel.measurements import PROBLEM_COLUMNS, Dataset, problem_values
+from algosel.model import lookup, staleness, winners
+from algosel.model.winners import Timing
+from algosel.problem import Problem
+from algosel.tuning import home
+
+
+def store(dataset: Dataset, problems: Sequence[Problem], device: Device) -> int:
+    """Adds to this machine's winners. Returns for how many of the problems the measurements name one."""
+    found = dict(_decided(dataset, problems, device))
+    if found:
+        home.store_winners(device, winners.Winners(device.key, _earlier(device) | found))
+    return len(found)
+
+
+def _earlier(device: Device) -> dict[Problem, tuple[Timing, ...]]:
+    path, digests = lookup.tuned_folder(device) / winners.FILE, staleness.digests(device.kind)
+    try:
+        stored = winners.read(path) if path.exists() else None
+    except FileError as error:
+        warn(f"replacing the measured winners: {error}")
+        return {}
+    timings = stored.timings if stored and stored.device_key == device.key else {}
+    return {problem: each for problem, each in timings.items() if each[0].is_current(digests)}
+
+
+def _decided(
+    dataset: Dataset, problems: Sequence[Problem], device: Device
+) -> Iterator[tuple[Problem, tuple[Timing, ...]]]:
+    """A winner needs a result for every candidate, if only that it was too hopeless to run."""
+    table, digests = dataset.table, staleness.digests(device.kind)
+    rows_of: Any = table.groupby(PROBLEM_COLUMNS).indices if len(table) else {}
+    ids, statuses, times_us = (table[name].to_numpy() for name in ("candidate", "status", "time_us"))
+    for problem in problems:
+        rows = {ids[row]: row for row in rows_of.get(problem_values(problem), ())}
+        candidates = registry.candidates(problem, device)[0] if rows else []
+        if not all(each.id in rows for each in candidates):
+            continue
+        timings = [
+            Timing(
+                each.id, round(float(times_us[row]), 3), int(each.cost.workspace_bytes),
+                digests[each.algorithm.name],
+            )
+            for each in candidates
+            if statuses[row := rows[each.id]] in ("ok", "cut") and times_us[row] > 0
+        ]  # fmt: skip
+        if timings:
+            yield problem, tuple(sorted(timings, key=lambda each: each.time_us))

@@ -1,0 +1,109 @@
+"""What algosel finds on this machine: the device, the model, the caches and the libraries."""
+
+import os
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from algosel.backends.cuda import cache, compiler, driver
+from algosel.device import Device
+from algosel.errors import BackendError
+from algosel.model import lookup, staleness
+
+# By the name that is shown, the distributions that may provide it.
+_LIBRARIES = {
+    **{name: (name,) for name in ("numpy", "scipy", "lightgbm", "scikit-learn", "pandas", "pyarrow")},
+    "cupy": ("cupy-cuda13x", "cupy-cuda12x", "cupy"),
+    **{name: (name,) for name in ("cuda-bindings", "torch", "ray")},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStatus:
+    origin: lookup.Origin
+    folder: str | None
+    trained_on: str | None  # a device's name
+    predates_kernels: bool | None  # None without a model, or where it does not record its kernels
+    changed_algorithms: tuple[str, ...]
+    winners: int  # problems
+    outdated_winners: int  # of those; they are not used
+    ignored: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str
+    files: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    device: str  # its key
+    device_name: str
+    processors: int
+    compute_capability: str | None
+    model: ModelStatus
+    caches: dict[str, Cache]
+    versions: dict[str, str | None]  # None for what is not installed
+    missing: tuple[str, ...]  # why no GPU can be used
+
+
+def survey(device: Device, model: Path | None = None) -> Status:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    versions |= {name: _installed(distributions) for name, distributions in _LIBRARIES.items()}
+    missing = []
+    for name, read in (("cuda-driver", driver.driver_version), ("nvrtc", compiler.version)):
+        try:
+            versions[name] = read()
+        except BackendError as error:
+            versions[name] = None
+            missing.append(str(error))
+    if versions["cuda-bindings"] is None:
+        del missing[1:]  # one cause
+    elif versions["cupy"] is None:
+        missing.append(f"CuPy is not installed: {driver.INSTALL_HINT}")
+    return Status(
+        device=device.key,
+        device_name=device.name,
+        processors=device.processors,
+        compute_capability=f"{device.arch // 10}.{device.arch % 10}" if device.arch else None,
+        model=_model(lookup.locate(device, model), device),
+        caches={"kernels": _cache(cache.folder()), "tuning": _cache(lookup.data_home())},
+        versions=versions,
+        missing=tuple(missing),
+    )
+
+
+def _model(in_use: lookup.InUse, device: Device) -> ModelStatus:
+    model, digests = in_use.model, staleness.digests(device.kind)
+    changed = staleness.changed(model.description, device) if model else ()
+    return ModelStatus(
+        origin=in_use.origin,
+        folder=str(model.folder) if model else None,
+        trained_on=model.description.device_name if model else None,
+        predates_kernels=bool(changed) if model and (changed or model.description.kernels) else None,
+        changed_algorithms=changed,
+        winners=len(in_use.winners),
+        outdated_winners=sum(not timings[0].is_current(digests) for timings in in_use.winners.values()),
+        ignored=in_use.ignored,
+    )
+
+
+def _installed(distributions: Iterable[str]) -> str | None:
+    for name in distributions:
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
+
+
+def _cache(folder: Path) -> Cache:
+    sizes = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # another process is at work there
+                sizes.append(os.lstat(os.path.join(parent, name)).st_size)
+    return Cache(str(folder), len(sizes), sum(sizes))
