@@ -1,7 +1,7 @@
 """Takes a plain `nn.Conv2d` call straight to its plan, past PyTorch's dispatcher.
 
-The trip through the dispatcher and back into Python costs as much as the launch. It can be left out whenever
-nothing on the way would act: no gradient, autocast, mode, transform, tracer, profiler or compiler. Every other
+The trip through the dispatcher and back into Python costs as much as the launch. It can be left out when
+nothing on the way would act: no gradient, autocast, mode, transform, tracer, profiler or compiler. Any other
 call goes PyTorch's way and meets the router in the operator's kernel, as all do if a private name is missing.
 """
 
@@ -109,8 +109,9 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
             else:
                 # The key and the guard hold all that matters. The layer's id only spares the guard a miss.
                 key = (
-                    id(self), input.shape, bias is None, self.stride, self.padding, self.dilation, self.groups,
-                    self.padding_mode, input.dtype is float32 and tf32_setting(), cudnn_enabled(), options(),
+                    id(self), input.shape, bias is None, self.stride, self.padding, self.dilation,
+                    self.groups, self.padding_mode, input.dtype is float32 and tf32_setting(),
+                    cudnn_enabled(), options(),
                 )  # fmt: skip
                 entry = known.get(key)
             hit = entry is not None and (

@@ -60,3 +60,15 @@ def test_dlpack_arrays():
     x, w, bias = map(Lender, operands)
     for y in (algosel.conv2d(x, w, bias, **WINDOW), algosel.prepare(w, bias, **WINDOW)(x)):
         np.testing.assert_allclose(y.get(), exact_result(PROBLEM, *operands), atol=1e-3)
+
+
+def test_jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA build of JAX")
+    operands = whole_numbers(PROBLEM, "float32")
+    x, w, bias = map(jax.device_put, operands)
+    y = algosel.conv2d(x, w, bias, **WINDOW)
+    assert isinstance(y, jax.Array) and y.device == x.device
+    np.testing.assert_allclose(np.asarray(y), exact_result(PROBLEM, *operands), atol=1e-3)

@@ -1,6 +1,8 @@
 """`algosel.torch` on CUDA tensors, beside cuDNN. Few shapes, because each compiles kernels."""
 
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
@@ -8,6 +10,7 @@ import algosel
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
+Router = pytest.importorskip("algosel.torch.router").Router
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch")
 
 
@@ -95,3 +98,76 @@ def test_routed_and_direct_calls_compile_whole(model, x):
     assert precisions(routing) == ["tf32"] * 2
     assert_close(routed, model(x))
     assert_close(direct, model[0](x))
+
+
+@torch.no_grad()
+def test_plain_calls_skip_the_dispatcher_and_still_follow_the_settings(model, x, monkeypatch):
+    dispatched, kernel = [], Router.convolution
+    monkeypatch.setattr(Router, "convolution", lambda *given: dispatched.append(1) or kernel(*given))
+    layer, stream = model[2], torch.cuda.Stream()
+    expected = layer(x)
+    with algosel.torch.enable() as routing:
+        assert_close(layer(x), expected)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10_000_000)  # a launch on any other stream would read too early
+            y = layer(x + 0)
+        stream.synchronize()
+        assert_close(y, expected)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        assert_close(layer(x), expected)
+        assert not dispatched
+        with torch.autocast("cuda"):
+            assert_close(layer(x), expected.half())
+        assert_close(torch.jit.script(layer)(x), expected)
+        assert_close(torch.func.jvp(layer, (x,), (x,))[1], expected - layer.bias[:, None, None])
+    assert precisions(routing)[:3] == ["tf32", "fp32", "fp16"]
+
+
+@torch.no_grad()
+def test_out_of_memory_in_pytorchs_allocator_runs_a_candidate_that_fits(model):
+    x, w = torch.randn(64, 32, 112, 112, device="cuda"), model[0].weight
+    expected = F.conv2d(x, w, padding=1)
+    out, candidates = torch.empty_like(expected), algosel.explain(x, w, padding=1).candidates
+    hungry = next(each for each in candidates if each.workspace_bytes > 64 << 20)
+    frugal = next(each for each in reversed(candidates) if not each.workspace_bytes)
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (8 << 20)) / total)
+    try:
+        with pytest.warns(RuntimeWarning, match="out of memory"):
+            algosel.conv2d(x, w, padding=1, algorithm=[hungry.id, frugal.id], out=out)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_close(out, expected)
+
+
+@torch.no_grad()
+def blurred(size):
+    layer = nn.Conv2d(1, 1, 3, bias=False)
+    layer.weight.fill_(1)
+    return float(layer(torch.ones(1, 1, size, size)).mean())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_forked_after_the_gpu_was_used_convolves_on_the_cpu(model, x):
+    with algosel.torch.enable():
+        model(x)
+        with multiprocessing.get_context("fork").Pool(1, torch.set_num_threads, (1,)) as pool:
+            assert pool.map_async(blurred, [8, 9]).get(timeout=60) == pytest.approx([9, 9])
+
+
+@pytest.mark.parametrize("layouts", list(product([torch.contiguous_format, torch.channels_last], repeat=2)))
+@pytest.mark.parametrize(
+    ("c", "side", "size", "groups"), [(8, 1, 5, 1), (8, 3, 5, 8), (1, 3, 5, 1), (8, 1, 1, 1)]
+)
+def test_the_result_has_the_strides_that_it_has_in_pytorch(layouts, c, side, size, groups):
+    shapes = (2, c, size, size), (8, c // groups, side, side)
+    x, w = (
+        torch.randn(shape, device="cuda").clone(memory_format=layout)
+        for shape, layout in zip(shapes, layouts, strict=True)
+    )
+    expected = F.conv2d(x, w, groups=groups)
+    with algosel.options(algorithm="direct"), algosel.torch.enable():
+        assert_close(F.conv2d(x, w, groups=groups), expected)
+        assert_close(algosel.conv2d(x, w, groups=groups), expected)

@@ -83,6 +83,16 @@ def test_a_folder_that_cannot_be_made_costs_only_time(builds, tmp_path, monkeypa
     assert len(builds) == 2
 
 
+def test_a_read_only_folder_serves_what_it_has_and_compiles_the_rest(builds, monkeypatch):
+    def denied(**_):
+        raise PermissionError  # a folder's mode would not stop root
+
+    binary, other = compiler.cubin(KERNEL, 90), Kernel.of("probe", VALUE=2)
+    monkeypatch.setattr(cache.tempfile, "TemporaryDirectory", denied)
+    assert compiler.cubin(KERNEL, 90) == binary != compiler.cubin(other, 90)
+    assert builds == [(KERNEL, 90), (other, 90)] and len(list(cache.folder().iterdir())) == 1
+
+
 def test_a_failed_write_leaves_nothing_behind(kernels):
     binary = compiler.cubin(KERNEL, 90)
     (entry,) = cache.folder().iterdir()

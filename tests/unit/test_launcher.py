@@ -11,6 +11,7 @@ import pytest
 
 import algosel
 from algosel import dispatch
+from algosel.algorithms.registry import candidates
 from algosel.backends.arrays import LIBRARY_BY_TYPE
 from algosel.backends.cuda import compiler, driver, launcher, nvtx, tensor_maps, transforms
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, Kernel, Launch, Program, TensorMap
@@ -157,6 +158,21 @@ def test_ever_new_shapes_leave_nothing_behind_but_in_bounded_caches(gpu):
 
     before = blocks_after(range(100))
     assert blocks_after(range(100, 500)) - before < 400  # less than one small object a shape
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize(("side", "groups"), [(1, 1), (3, 1), (3, 4), (3, 32)])
+def test_another_batch_and_image_size_need_no_other_kernels(side, groups, layout):
+    """Only alignment and the choice of tiles may depend on the size, and these two sizes agree in both."""
+
+    def kernels(n, h, w):
+        sizes = {"n": n, "c": 32, "h": h, "w": w, "k": 32, "r": side, "s": side, "padding": side // 2}
+        problem = algosel.Problem(**sizes, groups=groups, layout=layout, precision="fp16")
+        return {each.id: each.plan(problem, H100).kernels for each in candidates(problem, H100)[0]}
+
+    first, second = kernels(8, 192, 256), kernels(9, 256, 384)
+    both = [name for name in first if name in second]
+    assert len(both) >= 3 and [name for name in both if first[name] != second[name]] == []
 
 
 def card(monkeypatch, name, arch, processors):
