@@ -1,134 +1,163 @@
 """`algosel explain`."""
 
-import re
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.text import Text
 
-from algosel import selection, workloads
-from algosel.cli import flags
+from algosel import selection
+from algosel.cli import flags, problems
 from algosel.cli.flags import option
-from algosel.cli.output import JsonFlag, console, print_json
-from algosel.errors import ArgumentError
-from algosel.model import lookup
-from algosel.problem import Problem, as_integer
-from algosel.report.decisions import decision_report, origin_report, workload_report
-from algosel.workloads import grid
-
-_UNITS = {"": 0, "b": 0, "kib": 10, "mib": 20, "gib": 30}
+from algosel.cli.output import JsonFlag, Progress, console, note, print_json
+from algosel.errors import ArgumentError, FileError
+from algosel.explanation import matrix_product, measuring, variation
+from algosel.explanation.account import Explanation, slowest_first
+from algosel.explanation.variation import Changes, Series
+from algosel.problem import Problem
+from algosel.report import rows, screens, sentences
+from algosel.workloads import Layer, grid
 
 
 def command(
-    pasted: Annotated[
-        str | None, typer.Argument(metavar='["PASTED TEXT"]', help="A MIOpenDriver line, or several.")
-    ] = None,
-    input_shape: Annotated[str | None, option("NxCxHxW", "The input's shape.", "--input")] = None,
-    weight: Annotated[str | None, option("KxCxRxS", "The weight's shape; its C is per group.")] = None,
-    stride: Annotated[str | None, option("N|HxW", "Default: 1.")] = None,
-    padding: Annotated[str | None, option("N|HxW|same|valid", "Default: 0.")] = None,
-    dilation: Annotated[str | None, option("N|HxW", "Default: 1.")] = None,
-    groups: Annotated[int | None, option("N", "Default: 1.")] = None,
+    pasted: problems.Pasted = None,
+    input_shape: problems.Input = None,
+    weight: problems.Weight = None,
+    stride: problems.Stride = None,
+    padding: problems.Padding = None,
+    dilation: problems.Dilation = None,
+    groups: problems.Groups = None,
     precision: flags.Precision = None,
     layout: flags.Layout = None,
-    bias: Annotated[bool, typer.Option("--bias", help="Add a bias.")] = False,
-    activation: Annotated[str | None, option("relu|relu6|silu|gelu", "Default: none.")] = None,
-    workload: Annotated[str | None, option("FILE|NAME", "Explain every layer of a workload.")] = None,
+    bias: problems.Bias = False,
+    activation: problems.Activation = None,
+    gemm: Annotated[
+        tuple[int, int, int] | None, option("M N K", "Instead of a convolution, the product of MxK and KxN.")
+    ] = None,
+    workload: problems.Workload = None,
     device: flags.AnyDevice = None,
     algorithm: flags.Algorithm = None,
-    workspace_limit: Annotated[str | None, option("BYTES", "Such as 0, 1000000 or 64MiB.")] = None,
+    workspace_limit: problems.WorkspaceLimit = None,
     model: flags.Model = None,
     everything: Annotated[bool, typer.Option("--all", help="List every candidate.")] = False,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time the candidates, and say what the choice costs.")
+    ] = False,
+    vary: Annotated[
+        list[str] | None, option("NAME=VALUES", "Show where the winner changes: n=1..512, h,w=7,14,28.")
+    ] = None,
+    html: Annotated[Path | None, option("FILE", "Also write one self-contained page with plots.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show which candidate runs a convolution, and what else could.
+    """Show which candidate runs a convolution, why, and what limits it.
 
     \b
     Examples:
       algosel explain --input 8x64x56x56 --weight 64x64x3x3 --padding 1 --device h100
-      algosel explain --workload layers.csv --precision fp16 --layout nhwc --json
-      algosel explain "MIOpenDriver convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1"
+      algosel explain --input 1x64x56x56 --weight 64x64x3x3 --vary n=1..32 --measure
+      algosel explain --gemm 4096 1024 512 --precision fp16 --device h100
+      algosel explain --workload layers.csv --precision fp16 --html layers.html
+      algosel explain "MIOpenDriver convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3"
     """
     geometry = flags.given(
         input=input_shape, weight=weight, stride=stride, padding=padding, dilation=dilation, groups=groups
     )
     mode = flags.given(precision=precision, layout=layout, bias=bias or None, activation=activation)
-    layers = _layers(pasted, workload, geometry)
-    problems = [grid.changed(each.problem, mode) for each in layers] or [_from_flags(geometry, mode)]
-    single = workload is None and len(problems) == 1
+    if gemm is None:
+        layers = problems.layers(pasted, workload, geometry, mode)
+    elif pasted is not None or workload is not None or geometry:
+        raise ArgumentError("--gemm gives the shapes, so it cannot go with others or with a workload")
+    else:
+        layers = [Layer("", "pointwise", 1, matrix_product.as_problem(*gemm, mode))]
+    title = workload or ("Pasted lines" if len(layers) > 1 else None)
+    axes = [(matrix_product if gemm else grid).parse_axis(text) for text in vary or ()]
+    target = problems.limited(selection.resolve_device(device), workspace_limit)
+    if measure:
+        measuring.check_present(target)
+    if html is not None and html.is_dir():
+        raise FileError(f"cannot write {html}: it is a folder")
 
-    target = selection.resolve_device(device)
-    if workspace_limit is not None:
-        target = replace(target, workspace_limit=_byte_count(workspace_limit))
-    decisions = [
-        selection.decide(each, target, algorithm=algorithm or None, model=model) for each in problems
-    ]
+    def explain(layer: Layer) -> Explanation:
+        decision = selection.decide(layer.problem, target, algorithm=algorithm or None, model=model)
+        return Explanation(layer, decision, target, is_product=gemm is not None)
+
+    def change(problem: Problem, changes: Changes) -> Problem:
+        if gemm:
+            return matrix_product.changed(problem, changes)
+        # A problem keeps "same" as numbers, which would not follow a filter that grows.
+        return grid.changed(problem, {"padding": "same", **changes} if padding == "same" else dict(changes))
+
+    series = variation.vary(layers, axes, change, explain) if axes else []
+    if title and series and all(len(axis) == 1 for axis in axes):  # the same workload at another size
+        explained, series = [each.points[0].explanation for each in series], []
+    else:
+        explained = [explain(each) for each in layers] if html is not None or not series else []
+    if measure:
+        _measure([*explained, *(point.explanation for each in series for point in each.points)])
+
+    if html is not None:
+        from algosel.report import page  # Matplotlib is slow to import
+
+        slowest = slowest_first(explained)[0][1]
+        plotted = series or variation.vary([slowest.layer], [variation.batches(slowest)], change, explain)
+        page.write(html, page.render(explained, plotted, workload=title, everything=everything))
+        note(f"wrote {html}")
     if as_json:
-        print_json(decisions[0].to_dict() if single else [each.to_dict() for each in decisions])
+        print_json(_records(explained, series, title is not None, everything))
+    else:
+        screen = console()
+        rows.show(screen, _lines(explained, series, title is not None, everything, screen.width))
+
+
+def _measure(explained: Sequence[Explanation]) -> None:
+    progress = Progress(len(explained), "problems measured")
+    results = measuring.measure([each.decision for each in explained], explained[0].device, note)
+    for each, measurement in zip(explained, results, strict=True):
+        each.measurement = measurement
+        progress.advance()
+
+
+def _records(
+    explained: Sequence[Explanation], series: Sequence[Series], is_workload: bool, everything: bool
+) -> Any:
+    """One object for one problem, else a list. The analysis covers the candidates that the screen shows."""
+
+    def record(each: Explanation) -> dict[str, Any]:
+        few = [each.chosen] if is_workload or series else each.highlights
+        layer = {"name": each.layer.name, "count": each.layer.count} if is_workload else {}
+        return each.to_dict(each.accounts if everything else few) | layer
+
+    if series:
+        return [
+            record(point.explanation)
+            | {"varied": {**point.changes, **each.setting}, "new_winner": bool(before)}
+            for each in series
+            for before, point in each.steps
+        ]
+    return [record(each) for each in explained] if is_workload else record(explained[0])
+
+
+def _lines(
+    explained: Sequence[Explanation],
+    series: Sequence[Series],
+    is_workload: bool,
+    everything: bool,
+    width: int,
+) -> Iterator[Text]:
+    explained = [point.explanation for each in series for point in each.points] or explained
+    yield from screens.facts(sentences.origin(explained[0]), width)
+    if not series and not is_workload:
+        yield from screens.decision_report(explained[0], width, everything=everything)
         return
-
-    screen = console()
-    in_use = lookup.find(target, model)
-    screen.print(origin_report(target, in_use.folder if in_use else None))
-    if single:
-        screen.print(decision_report(decisions[0], everything=everything))
-        return
-    for decision in decisions if everything else ():
-        screen.print("", decision_report(decision, everything=True))
-    screen.print("", workload_report(layers, decisions))
-
-
-def _layers(pasted: str | None, workload: str | None, geometry: dict[str, Any]) -> list[workloads.Layer]:
-    """Empty if the flags give the shapes."""
-    if pasted is not None:
-        layers = workloads.read_pasted(pasted)
-        if other := next(iter(flags.given(workload=workload) | geometry), None):
-            raise ArgumentError(f"--{other} cannot go with pasted text, which gives the shapes")
-        return layers
-    if workload is not None and geometry:
-        raise ArgumentError(f"--{next(iter(geometry))} cannot go with --workload, which gives the shapes")
-    return [] if workload is None else workloads.load(workload)
-
-
-def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
-    if "input" not in geometry or "weight" not in geometry:
-        raise ArgumentError(
-            "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
+    for each in explained if everything else ():
+        yield Text()
+        yield from screens.decision_report(each, width, everything=True)
+    for one in series:
+        yield Text()
+        yield from screens.series_report(one, width)
+    if is_workload:
+        yield Text()
+        yield from (
+            screens.totals_report(series, width) if series else screens.workload_report(explained, width)
         )
-    n, c, h, w = _integers("input", geometry["input"], (4,), "NxCxHxW, such as 8x64x56x56")
-    k, group_c, r, s = _integers("weight", geometry["weight"], (4,), "KxCxRxS, such as 64x64x3x3")
-    groups = as_integer("groups", geometry.get("groups", 1), 1)
-    if group_c * groups != c:
-        raise ArgumentError(
-            f"--weight {geometry['weight']} with --groups {groups} takes {group_c * groups} channels, "
-            f"but --input {geometry['input']} has {c}"
-        )
-    window = {
-        name: _pair(name, geometry[name]) for name in ("stride", "padding", "dilation") if name in geometry
-    }
-    return Problem(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, **window, **mode)
-
-
-def _pair(flag: str, text: str) -> Any:
-    if flag == "padding" and text in ("same", "valid"):
-        return text
-    return _integers(flag, text, (1, 2), "one integer or two, such as 2 or 2x1")
-
-
-def _integers(flag: str, text: str, counts: tuple[int, ...], form: str) -> list[int]:
-    try:
-        numbers = [int(part) for part in re.split("[xX,]", text)]
-    except ValueError:
-        numbers = []
-    if len(numbers) not in counts:
-        raise ArgumentError(f"--{flag} must be {form}; got {text!r}")
-    return numbers
-
-
-def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,30}) ?([a-z]*)", text.lower())
-    if not match or match[2] not in _UNITS:
-        raise ArgumentError(
-            f"--workspace-limit must be a whole number of bytes, KiB, MiB or GiB; got {text!r}"
-        )
-    return int(match[1]) << _UNITS[match[2]]

@@ -1,6 +1,7 @@
 """The command line's frame, `explain` and `train`."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,9 +42,11 @@ def test_version(output):
 
 
 @pytest.mark.parametrize("name", [each.name for each in app.registered_commands])
-def test_every_help_has_an_example(output, name):
+def test_every_command_has_json_an_example_and_a_line_in_the_manual(output, name):
     text = output(name, "--help")
-    assert f"algosel {name} " in text.partition("Example")[2]
+    assert re.search(rf"algosel {name}\b", text.partition("Example")[2])
+    assert "--json" in text.partition("Options:")[2]
+    assert f"| `{name}` |" in (Path(algosel.__file__).parents[1] / "docs" / "commands.md").read_text()
 
 
 def test_no_metavar_is_its_option_in_capitals():
@@ -81,7 +84,7 @@ def test_one_screen_has_the_leaders_and_each_familys_best_and_all_has_the_rest(o
     best_of_family = {each["family"]: each["id"] for each in reversed(ranked)}
     short, long = output(*arguments), output(*arguments, "--all")
     shown = {each["id"] for each in ranked if f"{each['id']} " in short}
-    assert shown == {*(each["id"] for each in ranked[:4]), *best_of_family.values()}
+    assert shown == {*(each["id"] for each in ranked[:2]), *best_of_family.values()}
     assert len(shown) < len(ranked) and "--all" in short and "from the model in" in short
     assert all(f"{each['id']} " in long for each in ranked)
 
@@ -125,6 +128,17 @@ def test_a_workload_keeps_its_order_and_its_names_stay_text(output):
         ([*EXPLAIN, "--device", "h1"], "h100"),
         ([*EXPLAIN, "--workspace-limit", "-1"], "--workspace-limit"),
         ([*EXPLAIN, "--model", "nowhere"], "nowhere"),
+        ([*EXPLAIN, "--model", "no\x1b[2Jwhere"], r"no\x1b[2Jwhere"),
+        ([*EXPLAIN, "--gemm", "8", "8", "8"], "--gemm"),
+        (["explain", "--gemm", "8", "0", "8"], "--gemm's N"),
+        (["explain", "--gemm", "8", "8"], "--gemm"),
+        (["explain", "--gemm", "8", "8", "8", "--vary", "h=1..4"], "m, n, k"),
+        (["explain", "--gemm", "8", "8", "8", "--vary", "m=big"], "m=big"),
+        ([*EXPLAIN, "--vary", "depth=1..4"], "depth"),
+        ([*EXPLAIN, "--vary", "n=1..4", "--vary", "n=8"], "twice"),
+        ([*EXPLAIN, "--vary", "h=1,2"], "h=1: the 3x3 filter"),
+        ([*EXPLAIN, "--vary", "n=1..900000:1"], "limit of 20,000"),
+        ([*EXPLAIN, "--html", "."], "folder"),
         ([*EXPLAIN, "--weight", "64x64x5x5", "--algorithm", "winograd"], "[3x3]"),
     ],
 )
@@ -162,6 +176,8 @@ def test_explain_imports_nothing_heavy():
         "pyarrow",
         "torch",
         "cupy",
+        "matplotlib",
+        "jinja2",
     }
 
 

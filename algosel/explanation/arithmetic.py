@@ -1,0 +1,76 @@
+"""What each family does with a problem, in a sentence with its numbers."""
+
+from collections.abc import Callable
+
+from algosel.algorithms.contract import Candidate, ceil_div
+from algosel.algorithms.cpu.fft import Fft as CpuFft
+from algosel.algorithms.cuda.fft import FftTile
+from algosel.algorithms.cuda.winograd import Variant
+from algosel.device import Device
+from algosel.explanation.roofline import FP32_PRODUCTS, uses_tensor_cores
+from algosel.problem import Problem
+from algosel.units import counted, size
+
+_NOTABLE_PADDING = 0.05
+
+
+def describe(candidate: Candidate, problem: Problem, device: Device) -> str:
+    parts = [_OF_FAMILY[candidate.family](candidate, problem, device)]
+    if problem.precision == "fp32" and uses_tensor_cores(device, candidate.family):
+        parts.append(f"{FP32_PRODUCTS} TF32 products for each")
+    if 1 - candidate.cost.fill >= _NOTABLE_PADDING:
+        parts.append(f"{min(1 - candidate.cost.fill, 0.99):.0%} padding")
+    return "; ".join(parts)
+
+
+def _product(problem: Problem) -> str:
+    shape = f"{problem.n * problem.p * problem.q:,} x {problem.group_k:,} x {problem.terms:,}"
+    return f"a {shape} product" if problem.groups == 1 else f"{problem.groups:,} products of {shape}"
+
+
+def _direct(candidate: Candidate, problem: Problem, device: Device) -> str:
+    units = ", without tensor cores" if device.tensor_flops_per_us else ""
+    return f"{counted(problem.terms, 'multiplication')} for each output{units}"
+
+
+def _unroll_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
+    element_bytes = problem.element_bytes if device.kind == "cuda" else 4  # the CPU works in float32
+    copy_bytes = problem.n * problem.p * problem.q * problem.groups * problem.terms * element_bytes
+    share = copy_bytes / problem.input_bytes
+    return f"an unrolled copy of {size(copy_bytes)}, {share:,.1f}x the input, as one side of the product"
+
+
+def _implicit_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
+    repacks = device.kind == "cuda" and candidate.cost.workspace_bytes
+    return _product(problem) + (", after repacking its operands" if repacks else ", with no unrolled copy")
+
+
+def _winograd(candidate: Candidate, problem: Problem, device: Device) -> str:
+    side = candidate.config.tile if isinstance(candidate.config, Variant) else 2
+    own, usual = (side + 2) ** 2, 9 * side**2
+    patches = ceil_div(problem.p, side) * ceil_div(problem.q, side)
+    saving = 9 * problem.p * problem.q / (patches * own)
+    ragged = f" ({saving:.2f} with the edge tiles)" if problem.p % side or problem.q % side else ""
+    return f"{usual / own:g} times fewer multiplications{ragged}: {own} for {usual} in a {side}x{side} tile"
+
+
+def _fft(candidate: Candidate, problem: Problem, device: Device) -> str:
+    algorithm, config = candidate.algorithm, candidate.config
+    if isinstance(config, FftTile):
+        height, width = config.height, config.width
+    elif isinstance(algorithm, CpuFft):
+        height, width = algorithm.schedule(problem, config, device).size  # type: ignore[arg-type]
+    else:
+        return "products of spectra, between transforms"
+    tiles = round(problem.n * problem.p * problem.q / (candidate.cost.fill * height * width))
+    inputs, filters, outputs = tiles * problem.c, problem.k * problem.group_c, tiles * problem.k
+    return f"{height}x{width} transforms: {inputs:,} of input, {filters:,} of filters, {outputs:,} back"
+
+
+_OF_FAMILY: dict[str, Callable[[Candidate, Problem, Device], str]] = {
+    "direct": _direct,
+    "unroll_gemm": _unroll_gemm,
+    "implicit_gemm": _implicit_gemm,
+    "winograd": _winograd,
+    "fft": _fft,
+}

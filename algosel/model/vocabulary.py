@@ -1,0 +1,123 @@
+"""Plain words for a feature at its value, short enough that three fit a line."""
+
+from collections.abc import Callable
+
+from algosel.model.features import Signature
+from algosel.problem import ACTIVATIONS, PRECISIONS
+from algosel.units import scaled, size
+
+# A template may use {n}, a number; {share}, a percentage; {size}, bytes; and {flops}.
+Words = str | Callable[[float], str]
+
+
+def _either(without: str, with_it: str) -> Words:
+    return lambda value: with_it if value else without
+
+
+FEATURES: dict[str, Words] = {
+    "n": "batch of {n}",
+    "c": "{n} input channels",
+    "k": "{n} filters",
+    "r": "filter height {n}",
+    "s": "filter width {n}",
+    "p": "output height {n}",
+    "q": "output width {n}",
+    "w": "input width {n}",
+    "groups": "group count {n}",
+    "group_c": "{n} channels a group",
+    "group_k": "{n} filters a group",
+    "terms": "{n} terms a sum",
+    "element_bytes": "{n}-byte elements",
+    "bias": _either("no bias", "the bias"),
+    "input_bytes": "{size} of input",
+    "weight_bytes": "{size} of weights",
+    "output_bytes": "{size} of output",
+    "taps": "{n}-tap filter",
+    "plane": "{n} pixels an image",
+    "pixels": "{n} output pixels",
+    "stride": "stride area {n}",
+    "dilation": "dilation area {n}",
+    "padding": "padding {n} in all",
+    "intensity": "{n} FLOP a byte",
+    "precision": lambda value: f"{PRECISIONS[int(value)]} precision",
+    "activation": lambda value: f"{ACTIVATIONS[int(value)] or 'no'} activation",
+    "nhwc": _either("NCHW layout", "NHWC layout"),
+    "weights_nhwc": _either("NCHW weights", "NHWC weights"),
+    "c_alignment": "channels aligned to {size}",
+    "k_alignment": "filters aligned to {size}",
+    "row_alignment": "rows aligned to {size}",
+    "plane_alignment": "planes aligned to {size}",
+    "time_us": "the job's length",
+    "launches": "launch count {n}",
+    "tiles": "tile count {n}",
+    "waves": "{n} waves of tiles",
+    "fill": "tiles {share} useful",
+    "workspace_bytes": "{size} of workspace",
+    "compute_share": "computing {share} of the time",
+    "memory_share": "memory busy {share} of the time",
+    "latency_share": "waiting {share} of the time",
+    "flops_per_tile": "{flops} a tile",
+    "bytes_per_tile": "{size} moved a tile",
+    "tiles_at_once": "room for {n} tiles at once",
+    "extra_flops": "{n}x the least arithmetic",
+    "extra_bytes": "{n}x the least traffic",
+    "cache_pressure": "traffic {share} of the cache",
+    "wave_fill": "waves {share} full",
+    "processor_fill": "processors {share} occupied",
+}
+
+# By the name of a configuration's field.
+SETTINGS: dict[str, Words] = {
+    "bm": "{n}-row tiles",
+    "bn": "{n}-column tiles",
+    "row_bytes": "{size} of channels a step",
+    "split": lambda value: f"sums split {value:.0f} ways" if value > 1 else "sums not split",
+    "blocks": "{n}-block residency",
+    "taps": lambda value: f"{value:.0f} taps a load" if value > 1 else "a load for each tap",
+    "team": lambda value: "paired blocks" if value > 1 else "unpaired blocks",
+    "teams": lambda value: f"{4 * value:.0f} warps a block",
+    "stages": "{n} pipeline stages",
+    "height": "tile height {n}",
+    "width": "tile width {n}",
+    "vector": "vector width {n}",
+    "pixels": "{n}-pixel tiles",
+    "filters": "{n}-filter tiles",
+    "channels": "{n}-channel tiles",
+    "threads": "{n} threads a block",
+    "warps": "{n} warps a block",
+    "passes": "{n}-pass patches",
+    "shifts": "{n}-way shifted filters",
+    "tile": "{n}x{n} output tiles",
+    "side": "patches of side {n}",
+    "chunk_mib": "chunks of {n} MiB",
+    "megabytes": "chunks of {n} MiB",
+    "kib": "blocks of {n} KiB",
+    "channels_last": _either("NCHW scratch", "NHWC scratch"),
+}
+
+# By an entry of `Algorithm.detail_names`.
+DETAILS: dict[str, Words] = {}
+
+
+def lookup(feature: str, signature: Signature) -> tuple[str, Words | None]:
+    """The feature's own name, which for a numbered one is the algorithm's, and its words if it has any."""
+    kind, _, slot = feature.partition("_")
+    if kind not in ("config", "detail"):
+        return feature, FEATURES.get(feature)
+    names, words = (signature.config_fields, SETTINGS) if kind == "config" else (signature.details, DETAILS)
+    if int(slot) >= len(names):
+        return feature, None
+    return f"{kind}.{names[int(slot)]}", words.get(names[int(slot)])
+
+
+def describe(feature: str, signature: Signature, value: float) -> str:
+    name, words = lookup(feature, signature)
+    if callable(words):
+        return words(value)
+    template = words or name.rpartition(".")[2].replace("_", " ") + " {n}"
+    return template.format(
+        n=f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}",
+        share=f"{value:,.0%}",
+        size=size(value),
+        flops=scaled(value, "FLOP"),
+    )
