@@ -1,6 +1,7 @@
 """`algosel sweep`."""
 
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -66,6 +67,10 @@ def command(
         Path | None,
         typer.Option(metavar="DIR", help="Time mostly the candidates that this model puts near the best."),
     ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Measure on the Ray cluster at HOST:PORT, or `auto`."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time and check candidates, into a dataset for `train`.
@@ -76,20 +81,21 @@ def command(
     """
     from algosel import selection, sweep
     from algosel.model import lookup
+    from algosel.sweep import cluster
 
     if device is not None:
         check_choice("--device", device, ("cpu", "cuda"))
-    target = selection.resolve_device(device)
-    guide = lookup.find(target, model) if model else None
-    progress = _Progress()
-    try:
+    with ExitStack() as stack:
+        site = stack.enter_context(cluster.connect(ray, device)) if ray is not None else None
+        target = site.manifest.device if site else selection.resolve_device(device)
+        guide = lookup.find(target, model) if model else None
+        progress = _Progress()
+        stack.callback(progress.clear)
         summary = sweep.run(
             out, target, workload=workload, vary=vary or (), exclude=exclude or (), budget_s=budget,
             progress=progress, guide=guide.predict_us if guide else None,
-            novelty=guide.novelty if guide else None,
+            novelty=guide.novelty if guide else None, site=site,
         )  # fmt: skip
-    finally:
-        progress.clear()
     if as_json:
         print_json(summary.to_dict())
     else:

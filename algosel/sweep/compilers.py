@@ -14,7 +14,7 @@ from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.sweep import processes
 
-_NICENESS = 10  # a worker that waits for a core leaves its GPU idle
+_NICENESS = 3  # a worker that waits for a core leaves its GPU idle
 
 
 def _begin(parent: int) -> None:

@@ -1,21 +1,17 @@
 """The problems that wait to be measured, each until its kernels are compiled."""
 
-import inspect
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
 
+from algosel.algorithms import fingerprint
 from algosel.algorithms.contract import Candidate
-from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel, Program
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.compilers import Compilers
 from algosel.sweep.meter import Result
-from algosel.sweep.triage import digest
 
 _LOOKAHEAD, _LONGEST_LOOKAHEAD = 300, 3000  # jobs
 _FEW_READY = 8
@@ -23,27 +19,21 @@ _EARLY_RATIO = 5.0  # of its problem's best estimate, up to which a candidate ma
 _FEWEST_EARLY = 2
 
 
-@cache
-def _module_digest(algorithm: type[Any]) -> str:
-    return digest(inspect.getsource(inspect.getmodule(algorithm) or algorithm)).hex()
-
-
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A candidate that is still to be measured."""
 
     candidate: Candidate
-    fingerprint: str  # of its kernels' sources, headers and macros; on the CPU, of its module
+    fingerprint: str
     binaries: frozenset[Kernel] = frozenset()
 
     @classmethod
     def of(cls, candidate: Candidate, problem: Problem, device: Device) -> "Entry":
         if device.kind != "cuda":
-            return cls(candidate, _module_digest(type(candidate.algorithm)))
+            return cls(candidate, fingerprint.of_module(type(candidate.algorithm)))
         program: Program = candidate.plan(problem, device)
         binaries = frozenset(kernel.binary for kernel in program.kernels)
-        identity = sorted((compiler.source_digest(each.source), each.defines) for each in binaries)
-        return cls(candidate, digest(identity).hex(), binaries)
+        return cls(candidate, fingerprint.of_binaries(binaries), binaries)
 
 
 @dataclass(eq=False, slots=True)

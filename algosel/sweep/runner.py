@@ -171,9 +171,9 @@ class _Sweep:
         return runnable
 
     def _after_crash(self, job: Job, entries: list[Entry], crash: Crash) -> None:
-        self._summary.crashes += 1
-        if crash.from_outside and job.workers_lost < _RETRIES:
-            job.workers_lost += 1
+        self._summary.crashes += crash.workers
+        if crash.from_outside and job.workers_lost + crash.workers <= _RETRIES:
+            job.workers_lost += crash.workers
             self._backlog.put_back(job, entries)
             return
         failure = Result("failed", note=crash.reason)

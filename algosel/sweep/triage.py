@@ -1,6 +1,5 @@
 """Which candidates of a problem are worth timing, going by predictions and never by outcomes."""
 
-import hashlib
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from algosel.algorithms.contract import Candidate
+from algosel.algorithms.fingerprint import digest
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.meter import SURE_RATIO
@@ -19,18 +19,15 @@ Novelty = Callable[[Problem], object]  # true if the guide has seen nothing like
 _FULL_SHARE = 0.1
 _GUIDED_FULL_SHARE = 0.04
 _USUAL, _NOVEL = (1.25, 8), (1.6, 14)  # contenders: within this multiple of the best, and at most so many
-_EXPLORED_SHARE = 0.7  # of problems, on which one more candidate is drawn at random
+# The share of problems on which one more is drawn from between these multiples, the nearer more often.
+_EXPLORATION = {(1.0, SURE_RATIO): 0.7, (SURE_RATIO, 12.0): 0.25}
 _CLEAR_LEAD = 1.15
 _CLEAR_SHARE = 0.2  # of the problems with such a lead, that are measured all the same
 
 
-def digest(value: object) -> bytes:
-    return hashlib.blake2b(repr(value).encode(), digest_size=4).digest()
-
-
 def is_timed_in_full(problem: Problem, *, guided: bool = False) -> bool:
     """True for the same random share of all problems in every sweep; a guided one's is part of it."""
-    return int.from_bytes(digest(str(problem))) < (_GUIDED_FULL_SHARE if guided else _FULL_SHARE) * 2**32
+    return int(digest(str(problem)), 16) < (_GUIDED_FULL_SHARE if guided else _FULL_SHARE) * 2**32
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,15 +53,11 @@ def shortlist(
     draws = random.Random(str(problem))
     is_clear = not is_novel and (len(order) == 1 or ratios[order[1]] > _CLEAR_LEAD)
     is_settled = bool(is_clear) and draws.random() >= _CLEAR_SHARE
-    others = [
-        index
-        for index in order
-        if index not in chosen
-        and ratios[index] <= SURE_RATIO
-        and not _loads_slowly(candidates[index], device)
-    ]
-    if others and draws.random() < _EXPLORED_SHARE:
-        chosen.update(draws.choices(others, (ratios[others] ** -2).tolist()))
+    rest = [index for index in order if index not in chosen and not _loads_slowly(candidates[index], device)]
+    for (least, greatest), share in _EXPLORATION.items():
+        band = [index for index in rest if least <= ratios[index] < greatest]
+        if band and draws.random() < share:
+            chosen.update(draws.choices(band, (1 / ratios[band]).tolist()))
     return Shortlist(predicted_us, frozenset(chosen), is_settled)
 
 

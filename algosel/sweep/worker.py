@@ -43,6 +43,7 @@ class Crash:
     reason: str
     lost_s: float  # on the request and on starting a worker
     from_outside: bool = False  # the worker was killed, or its machine was lost
+    workers: int = 1  # lost; 0 for a request that was queued behind the one that reports the loss
 
 
 Outcome = list[Result] | Crash

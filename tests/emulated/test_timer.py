@@ -135,3 +135,32 @@ def test_the_pool_is_allocated_once_and_a_problem_too_large_fails_alone(gpu):
     assert meter.measure(SMALL, [scripted(300.0)])[0].status == "ok"
     meter.timer.close()
     assert gpu.pool is None
+
+
+def calls_of(gpu, candidates):
+    return [sum(script == each.config for script, _, _ in gpu.calls) for each in candidates]
+
+
+def test_predicted_contenders_are_never_cut_and_need_no_first_call(gpu):
+    candidates = [
+        scripted(100.0), scripted(110.0), scripted(900.0), scripted(120.0, "corner"), scripted(9000.0),
+    ]  # fmt: skip
+    results = Meter(DEVICE).measure(SMALL, candidates, full=False, predicted_us=[10, 11, 12, 13, 900])
+    assert statuses(results) == ["ok", "ok", "ok", "wrong", "cut"]
+    assert [each.time_us for each in results[:3]] == pytest.approx([100, 110, 900])
+    # Predictions that are all ten times too low do not change the calls of a round.
+    assert calls_of(gpu, candidates) == [2 + 3 * 2, 3 * 2, 3 * 2, 3 * 2, 0]
+    assert not gpu.executables
+
+
+def test_a_favourite_that_fails_leaves_the_other_contenders_their_times(gpu):
+    candidates = [scripted(200.0, "launch"), scripted(210.0), scripted(220.0)]
+    results = Meter(DEVICE).measure(SMALL, candidates, full=False, predicted_us=[1, 2, 3])
+    assert statuses(results) == ["failed", "ok", "ok"]
+    assert [each.time_us for each in results[1:]] == pytest.approx([210, 220])
+
+
+def test_candidates_in_a_tie_with_the_best_get_more_passes(gpu):
+    candidates = [scripted(150.0), scripted(153.0), scripted(170.0)]
+    Meter(DEVICE).measure(SMALL, candidates)
+    assert calls_of(gpu, candidates) == [2 + 3 * 6, 1 + 3 * 6, 1 + 6]

@@ -1,11 +1,12 @@
 """CPU algorithms that misbehave on request. They are in a module so that a sweep's worker can import them."""
 
 import os
+import signal
 import time
 from dataclasses import dataclass
 
 from algosel import reference
-from algosel.algorithms.contract import Algorithm, Cost
+from algosel.algorithms.contract import Algorithm, Candidate, Cost
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,26 @@ class Toy(Algorithm):
                 out[...] = reference.convolve(problem, x, w, bias) * (1.01 if config.id == "off" else 1)
 
         return run
+
+
+class Victim(Toy):
+    """Right, but once, on the batch size `n`, it kills its own process or (`whom="parent"`) its parent.
+
+    Each process that runs it leaves a file in `folder`.
+    """
+
+    def __init__(self, folder, n, whom="self", behaviours="ab", pause_s=0.0):
+        super().__init__("victim", *behaviours)
+        self.folder, self.n, self.whom, self.pause_s = folder, n, whom, pause_s
+
+    def plan(self, problem, config, device):
+        (self.folder / f"worker-{os.getpid()}").touch()
+        if problem.n == self.n and not (self.folder / "killed").exists():
+            (self.folder / "killed").touch()
+            os.kill(os.getpid() if self.whom == "self" else os.getppid(), signal.SIGKILL)
+        time.sleep(self.pause_s)
+        return super().plan(problem, config, device)
+
+
+def candidates_of(toy):
+    return [Candidate(toy, config, toy.cost(None, config, None)) for config in toy.configs(None, None)]

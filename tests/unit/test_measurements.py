@@ -130,3 +130,14 @@ def test_a_device_described_in_more_detail_is_still_read(folder):
     stored["device"]["memory_bytes"] = 1 << 30
     path.write_text(json.dumps(stored))
     assert measurements.read(folder).device == H100
+
+
+def test_of_two_sweeps_that_start_a_dataset_at_once_the_first_decides_its_device(tmp_path, monkeypatch):
+    def overtaken(descriptor):
+        monkeypatch.undo()
+        measurements.create(tmp_path, replace(MANIFEST, device=H200))
+
+    monkeypatch.setattr(measurements.os, "fsync", overtaken)
+    with pytest.raises(FileError, match="was measured on 'NVIDIA H200'"):
+        measurements.create(tmp_path, MANIFEST)
+    assert [path.name for path in tmp_path.iterdir()] == ["manifest.json"]

@@ -1,19 +1,14 @@
 import json
-import os
-import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from threading import Event
 
 import numpy as np
 import pytest
 
 from algosel import cli, measurements, sweep
-from algosel.algorithms import registry
+from algosel.algorithms import fingerprint, registry
 from algosel.algorithms.contract import Candidate
 from algosel.backends import cpu
 from algosel.backends.cuda import compiler
@@ -25,7 +20,6 @@ from algosel.sweep import compilers, jobs, sites, triage, worker
 from algosel.sweep.meter import Meter
 from tests.support.toy_cpu import Behaviour, Toy
 
-ROOT = Path(__file__).parents[2]
 SMALL = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3)
 
 
@@ -61,7 +55,7 @@ def test_only_rows_of_changed_code_are_measured_again(tmp_path, layers, monkeypa
     measurements.create(tmp_path, sites.manifest_of(cpu.describe()))
     row = measurements.Measurement(
         problem=SMALL, candidate="toy:a", family="direct", status="failed", time_us=np.nan, full=False,
-        fingerprint=jobs._module_digest(Toy),
+        fingerprint=fingerprint.of_module(Toy),
     )  # fmt: skip
     measurements.append(tmp_path, [row, replace(row, candidate="toy:b", fingerprint="earlier")])
     sweep.run(tmp_path, cpu.describe(), workload=layers)
@@ -90,20 +84,6 @@ def test_the_budget_ends_a_sweep_even_while_a_candidate_hangs(tmp_path, layers, 
     monkeypatch.setitem(registry.ALGORITHMS, "cpu", (Toy("toy", "hangs"),))
     summary = sweep.run(tmp_path, cpu.describe(), workload=layers, budget_s=1.5)
     assert (summary.ended, summary.crashes, outcomes(tmp_path)) == ("budget", 0, {})
-
-
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
-def test_a_stopped_sweep_leaves_a_readable_dataset(tmp_path, layers, number, status):
-    out = tmp_path / "out"
-    arguments = ["--device", "cpu", "--workload", layers, "--vary", "h,w=3..60:1", "--vary", "k=1..99:1"]
-    command = [sys.executable, "-m", "algosel", "sweep", *arguments, "--out", out]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, process_group=0) as process:
-        while process.poll() is None and not any(out.glob("*.parquet")):
-            time.sleep(0.05)
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
-        process.communicate(timeout=60)  # ends when the worker, which shares the pipe, has gone too
-    assert process.returncode == status
-    assert "ok" in set(measurements.read(out).table["status"])
 
 
 @pytest.mark.parametrize(
