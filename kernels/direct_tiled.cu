@@ -116,7 +116,10 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, MANY_PASSES && TILE_W * FILTERS <= 32 && WINDOW_QUADS <= 4 ? 3 : 2) direct_tiled(
+// Small tiles still fit their registers with a third block, which hides the staging of long patches.
+constexpr int BLOCKS_PER_SM = MANY_PASSES && TILE_W * FILTERS <= 32 && WINDOW_QUADS <= 4 ? 3 : 2;
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) direct_tiled(
     const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Blocks blocks, Patch patch,
     Strides x_strides, Strides w_strides, int rows, int pass_rows) {
   int n = blockIdx.x;

@@ -20,6 +20,7 @@
 // A block has MOST_FILTERS threads or more, and groups that share one have whole products of filters.
 #include "common/element.cuh"
 #include "common/indexing.cuh"
+#include "common/split_tf32.cuh"
 
 constexpr int STEP_ELEMENTS = 32 / ELEMENT_BYTES, CHUNK_ELEMENTS = STEP_ELEMENTS / 4;
 constexpr int TILE_FILTERS = 16 / SHIFTS, WARP_FILTERS = M_TILES * TILE_FILTERS, WARP_WINDOWS = N_TILES * 8;
@@ -249,11 +250,6 @@ __device__ inline void deposit(const Held& held, int first, const Halo& halo) {
       if (real) shared<decltype(words)>(to) = words;
     }
   }
-}
-
-// What tensor cores drop when they truncate a float32 to TF32.
-__device__ inline u32 remainder_of(u32 bits) {
-  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xFFFFE000));
 }
 
 // STEPS steps of the reduction. Tensor cores also truncate as they add, so strict float32 keeps the two small

@@ -12,11 +12,17 @@
 //   tap the same rows shifted, so one load with a small halo serves all and L2 is read TAPS times less.
 // PAIRED: a cluster of two takes neighbouring rows; each block fetches half of the weights for both.
 // SPLIT: the blocks of a cluster share one tile's reduction. Otherwise blocks are persistent.
+// RESIDENT: all of a block's tiles have the same filters. They arrive with the first tile and stay, behind the ring.
+//
+// TMA takes several times as long to fill with zeros as to load. So a group's last filters, if they are fewer
+// than BN, come through a map with a smaller box, and the columns past them multiply whatever lies in shared
+// memory and are never stored. Where the input's zeros allow it, a step's weights run on into the next tap.
 //
 // A group's last step may reach into the next group's channels, which meet zero weights: NaN and infinity
 // can pass between neighbouring groups within a pixel's window.
 //
-// The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT and SPARE_REGISTERS.
+// The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT, RESIDENT
+// and SPARE_REGISTERS.
 
 #include "common/hopper.cuh"
 #include "common/gemm_output.cuh"
@@ -27,6 +33,8 @@ struct Work {
   int stages, tiles, steps;
   int pointwise;     // x is a plain matrix, which TMA reads faster than it unrolls
   int groups_first;  // neighbouring tiles differ in their group, not their rows
+  int short_box;     // the filters that a block loads at once for a tile of fewer than BN
+  int tap_channels;  // from one tap to the next if the weights' maps run them together, or else 0
   int group_c, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   Divisor split, filter_tiles, middle_tiles, taps, s, q, p;
 };
@@ -36,7 +44,7 @@ constexpr int PRODUCTS = ROW_BYTES / 32;  // wgmma takes 32 bytes of channels at
 constexpr int SLABS = BM / 64 / CONSUMERS;
 constexpr int SLAB_BYTES = 64 * ROW_BYTES, W_BYTES = BN * ROW_BYTES;
 constexpr int X_BYTES = BM * ROW_BYTES + (TAPS > 1 ? 1024 : 0);
-constexpr int W_TILES = PRECISION == FP32 ? 2 : TAPS, STAGE_BYTES = X_BYTES + W_TILES * W_BYTES;
+constexpr int W_TILES = PRECISION == FP32 ? 2 : TAPS, STAGE_BYTES = X_BYTES + (RESIDENT ? 0 : W_TILES * W_BYTES);
 // Shared memory starts with the barriers and with two tiles' biases for each warpgroup; the ring follows.
 constexpr int BARRIER_BYTES = 256, HEAD_BYTES = ceil_div(BARRIER_BYTES + CONSUMERS * 2 * BN * 4, 1024) * 1024;
 constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row of one channel
@@ -44,7 +52,7 @@ constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row o
 #define THROUGH_REGISTERS (PRECISION == FP32 || (PLANAR && ELEMENT_BYTES == 4))
 static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 || SLABS == 1);
-static_assert(!(PAIRED && SPLIT));
+static_assert(PAIRED + SPLIT + RESIDENT <= 1);
 constexpr int TEAM = PAIRED ? 2 : 1;  // blocks that walk over the tiles together
 static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
@@ -68,6 +76,9 @@ struct Ring {
   __device__ u32 full() const { return base + 16 * stage; }
   __device__ u32 empty() const { return full() + 8; }
   __device__ u32 data() const { return base + HEAD_BYTES + stage * STAGE_BYTES; }
+  __device__ u32 weights(int step) const {
+    return RESIDENT ? base + HEAD_BYTES + stages * STAGE_BYTES + step * W_TILES * W_BYTES : data() + X_BYTES;
+  }
   __device__ void advance() {
     if (++stage == stages) stage = 0, phase ^= 1;
   }
@@ -85,20 +96,24 @@ struct Share {
   }
 };
 
-__device__ inline void produce(const TensorMap& x, const TensorMap& w, Ring ring, const Share& share,
-                               const Work& work, const Output& out) {
+__device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, const TensorMap& short_w, Ring ring,
+                               const Share& share, const Work& work, const Output& out) {
   int index = share.first_tile;
   do {
     const Tile tile(index, work, out);
     int n = tile.row, channel_step = share.first_step;
     const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
     int tap = work.taps.peel(channel_step), r = tap, s = work.s.peel(r);
+    const bool needs_weights = !RESIDENT || index == share.first_tile, is_short = tile.filters < BN;
+    const TensorMap& w = is_short ? short_w : whole_w;
+    const int box = is_short ? work.short_box : BN / TEAM, skipped = blockIdx.x % TEAM * box;
+    const int step_bytes = X_BYTES + (needs_weights ? W_TILES * TEAM * box * ROW_BYTES : 0);
     if (index == share.first_tile) wait_for_inputs();
 
     for (int step = 0; step < share.steps; ++step, ring.advance()) {
       const int channel = channel_step * ROW_ELEMENTS, x_channel = tile.group * work.group_c + channel;
       barrier_wait(ring.empty(), ring.phase ^ 1);
-      barrier_expect(ring.full(), STAGE_BYTES);
+      barrier_expect(ring.full(), step_bytes);
       if (PLANAR) {
 #pragma unroll
         for (int i = 0; i < BM; i += PLANE_PIXELS) {
@@ -112,11 +127,12 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& w, Ring ring
         load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, s * work.dilation_w, r * work.dilation_h);
       }
 #pragma unroll
-      for (int i = 0; i < W_TILES; ++i) {
-        const int skipped = blockIdx.x % TEAM * (BN / TEAM), filter = tile.filter + skipped + i / TAPS * out.k;
-        const u32 to = ring.data() + X_BYTES + i * W_BYTES + skipped * ROW_BYTES;
-        if (PAIRED) load_tile_for_pair(to, w, ring.full(), channel, tap + i % TAPS, filter);
-        else load_tile(to, w, ring.full(), channel, tap + i % TAPS, filter);
+      for (int i = 0; i < W_TILES && needs_weights; ++i) {
+        const int filter = tile.filter + skipped + i / TAPS * out.k;
+        const int w_channel = channel + (tap + i % TAPS) * work.tap_channels, w_tap = work.tap_channels ? 0 : tap + i % TAPS;
+        const u32 to = ring.weights(step) + i * W_BYTES + skipped * ROW_BYTES;
+        if (PAIRED) load_tile_for_pair(to, w, ring.full(), w_channel, w_tap, filter);
+        else load_tile(to, w, ring.full(), w_channel, w_tap, filter);
       }
       if ((s += TAPS) == work.s.value) s = 0, ++r;
       if ((tap += TAPS) == work.taps.value) tap = 0, r = 0, ++channel_step;
@@ -165,7 +181,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const u32 slabs = ring.data() + warpgroup * SLABS * SLAB_BYTES;
-    const u64 w = operand<ROW_BYTES>(ring.data() + X_BYTES);
+    const u64 w = operand<ROW_BYTES>(ring.weights(step));
     barrier_wait(ring.full(), ring.phase);
 #if PRECISION == FP32
     // Tensor cores truncate as they add, so each step sums on its own, small terms first.
@@ -272,18 +288,24 @@ struct Biases {
 
 // With SPARE_REGISTERS the producer is a whole warpgroup, which hands its registers to the consumers.
 extern "C" __global__ void __launch_bounds__(CONSUMERS * 128 + (SPARE_REGISTERS ? 128 : 32), BLOCKS_PER_SM)
-implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const Element* bias,
-                    Result* y, const __grid_constant__ Work work, const __grid_constant__ Output out) {
+implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap whole_w,
+                    const __grid_constant__ TensorMap short_w, const Element* bias, Result* y,
+                    const __grid_constant__ Work work, const __grid_constant__ Output out) {
   static_assert(!SPLIT || SLABS == 1);
   static_assert(!SPARE_REGISTERS || (CONSUMERS == 2 && BLOCKS_PER_SM == 1));
   // The shuffle keeps the address in a register; otherwise the compiler derives it anew in every step.
   Ring ring = {__shfl_sync(~0u, shared_address(dynamic_shared()), 0), work.stages};
-  unsigned char* const after_ring = dynamic_shared() + HEAD_BYTES + work.stages * STAGE_BYTES;
+  unsigned char* const after_ring = dynamic_shared() + HEAD_BYTES + work.stages * STAGE_BYTES +
+                                    (RESIDENT ? work.steps * W_TILES * W_BYTES : 0);
   const u32 arrived = ring.base + BARRIER_BYTES - 8;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   const Share share(work);
 
-  if (threadIdx.x == CONSUMERS * 128) prefetch(x), prefetch(w);
+  if (threadIdx.x == CONSUMERS * 128) {
+    prefetch(x);
+    if (out.group_k >= BN) prefetch(whole_w);
+    if (work.short_box) prefetch(short_w);
+  }
   if (warp == 0) {
     if (threadIdx.x < work.stages) {
       barrier_init(ring.base + 16 * threadIdx.x, 1);
@@ -301,7 +323,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
 
   if (warpgroup == CONSUMERS) {
     if (SPARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == CONSUMERS * 4 && elected()) produce(x, w, ring, share, work, out);
+    if (warp == CONSUMERS * 4 && elected()) produce(x, whole_w, short_w, ring, share, work, out);
   } else {
     if (SPARE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     wait_for_inputs();

@@ -77,9 +77,9 @@ def test_fp16_product_of_loaded_matrices():
     __syncwarp();
     u32 a[4], b[4]; float d[4] = {{}};
     load_matrices(a, shared_address(s) + t % 16 * 32 + t / 16 * 16);
-    load_matrices_transposed(b, shared_address(s) + 512 + t % 16 * 32 + t / 16 * 16);
+    load_matrices(b, shared_address(s) + 512 + (t % 8 + t / 16 * 8) * 32 + t / 8 % 2 * 16);
     mma_fp16(d, a, b); {STORE_PRODUCT}"""
-    np.testing.assert_array_equal(launch(body, [a, b], threads=32).reshape(16, 8), a @ b[:, :8])
+    np.testing.assert_array_equal(launch(body, [a, b], threads=32).reshape(16, 8), a @ b[:8].T)
 
 
 def test_tf32_product_truncates():

@@ -87,6 +87,22 @@ def test_every_feature_of_the_hopper_kernel_in_every_mode():
         assert gpu.faults(problem, plans, gpu.draws(problem)) == []
 
 
+@pytest.mark.parametrize(("c", "k", "groups"), [(40, 24, 1), (24, 200, 1), (120, 72, 3), (8, 3, 1)])
+def test_hoppers_resident_weights_and_short_filter_tiles(c, k, groups):
+    if not driver.describe(0).uses_wgmma:
+        pytest.skip("needs Hopper")
+    sizes = {"n": 40, "c": c, "h": 36, "w": 40, "k": k, "groups": groups, "bias": True}
+    algorithm, device = ImplicitGemmWgmma(), driver.describe(0)
+    for problem in in_every_mode(r=3, s=3, padding=1, **sizes) + in_every_mode(r=1, s=1, **sizes):
+        tiles = [Tile(128, 32, 128, 1, 1, resident=1), Tile(128, 96, 64, 1, 1, team=2)]
+        if problem.s == 3 and problem.precision != "fp32":
+            tiles.append(Tile(256, 32, 64, 1, 1, taps=3, resident=1))
+        chosen = [Candidate(algorithm, tile, algorithm.cost(problem, tile, device)) for tile in tiles]
+        plans = [(each, each.plan(problem, device)) for each in chosen]
+        gpu.compile_all(program for _, program in plans)
+        assert gpu.faults(problem, plans, gpu.draws(problem)) == []
+
+
 def test_blocks_that_take_many_tiles():
     spatial = in_every_mode(n=24, c=40, h=50, w=52, k=136, r=3, s=3, padding=1, bias=True)
     pointwise = in_every_mode(n=40, c=136, h=28, w=30, k=264, r=1, s=1)

@@ -82,6 +82,7 @@ def test_the_signature_of_a_known_kernel(arch):
     [
         ("fp16", 3, Tile(128, 256, 128, 1, 1, team=2)),
         ("bf16", 3, Tile(256, 64, 128, 1, 1, taps=3)),
+        ("fp16", 1, Tile(256, 128, 128, 1, 1, resident=1)),
         ("fp16", 1, Tile(64, 64, 64, 4, 2)),
         ("tf32", 1, Tile(128, 256, 128, 1, 1)),
         ("fp32", 3, Tile(128, 128, 128, 1, 1)),

@@ -4,11 +4,11 @@ Packed means that channels are innermost and that each group's fill a multiple o
 batched matrix product is the same job with 1x1 filters, which is how `unroll_gemm` and `winograd` use it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import divisor
 from algosel.backends.cuda.program import Int64, Pointer
 from algosel.device import Device
@@ -20,8 +20,10 @@ STAGING_BYTES = 10240  # as in common/gemm_output.cuh
 _MOST_TERMS = 65536
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True, unsafe_hash=True)
 class Gemm:
+    """Nothing changes one; it is not frozen because every choice builds several."""
+
     precision: str
     n: int = 1
     h: int = 1
@@ -42,6 +44,7 @@ class Gemm:
     output_plane: int = 0  # the pixels of one image if the output is NCHW; 0 for NHWC
     float_output: bool = False  # float32 whatever the operands are
     activation: str | None = None
+    follows_pass: bool = True  # another launch of the same call has just written an operand
 
     @property
     def element_bytes(self) -> int:
@@ -120,9 +123,13 @@ class Gemm:
             *divisor(self.line_rows or 1),
         )
 
+    def groups_first(self, device: Device) -> bool:
+        """Neighbouring tiles differ in their group, unless all groups' weights would crowd the cache."""
+        return self.weight_bytes < device.cache_bytes // 8
+
     def tile_order(self, bm: int, device: Device) -> tuple[int, tuple[int, int, int]]:
-        """`groups_first` and `middle_tiles`: group by group if all groups' weights would crowd the cache."""
-        groups_first = self.weight_bytes < device.cache_bytes // 8
+        """The kernels' `groups_first` and `middle_tiles`."""
+        groups_first = self.groups_first(device)
         return int(groups_first), divisor(self.groups if groups_first else ceil_div(self.rows, bm))
 
     def tiles(self, bm: int, bn: int) -> int:
@@ -176,23 +183,3 @@ def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
 def even_chunk(total: int, most: int) -> int:
     """The size of equal chunks that hold at most `most`, and at least one."""
     return ceil_div(total, ceil_div(total, max(1, most)))
-
-
-def with_passes(
-    product: Cost, device: Device, *, chunks: int, launches: int, moved_bytes: float, workspace_bytes: int
-) -> Cost:
-    """`chunks` times the product, and `launches` that move `moved_bytes` in all."""
-    if chunks == 1 and not launches:
-        return product
-    memory_us, latency_us = moved_bytes / (0.95 * device.bytes_per_us), 1.5 * launches
-    return replace(
-        product,
-        flops=chunks * product.flops,
-        bytes=chunks * product.bytes + moved_bytes,
-        workspace_bytes=workspace_bytes,
-        launches=chunks + launches,
-        compute_us=chunks * product.compute_us,
-        memory_us=chunks * product.memory_us + memory_us,
-        latency_us=chunks * product.latency_us + latency_us,
-        time_us=chunks * product.time_us + memory_us + latency_us,
-    )

@@ -1,9 +1,10 @@
 """Hopper's implicit GEMM: TMA loads, wgmma products, and reductions split across a cluster."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda import wgmma_tiles
+from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.cuda import wgmma_costs, wgmma_tiles
 from algosel.algorithms.cuda.common import divisor, is_pointwise
 from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
@@ -11,6 +12,9 @@ from algosel.algorithms.cuda.wgmma_tiles import HALO_BYTES, Tile
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap
 from algosel.device import Device
 from algosel.problem import Problem
+
+_SHORTLIST = 12
+_NO_MAP = (0,) * 32  # in the place of a map that no tile reads
 
 
 def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
@@ -40,20 +44,35 @@ def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
     )
 
 
-def _weight_map(gemm: Gemm, tile: Tile, w: Pointer) -> TensorMap:
-    taps, tap_bytes = gemm.r * gemm.s, gemm.group_c * gemm.element_bytes
+def _tap_channels(gemm: Gemm) -> int:
+    """The weights of one tap may run on into the next only where the input's channels end in zeros."""
+    return gemm.group_c if gemm.groups == 1 and gemm.r * gemm.s > 1 else 0
+
+
+def _short_box(gemm: Gemm, tile: Tile) -> int:
+    """The filters of a group's last tile, if that is not whole. A pair's halves start on swizzle patterns."""
+    left = gemm.group_k % tile.bn
+    return round_up(left, 16) // 2 if tile.team > 1 else left
+
+
+def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap | tuple[int, ...]:
+    if not filters:
+        return _NO_MAP
+    size, terms = gemm.element_bytes, gemm.r * gemm.s * gemm.group_c
+    row = terms if _tap_channels(gemm) else gemm.group_c
     return TensorMap(
         w,
         gemm.precision,
-        dims=(gemm.group_c, taps, gemm.weight_parts * gemm.groups * gemm.group_k),
-        strides_bytes=(tap_bytes, taps * tap_bytes),
-        box=(tile.row_bytes // gemm.element_bytes, 1, tile.bn // tile.team),
+        dims=(row, terms // row, gemm.weight_parts * gemm.groups * gemm.group_k),
+        strides_bytes=(row * size, terms * size),
+        box=(tile.row_bytes // size, 1, filters),
         swizzle_bytes=tile.row_bytes,
     )
 
 
 class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     name = "implicit_gemm_wgmma"
+    detail_names = (*ImplicitGemm.detail_names, *wgmma_costs.DETAILS)
     wants_whole_lines = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -77,24 +96,20 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             and (2 * pixels >= SLAB_ROWS or problem.n == 1)
         )
 
+    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+        return wgmma_costs.fastest(gemm, wgmma_tiles.plausible(gemm, device), device, _SHORTLIST)
+
     def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
-        return wgmma_tiles.shortlist(gemm, device)
+        return [tile for tile, _ in self.costed_tiles(gemm, device)]
 
     def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
-        return wgmma_tiles.cost(gemm, tile, device)
+        return wgmma_costs.fastest(gemm, wgmma_tiles.only(tile, gemm), device, 1)[0][1]
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
+        spread = wgmma_tiles.spread(gemm, wgmma_tiles.only(tile, gemm), device)
+        tiles, steps, stages = int(spread.tiles[0]) // tile.team, int(spread.steps[0]), int(spread.stages[0])
         if tile.taps > 1:
-            gemm = wgmma_tiles.with_halo(gemm)
-        tiles, steps = (
-            gemm.tiles(tile.team * tile.bm, tile.bn),
-            wgmma_tiles.steps(gemm, tile.row_bytes, tile.taps),
-        )
-        blocks = (
-            tiles * tile.split if tile.split > 1 else min(tiles, tile.blocks * device.processors // tile.team)
-        )
-        stages, stage_bytes, other_bytes = wgmma_tiles.memory(gemm, tile, device)
-        stages = min(stages, max(2, ceil_div(steps, tile.split) * ceil_div(tiles, blocks)))
+            gemm = replace(gemm, line_rows=wgmma_tiles.halo_line_rows(gemm))
 
         consumers = wgmma_tiles.consumers(tile.bm)
         most_blocks = wgmma_tiles.most_blocks(tile.bm, tile.bn, gemm.precision, gemm.planar)
@@ -102,21 +117,24 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         kernel = Kernel.of(
             self.name, self.name, BM=tile.bm, BN=tile.bn, ROW_BYTES=tile.row_bytes, TAPS=tile.taps,
             CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1,
-            SPLIT=tile.split > 1, SPARE_REGISTERS=spare_registers, **gemm.defines(),
+            SPLIT=tile.split > 1, RESIDENT=tile.resident, SPARE_REGISTERS=spare_registers, **gemm.defines(),
         )  # fmt: skip
 
         groups_first, middle_tiles = gemm.tile_order(tile.team * tile.bm, device)
+        whole_box, short_box = tile.bn // tile.team * (gemm.group_k >= tile.bn), _short_box(gemm, tile)
         work = (
-            stages, tiles, steps, int(gemm.pointwise), groups_first, gemm.group_c, *gemm.stride, *gemm.pad,
-            *gemm.dilation, *divisor(tile.split), *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
+            stages, tiles, steps, int(gemm.pointwise), groups_first, short_box, _tap_channels(gemm),
+            gemm.group_c, *gemm.stride, *gemm.pad, *gemm.dilation,
+            *divisor(tile.split), *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
             *divisor(gemm.r * gemm.s), *divisor(gemm.s), *divisor(gemm.line_rows or gemm.q), *divisor(gemm.p),
         )  # fmt: skip
-        maps = _input_map(gemm, tile, operands.x), _weight_map(gemm, tile, operands.w)
+        weight_maps = (_weight_map(gemm, tile, operands.w, box) for box in (whole_box, short_box))
+        maps = _input_map(gemm, tile, operands.x), *weight_maps
         return Launch(
             kernel,
-            grid=(blocks * tile.team, 1, 1),
+            grid=(int(spread.grid[0]), 1, 1),
             threads=128 * consumers + (128 if spare_registers else 32),
             arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
-            shared_bytes=stages * stage_bytes + other_bytes,
+            shared_bytes=int(spread.shared_bytes[0]),
             cluster=tile.split * tile.team,
         )

@@ -1,14 +1,23 @@
-"""The configurations of Hopper's implicit GEMM: which are legal, their cost, and which are worth trying."""
+"""The configurations of Hopper's implicit GEMM: which suit a job, and how each spreads over the device.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+A job has about fifty, and a new shape must be decided within a millisecond. So they are handled all at
+once, as NumPy arrays with an entry for each.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Cost, ceil_div, round_up
-from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, overlapped
+import numpy as np
+from numpy.typing import NDArray
+
+from algosel.algorithms.contract import ceil_div, round_up
+from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES
 from algosel.algorithms.cuda.gemm import SLAB_ROWS, STAGING_BYTES, Gemm
 from algosel.device import Device
+
+Floats = NDArray[np.float64]
 
 HALO_BYTES = 1024  # the rows past a tile that its later taps read
 
@@ -18,13 +27,13 @@ _SHAPES = (
     (192, 192), (256, 16), (256, 32), (256, 64), (256, 96), (256, 128),
 )  # fmt: skip
 _SPLIT_SHAPES = {(64, 16), (64, 32), (64, 64), (64, 128), (128, 64), (128, 96), (128, 128)}
-_SPLITS = (2, 3, 4, 6, 8)
+# A cluster lies within one of the chip's partitions. This share of the multiprocessors can be filled.
+_USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 _BARRIER_BYTES = 256
 _MOST_STAGES = 12
-_SHORTLIST = 14
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tile:
     bm: int
     bn: int
@@ -33,13 +42,47 @@ class Tile:
     blocks: int  # that share a multiprocessor, and so its shared memory
     taps: int = 1  # that one load of the input serves: one, or a whole filter row
     team: int = 1  # blocks that share each load of the weights: one or two
+    resident: int = 0  # 1 if a block keeps the same weights for all of its tiles
 
     @property
     def id(self) -> str:
         split = f"-split{self.split}" if self.split > 1 else ""
-        halo = "-halo" if self.taps > 1 else ""
-        paired = "-paired" if self.team > 1 else ""
-        return f"{self.bm}x{self.bn}x{self.row_bytes}B-{self.blocks}up{split}{halo}{paired}"
+        marks = "-halo" * (self.taps > 1) + "-paired" * (self.team > 1) + "-resident" * self.resident
+        return f"{self.bm}x{self.bn}x{self.row_bytes}B-{self.blocks}up{split}{marks}"
+
+
+class Tiles(NamedTuple):
+    """The fields of `Tile`, and what follows from them whatever the job's size."""
+
+    bm: Floats
+    bn: Floats
+    row_bytes: Floats
+    split: Floats
+    blocks: Floats
+    taps: Floats
+    team: Floats
+    resident: Floats
+    consumers: Floats
+    most_blocks: Floats
+    x_bytes: Floats  # of one step
+    w_bytes: Floats
+    other_bytes: Floats  # of shared memory: barriers, biases, and results on their way out
+    usable: Floats  # multiprocessors, as a share
+    splittable: Floats  # 1 for the shapes that small jobs use
+
+
+class Spread(NamedTuple):
+    """How tiles divide one job. Counts are those of the busiest block or multiprocessor."""
+
+    tiles: Floats
+    columns: Floats  # of tiles, over all groups
+    steps: Floats  # of one tile's reduction
+    block_steps: Floats  # a block's share of them
+    grid: Floats  # blocks
+    block_tiles: Floats
+    turns: Floats  # a multiprocessor's tiles
+    stages: Floats
+    shared_bytes: Floats
 
 
 def consumers(bm: int) -> int:
@@ -67,27 +110,10 @@ def most_blocks(bm: int, bn: int, precision: str, planar: bool) -> int:
     return max(1, min(4, warps // (4 * consumers(bm) + 1)))
 
 
-def steps(gemm: Gemm, row_bytes: int, taps: int) -> int:
-    return gemm.r * gemm.s // taps * ceil_div(gemm.group_c * gemm.element_bytes, row_bytes)
-
-
-def memory(gemm: Gemm, tile: Tile, device: Device) -> tuple[int, int, int]:
-    """How many stages fit, the bytes of one, and the bytes of everything else."""
-    stage = (tile.bm + gemm.weight_parts * tile.taps * tile.bn) * tile.row_bytes + HALO_BYTES * (
-        tile.taps > 1
-    )
-    inbox = round_up(tile.bn // 8, tile.split) * tile.bm * 32
-    head = round_up(_BARRIER_BYTES + consumers(tile.bm) * 2 * 4 * tile.bn, 1024)  # with two tiles' biases
-    rest = head + (inbox if tile.split > 1 else consumers(tile.bm) * STAGING_BYTES)
-    share = (device.shared_bytes + SHARED_RESERVED_BYTES) // tile.blocks - SHARED_RESERVED_BYTES
-    return min(_MOST_STAGES, (share - rest) // stage), stage, rest
-
-
-@lru_cache(maxsize=16)
-def with_halo(gemm: Gemm) -> Gemm:
-    """The same job with each output line padded to the width of the input under it."""
+def halo_line_rows(gemm: Gemm) -> int:
+    """The rows that stand for an output line when it is padded to the width of the input under it."""
     keeps_wide_stores = 4 if gemm.output_plane and gemm.q % 4 == 0 else 1
-    return replace(gemm, line_rows=round_up(gemm.q + (gemm.s - 1) * gemm.dilation[1], keeps_wide_stores))
+    return round_up(gemm.q + (gemm.s - 1) * gemm.dilation[1], keeps_wide_stores)
 
 
 def _halo_pays(gemm: Gemm) -> bool:
@@ -96,131 +122,122 @@ def _halo_pays(gemm: Gemm) -> bool:
     return legal and gemm.s in (2, 3, 5) and gemm.q >= 6 * reach and gemm.precision != "fp32"
 
 
-def _depths(gemm: Gemm, shape: Tile, tiles: int, device: Device) -> Iterator[Tile]:
-    """As many blocks to a multiprocessor as are of use, and one fewer if that gives a needed deeper ring."""
-    block_steps = ceil_div(steps(gemm, shape.row_bytes, shape.taps), shape.split)
-    useful = max(2, ceil_div(tiles * shape.split, device.processors))  # the second is the next kernel's
-    found = False
-    for blocks in range(min(shape.blocks, useful), 0, -1):
-        tile = Tile(shape.bm, shape.bn, shape.row_bytes, shape.split, blocks, shape.taps)
-        stages, wanted = (
-            memory(gemm, tile, device)[0],
-            block_steps * ceil_div(tiles, blocks * device.processors),
-        )
-        if stages >= max(2, min(3, wanted)):
-            yield tile
-            if (
-                blocks == tile.split == 1
-                and tile.bm >= 128
-                and tile.bn >= 96
-                and wanted >= 12
-                and tiles >= 64
-            ):
-                yield replace(tile, team=2)
-            if found or stages >= min(wanted, 8):
-                return
-            found = True
+def _table(tiles: Sequence[Tile], precision: str, planar: bool) -> Floats:
+    """A row for each field of `Tiles`."""
+    columns = []
+    for tile in tiles:
+        bm, bn, split, warpgroups = tile.bm, tile.bn, tile.split, consumers(tile.bm)
+        x_bytes = bm * tile.row_bytes + HALO_BYTES * (tile.taps > 1)
+        w_bytes = (2 if precision == "fp32" else tile.taps) * bn * tile.row_bytes
+        head = round_up(_BARRIER_BYTES + warpgroups * 2 * 4 * bn, 1024)  # with two tiles' biases
+        results = round_up(bn // 8, split) * bm * 32 if split > 1 else warpgroups * STAGING_BYTES
+        columns.append((
+            bm, bn, tile.row_bytes, split, tile.blocks, tile.taps, tile.team, tile.resident, warpgroups,
+            most_blocks(bm, bn, precision, planar), x_bytes, w_bytes, head + results, _USABLE[split],
+            (bm, bn) in _SPLIT_SHAPES,
+        ))  # fmt: skip
+    return np.array(columns, np.float64).T.copy()
 
 
-def _plausible_tiles(gemm: Gemm, device: Device) -> Iterator[Tile]:
-    narrow = steps(gemm, 64, 1) <= 1.7 * steps(gemm, 128, 1)  # the last wide step is mostly padding
-    halo = _halo_pays(gemm)
-    for bm, bn in _SHAPES:
-        blocks, tiles = most_blocks(bm, bn, gemm.precision, gemm.planar), gemm.tiles(bm, bn)
-        too_wide = bn > 16 and bn >= 2 * gemm.group_k
-        too_small = tiles > 8 * device.processors and (
-            3 * bn < min(gemm.group_k, 192) or (bm == 64 and bn < 64)
-        )
-        too_large = 4 * tiles < device.processors and (bm, bn) not in _SPLIT_SHAPES
-        if not blocks or too_wide or too_small or too_large:
-            continue
-        for row_bytes in (64, 128) if narrow else (128,):
-            yield from _depths(gemm, Tile(bm, bn, row_bytes, 1, blocks), tiles, device)
-            for split in _SPLITS if (bm, bn) in _SPLIT_SHAPES else ():
-                if 2 * split <= steps(gemm, row_bytes, 1) and split * tiles <= 2 * device.processors:
-                    yield from _depths(gemm, Tile(bm, bn, row_bytes, split, blocks), tiles, device)
-        if halo and bm >= 128 and bn <= 128:
-            for row_bytes in (64, 128) if narrow or bn >= 64 else (128,):
-                yield from _depths(gemm, Tile(bm, bn, row_bytes, 1, blocks, gemm.s), tiles, device)
+def only(tile: Tile, gemm: Gemm) -> Tiles:
+    return Tiles(*_table([tile], gemm.precision, gemm.planar))
 
 
-class _Times(NamedTuple):
-    total_us: float
-    compute_us: float
-    memory_us: float
-    latency_us: float
-    tiles: int
-    steps: int
+def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> Iterator[Tile]:
+    for taps in (1, halo_taps) if halo_taps and bm >= 128 and bn <= 128 else (1,):
+        yield Tile(bm, bn, row_bytes, 1, blocks, taps)
+        if blocks == 1 and bm >= 128 and bn >= 96:
+            yield Tile(bm, bn, row_bytes, 1, blocks, taps, team=2)
+    for split in _USABLE if (bm, bn) in _SPLIT_SHAPES else ():
+        if split > 1 and blocks <= 3:
+            yield Tile(bm, bn, row_bytes, split, blocks)
 
 
-def _times(gemm: Gemm, tile: Tile, device: Device) -> _Times:
-    """The constants are fitted to H100 timings of sampled layers. Cycles are those of one multiprocessor."""
-    bm, bn, row_bytes, split = tile.bm, tile.bn, tile.row_bytes, tile.split
-    if tile.taps > 1:
-        gemm = with_halo(gemm)
-    stages, stage_bytes, other_bytes = memory(gemm, tile, device)
-    tiles, all_steps = tile.team * gemm.tiles(tile.team * bm, bn), steps(gemm, row_bytes, tile.taps)
-    block_steps = ceil_div(all_steps, split)
-    turns = ceil_div(tiles * split, device.processors)  # of the busiest multiprocessor
-    resident = min(turns, tile.blocks)
+@lru_cache(maxsize=64)
+def _all_tiles(precision: str, planar: bool, halo_taps: int, narrow: bool) -> Floats:
+    """Short steps serve `narrow` jobs, and wide halo tiles, whose long steps leave few stages."""
+    tiles = [
+        tile
+        for bm, bn in _SHAPES
+        for row_bytes in (64, 128)
+        for blocks in range(1, most_blocks(bm, bn, precision, planar) + 1)
+        for tile in _variants(bm, bn, row_bytes, blocks, halo_taps)
+        if row_bytes == 128 or narrow or (tile.taps > 1 and bn >= 64)
+    ]
+    return _table(tiles, precision, planar)
 
-    # A narrow product is bound by reading its operands from shared memory, unless the input is in registers.
-    tensor = 0.91 * bm * row_bytes * tile.taps * gemm.products / 4096
-    if through_registers(gemm):
-        tensor = tensor * bn + 316 / (resident * consumers(bm))
-    else:
-        tensor *= max(bn, (SLAB_ROWS + bn) / 2)
 
-    # L2 serves rows, whatever their length, and one that straddles two cache lines counts for more.
-    size, row_weight = gemm.element_bytes, 1.0 if row_bytes == 128 else 0.67
-    x_straddles = (
-        gemm.h * gemm.w * size % 128 if gemm.planar else gemm.groups * gemm.group_c * size % row_bytes
+def _counts(gemm: Gemm, tiles: Tiles) -> tuple[Floats, Floats, Floats]:
+    """`tiles`, `columns` and `steps` of a `Spread`."""
+    rows: Floats | int = gemm.rows
+    if gemm.s > 1:
+        rows = np.where(tiles.taps > 1, gemm.n * gemm.p * halo_line_rows(gemm), rows)
+    columns = gemm.groups * np.ceil(gemm.group_k / tiles.bn)
+    steps = gemm.r * gemm.s / tiles.taps * np.ceil(gemm.group_c * gemm.element_bytes / tiles.row_bytes)
+    return tiles.team * np.ceil(rows / (tiles.team * tiles.bm)) * columns, columns, steps
+
+
+def _room_bytes(tiles: Tiles, blocks: Floats, device: Device) -> Floats:
+    """What is left for operands when `blocks` share a multiprocessor."""
+    share = (device.shared_bytes + SHARED_RESERVED_BYTES) / blocks
+    return share - (SHARED_RESERVED_BYTES + tiles.other_bytes)
+
+
+def _turns(count: Floats, grid: Floats, processors: Floats | int) -> Floats:
+    rounds = np.floor(count / grid)
+    turns: Floats = rounds * np.ceil(grid / processors) + np.ceil((count - rounds * grid) / processors)
+    return turns
+
+
+def plausible(gemm: Gemm, device: Device) -> Tiles:
+    """Those that are legal and of a fitting size. Weights stay resident where that costs nothing."""
+    processors, channel_bytes = device.processors, gemm.group_c * gemm.element_bytes
+    narrow = ceil_div(channel_bytes, 64) <= 1.7 * ceil_div(channel_bytes, 128)  # long steps hold padding
+    table = _all_tiles(gemm.precision, gemm.planar, gemm.s * _halo_pays(gemm), narrow)
+    tiles = Tiles(*table)
+    count, columns, steps = _counts(gemm, tiles)
+    jobs, stage_bytes = count * tiles.split, tiles.x_bytes + tiles.w_bytes
+    wanted = np.ceil(steps / tiles.split) * np.ceil(count / (processors * tiles.blocks))  # stages
+    useful_blocks = np.maximum(np.ceil(jobs / processors), 2)  # the second is the next kernel's
+    room_bytes = _room_bytes(tiles, tiles.blocks, device)
+
+    keep = tiles.bn < max(17, 2 * gemm.group_k)
+    keep &= (count <= 8 * processors) | (
+        (3 * tiles.bn >= min(gemm.group_k, 192)) & (tiles.bm + tiles.bn > 96)
     )
-    x_rows = bm * row_weight * (1.57 if x_straddles else 1)
-    w_rows = (
-        bn * tile.taps * gemm.weight_parts * row_weight * (1.57 if gemm.group_c * size % row_bytes else 1)
-    )
-    cache_us = (
-        tiles * all_steps * (x_rows + w_rows * (0.8 if tile.team > 1 else 1)) / (580 * device.processors)
-    )
+    keep &= (count >= processors / 4) | (tiles.splittable > 0)
+    keep &= (tiles.split == 1) | ((2 * tiles.split <= steps) & (jobs <= 2 * processors))
+    keep &= (tiles.team == 1) | ((wanted >= 12) & (count >= 64))
+    keep &= (tiles.blocks <= useful_blocks) & (room_bytes >= stage_bytes * (2 + (wanted > 2)))
+    # Fewer blocks than are of use serve only to get a deeper ring.
+    is_most = tiles.blocks >= np.minimum(useful_blocks, tiles.most_blocks)
+    keep &= is_most | (_room_bytes(tiles, tiles.blocks + 1, device) < stage_bytes * np.minimum(wanted, 8))
 
-    step = overlapped(tensor, 0.7 * (x_rows + w_rows), 1440 / (stages * resident))
-    if split > 1:
-        store = 0.3 * bm * bn + 500
-    else:
-        is_narrow = gemm.store_vector * gemm.result_bytes < 8
-        store = bm * bn * gemm.result_bytes / (13 if is_narrow else 27) / resident**0.5
-    compute_us = turns * (block_steps * step + store) / device.clock_mhz
-    memory_us = 1.07 * gemm.bytes / device.bytes_per_us
-
-    used_bytes = min(stages, max(2, block_steps * ceil_div(turns, tile.blocks))) * stage_bytes + other_bytes
-    leaves_no_room = used_bytes * (resident + 1) > device.shared_bytes  # for the next kernel to start
-    latency_us = (
-        1.3 + 0.17 * leaves_no_room + 0.37 * (tile.team > 1) + 0.13 * compute_us * (split > 1 and turns > 1)
-    )
-    total_us = latency_us + overlapped(compute_us, cache_us, memory_us)
-    return _Times(total_us, compute_us, memory_us, latency_us, tiles, all_steps)
+    index = keep.nonzero()[0]
+    tiles, count, columns = Tiles(*table.take(index, axis=1)), count[index], columns[index]
+    places = processors * tiles.blocks
+    if (count > 2 * places).any() and (gemm.groups == 1 or gemm.groups_first(device)):
+        grid = np.maximum(places - places % columns, 1)
+        resident = (tiles.team * tiles.split == 1) & (count > 2 * places) & (columns <= places)
+        resident &= room_bytes[index] - steps[index] * tiles.w_bytes >= 4 * tiles.x_bytes
+        resident &= _turns(count, grid, processors) <= 1.03 * np.ceil(count / processors)
+        tiles.resident[:] = resident
+    return tiles
 
 
-def cost(gemm: Gemm, tile: Tile, device: Device) -> Cost:
-    times = _times(gemm, tile, device)
-    step_terms = tile.taps * tile.row_bytes // gemm.element_bytes
-    flops = 2 * times.tiles * tile.bm * tile.bn * times.steps * step_terms * gemm.products
-    return Cost(
-        flops=flops,
-        bytes=gemm.bytes,
-        workspace_bytes=0,
-        launches=1,
-        tiles=times.tiles * tile.split,
-        waves=times.tiles * tile.split / (device.processors * tile.blocks),
-        fill=gemm.useful_flops * gemm.products / flops,
-        compute_us=times.compute_us,
-        memory_us=times.memory_us,
-        latency_us=times.latency_us,
-        time_us=times.total_us,
-    )
+def spread(gemm: Gemm, tiles: Tiles, device: Device) -> Spread:
+    count, columns, steps = _counts(gemm, tiles)
+    jobs, block_steps = count * tiles.split, np.ceil(steps / tiles.split)
+    places = device.processors * tiles.blocks
+    # A block's tiles lie a grid apart, so they have the same weights if that is a multiple of the columns.
+    places -= places % np.where(tiles.resident > 0, columns, tiles.team)
+    grid = np.where(tiles.split > 1, jobs, np.minimum(jobs, places))
+    block_tiles = np.ceil(jobs / grid)
 
-
-def shortlist(gemm: Gemm, device: Device) -> list[Tile]:
-    """The most promising tiles, best first."""
-    return sorted(_plausible_tiles(gemm, device), key=lambda tile: _times(gemm, tile, device))[:_SHORTLIST]
+    kept_bytes = tiles.resident * tiles.w_bytes
+    stage_bytes, kept_bytes = tiles.x_bytes + tiles.w_bytes - kept_bytes, kept_bytes * steps
+    stages = np.floor((_room_bytes(tiles, tiles.blocks, device) - kept_bytes) / stage_bytes)
+    stages = np.minimum(np.minimum(stages, _MOST_STAGES), np.maximum(block_steps * block_tiles, 2))
+    turns = _turns(jobs, grid, device.processors * tiles.usable)
+    shared_bytes = stages * stage_bytes + kept_bytes + tiles.other_bytes
+    return Spread(count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes)

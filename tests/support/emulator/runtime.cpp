@@ -276,19 +276,12 @@ void wait_for_copies(int pending) {
     memcpy(copies.front().to, copies.front().data, copies.front().bytes);
 }
 
-void load_matrices(unsigned* registers, int count, unsigned address, bool transposed) {
+void load_matrices(unsigned* registers, unsigned address) {
   const int lane = threadIdx.x % 32;
-  const char* row = lane < 8 * count ? shared_pointer(CALLER, address, 16, false) : nullptr;
+  const char* row = shared_pointer(CALLER, address, 16, false);
   exchange_with_whole_warp(CALLER, &row, 0);  // the rows are read once every lane is here
-  const Message* rows = exchange(~0u, row ? row : dynamic_memory, 16);
-  for (int matrix = 0; matrix < count; ++matrix) {
-    unsigned short pair[2];
-    for (int i = 0; i < 2; ++i) {
-      const int across = lane % 4 * 2 + i, down = lane / 4;
-      memcpy(pair + i, rows[8 * matrix + (transposed ? across : down)].bytes + 2 * (transposed ? down : across), 2);
-    }
-    memcpy(registers + matrix, pair, 4);
-  }
+  const Message* rows = exchange(~0u, row, 16);
+  for (int matrix = 0; matrix < 4; ++matrix) memcpy(registers + matrix, rows[8 * matrix + lane / 4].bytes + lane % 4 * 4, 4);
 }
 
 float fp16_to_float(unsigned short bits) {
