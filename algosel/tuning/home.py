@@ -22,7 +22,7 @@ from algosel.model import lookup, staleness, store, winners
 RECORD = "tuning.json"
 FORMAT = "algosel-tuning"
 VERSION = 1
-_SET_ASIDE = ".before-tune."
+_SET_ASIDE, _STAGING = ".before-tune.", ".staging-"
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,8 @@ def is_users(folder: Path) -> bool:
         return os.path.lexists(folder)
     if (folder / RECORD).exists():  # `algosel train` leaves that behind when it overwrites a tuned model
         return _forest_digest(folder / store.MANIFEST) not in (None, _forest_digest(folder / RECORD))
-    return folder.is_symlink() or any(path.name != winners.FILE for path in folder.iterdir())
+    others = (name for name in os.listdir(folder) if name != winners.FILE and not name.startswith(_STAGING))
+    return folder.is_symlink() or any(others)
 
 
 def _forest_digest(path: Path) -> str | None:
@@ -170,7 +171,7 @@ def _sync(path: Path) -> None:
 @contextmanager
 def _staging(beside: Path) -> Iterator[Path]:
     beside.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=beside.parent) as name:
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=beside.parent) as name:
         yield Path(name)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from algosel.model.predictor import Times
 
 FEWEST_PROBLEMS = 8
+_STANDARD_ERRORS = 1.65  # a model that is no better passes one time in twenty
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Verdict:
 
     @property
     def is_better(self) -> bool:
-        return self.share_tuned - self.share_in_use > self.standard_error
+        return self.share_tuned - self.share_in_use > _STANDARD_ERRORS * self.standard_error
 
 
 def compare(measured: Sequence[Times], in_use: Sequence[Times], tuned: Sequence[Times]) -> Verdict | None:
