@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algosel.algorithms.contract import Candidate
-from algosel.backends.cuda import compiler, driver, probes
+from algosel.backends.cuda import compiler, driver, nvtx, probes
 from algosel.backends.cuda.driver import check
 from algosel.backends.cuda.launcher import Executable
 from algosel.backends.cuda.program import Launch, Program, Step, aligned
@@ -57,9 +57,9 @@ class GpuCall:
 
     def _first_call(self) -> None:
         api, problem, timing = driver.api(), self._problem, self._one_offs.timing
-        whole = Executable(self._program, _GPU)
+        whole = nvtx.ranged(f"algosel {self._candidate.id} {problem}", Executable(self._program, _GPU))
         sizes = problem.input_bytes, problem.weight_bytes, problem.bias * problem.k * problem.element_bytes
-        sizes_bytes = *sizes, problem.output_bytes, whole.workspace_bytes
+        sizes_bytes = *sizes, problem.output_bytes, self._program.workspace_bytes
         with ExitStack() as stack:
             stream = stack.enter_context(_stream())
             with timing("allocate", sum(sizes_bytes)):

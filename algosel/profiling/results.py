@@ -87,6 +87,7 @@ class LayerProfile:
     layer: Layer
     decision: Decision
     time_us: float  # of a whole call, in which launches overlap as they cannot when each is timed
+    floor_us: float  # of the problem, on the device's roofline
     steps: tuple[StepProfile, ...]
 
     def share(self, step: StepProfile) -> float:
@@ -100,6 +101,7 @@ class LayerProfile:
             "chosen": self.decision.chosen,
             "predicted_us": self.decision.candidates[0].predicted_us,
             "time_us": self.time_us,
+            "floor_us": self.floor_us,
             "steps": [step.to_dict() | {"share": self.share(step)} for step in self.steps],
         }
 

@@ -8,6 +8,7 @@ from algosel import selection
 from algosel.backends.cuda import driver
 from algosel.device import Device
 from algosel.errors import ArgumentError, BackendError
+from algosel.explanation import roofline
 from algosel.problem import Problem, check_choice
 from algosel.profiling.cpu import CpuCall
 from algosel.profiling.gpu import GpuCall
@@ -48,7 +49,10 @@ def run(
             if layer.problem not in measured:
                 measured[layer.problem] = profiler.measure(decision)
             time_us, steps = measured[layer.problem]
-            profiles.append(LayerProfile(layer=layer, decision=decision, time_us=time_us, steps=steps))
+            floor_us = roofline.of_problem(layer.problem, device).floor_us
+            profiles.append(
+                LayerProfile(layer=layer, decision=decision, time_us=time_us, floor_us=floor_us, steps=steps)
+            )
             advance()
     finally:
         profiler.close()

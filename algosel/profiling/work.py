@@ -7,6 +7,7 @@ from algosel.algorithms.contract import Candidate
 from algosel.backends.cuda.program import Launch, Program, Step, Work
 from algosel.backends.cuda.transforms import Transforms
 from algosel.device import Device
+from algosel.explanation import roofline
 from algosel.problem import Problem
 
 
@@ -21,7 +22,7 @@ def kind_of(step: Step) -> Hashable:
     """The same for the steps that repeat for each chunk of a large problem."""
     if isinstance(step, Launch):
         return step.kernel, step.grid, step.threads, step.shared_bytes
-    return (step.shape, step.count, step.inverse) if isinstance(step, Transforms) else step
+    return (step.shape, step.count, step.inverse) if isinstance(step, Transforms) else name_of(step)
 
 
 def work_of(step: Step, program: Program, candidate: Candidate) -> Work | None:
@@ -38,6 +39,5 @@ def work_of(step: Step, program: Program, candidate: Candidate) -> Work | None:
 
 
 def peak_flops_per_us(work: Work | None, problem: Problem, device: Device) -> float:
-    if work and work.tensor_cores:
-        return device.tensor_flops_per_us * 2 / problem.element_bytes
-    return device.flops_per_us
+    family = "implicit_gemm" if work and work.tensor_cores else "direct"
+    return roofline.peak_flops_per_us(device, problem.precision, family)

@@ -53,9 +53,8 @@ def _layer(profile: LayerProfile) -> Iterator[RenderableType]:
         yield field("Layer", profile.layer.name)
     yield field("Problem", str(problem))
     yield field("Chosen", chosen.id)
-    useful = scaled(1e6 * problem.flops / profile.time_us, "FLOP/s")
     times = f"{microseconds(profile.time_us)} us a call, {microseconds(chosen.predicted_us)} predicted"
-    yield field("Time", f"{times}; as a plain convolution, {useful}")
+    yield field("Time", f"{times}; the roofline's floor is {microseconds(profile.floor_us)}")
     yield Text()
     yield _steps(profile)
     yield Text()

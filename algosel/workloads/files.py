@@ -72,10 +72,12 @@ def _text_layers(path: Path) -> list[Layer]:
         raise FileError(f"{path}: is empty")
     if _JSON_START.match(text):
         layers = list(json_text.layers(path, text))
-    elif miopen.COMMAND.search(_joined(text)) and not tables.is_table(path, text):
-        layers = _command_layers(path, text)
-    else:
+    elif tables.is_table(path, text):
         layers = list(tables.layers(path, text))
+    elif miopen.COMMAND.search(_joined(text)):
+        layers = _command_layers(path, text)
+    else:  # none of them: the reader that the file's name suggests says what is wrong
+        layers = list((json_text if path.suffix.lower() == ".json" else tables).layers(path, text))
     if not layers:
         raise FileError(f"{path}: holds no layers")
     return layers

@@ -10,6 +10,7 @@ from algosel.workloads import fields
 
 # The program's name may be left out where the line starts with the command.
 COMMAND = re.compile(r"(?:MIOpenDriver(?:\.exe)?[^\S\n]+|^[^\S\n]*)(conv\w*)[^\S\n]+(?=-\S)", re.MULTILINE)
+_COMMAND_END = re.compile(r"""\s(?:#|\d?>|\||&)|[;`'"]\W*$""")  # a comment, the shell's part, a closing quote
 
 _PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 _FLAGS = {
@@ -47,7 +48,7 @@ def parse(line: str) -> Problem | None:
     if not (command := COMMAND.search(line)):
         return None
     check_choice("MIOpenDriver's command", command[1], _PRECISIONS)
-    given = _read_flags(line[command.end() :].split())
+    given = _read_flags(_COMMAND_END.split(line[command.end() :], maxsplit=1)[0].split())
     if given.pop("mode", "conv") != "conv":
         raise ArgumentError("only -m conv is supported, not a transposed convolution")
     if given.pop("dimensions", "2") != "2":

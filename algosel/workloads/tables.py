@@ -8,12 +8,14 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from algosel.errors import ArgumentError, FileError
-from algosel.workloads import fields
+from algosel.errors import ArgumentError, FileError, warn
+from algosel.workloads import columns, fields
 from algosel.workloads.layer import Layer
 
 _HEADER_WITHIN_ROWS = 100
+_HEADER_WITHIN_LETTERS = 1 << 18
 _DELIMITERS = ",;\t|"
+_RULE = re.compile(r"[-:=]{6,}")  # as under the header of a Markdown table
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)  # a spreadsheet's row of sums
 
 
@@ -21,7 +23,7 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
     """The rows that hold something, each with its line."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        for row in reader:
+        for row in filter(None, reader):
             if any(cells := [cell.strip().strip("\ufeff\u200b") for cell in row]):
                 yield reader.line_num, cells
     except csv.Error as error:
@@ -31,13 +33,13 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
 def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
     """The delimiter, line and cells of the early row that names the most fields."""
     best: tuple[str, int, list[str]] = ",", 1, []
-    most = 0
+    most, start = 0, text[:_HEADER_WITHIN_LETTERS]
     for delimiter in _DELIMITERS:
         with suppress(FileError):  # under a wrong delimiter, quotes may not pair up
-            for line, cells in islice(_rows(path, text, delimiter), _HEADER_WITHIN_ROWS):
-                if (named := len(set(map(fields.field_named, cells)) - {None})) > most:
+            for line, cells in islice(_rows(path, start, delimiter), _HEADER_WITHIN_ROWS):
+                if (named := len(set(columns.fields_named(cells)) - {None})) > most:
                     best, most = (delimiter, line, cells), named
-    if missing := fields.missing_from(map(fields.field_named, best[2])):
+    if missing := columns.missing_from(columns.fields_named(best[2])):
         raise FileError(
             f"{path}:{best[1]}: no column for {', '.join(missing)}; a header names at least c, h, w, k, r, s"
         )
@@ -54,13 +56,16 @@ def is_table(path: Path, text: str) -> bool:
 def layers(path: Path, text: str) -> Iterator[Layer]:
     delimiter, header_line, header = _find_header(path, text)
     with fields.blaming(path, header_line):
-        columns = fields.recognise(header)
-    needed = max(index for index, field in enumerate(columns) if field) + 1
+        named = columns.recognise(tuple(header))
+    for doubt in columns.doubts(tuple(header)):
+        warn(f"{path}:{header_line}: {doubt}")
+    needed = max(index for index, field in enumerate(named) if field) + 1
     for line, cells in _rows(path, text, delimiter):
         is_comment = cells[0].startswith("#") and len(cells) < needed
-        if line <= header_line or cells == header or is_comment or _TOTAL.fullmatch(cells[0]):
+        is_rule = _RULE.fullmatch("".join(cells))
+        if line <= header_line or cells == header or is_comment or is_rule or _TOTAL.fullmatch(cells[0]):
             continue
         with fields.blaming(path, line):
             if len(cells) < needed or any(cells[len(header) :]):
                 raise ArgumentError(f"the header has {len(header)} cells and this row has {len(cells)}")
-            yield fields.make_layer(line, columns, cells)
+            yield fields.make_layer(line, named, cells)

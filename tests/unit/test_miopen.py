@@ -23,6 +23,11 @@ def test_every_flag_and_the_drivers_own():
     )  # fmt: skip
 
 
+@pytest.mark.parametrize("form", ["`{}`", 'run "{}".', "{} # -n 1", "{} 2>&1 | tee log", "{} > log", "{};"])
+def test_what_surrounds_a_line_is_passed_over(form):
+    assert workloads.load(form.format(LINE))[0].problem == PLAIN
+
+
 @pytest.mark.parametrize("text", [LINE, f"conv {SIZES}", LINE.replace(" -", " \\\n  -"), f"$ {LINE}\r\n"])
 def test_explain_gives_pasted_text_the_defaults_of_problem(text, capsys):
     assert cli.run(["explain", text, "--device", "h100", "--json"]) == 0

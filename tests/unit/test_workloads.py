@@ -47,6 +47,12 @@ def test_shipped_workloads():
         "Layer,Batch,In Channels,Height,Width,out_channels,Kernel Size,Stride,Pad,dtype,time\n"
         'été,8,1024,14,14,64,3x3,"(2, 2)",1,torch.Float16,12.5',
         json.dumps([{"name": "été", **PROBLEM.to_dict()}], indent=2),
+        json.dumps({"about": {"layers": []}, "layers": [{"name": "été", "problem": PROBLEM.to_dict()}]}),
+        'name,input,weight,stride,padding,dtype\nété,"(8, 1024, 14, 14)",64x1024x3x3,"2, 2",1,np.float16',
+        "name;n;c;h;w;k;r;s;stride;padding;dtype\nété;8,0;1024,0;14,0;14,0;64,0;3,0;3,0;2,0;1,0;FP-16",
+        "| name | bs | C (channels) | input size | K | kernel | u | v | pad | dtype |\n"
+        f"|{'---|' * 10}\n| été | 8 | 1024 | 14 | 64 | 3 | 2 | 2 | 1 | half |",
+        PLAIN.replace("precision", "precision,weight,bs").replace("fp16", "fp16,0.3,7"),
     ],
 )
 def test_the_same_layer_however_it_is_saved(load, content):
@@ -72,6 +78,11 @@ def test_what_explain_prints_is_a_workload_and_defaults_are_the_problems(load):
         (f"{HEADER},stride_h\n4,8,8,4,3,3,2", ":2: stride_h is given without stride_w"),
         (f"{HEADER},strde\n4,8,8,4,3,3,2", ":1: 'strde' is not a known column; did you mean 'stride'?"),
         (f"{HEADER},channels\n4,8,8,4,3,3,2", ":1: both 'c' and 'channels' give c"),
+        (f'{HEADER},pad\n4,8,8,4,3,3,"1,0"', ":2: padding is '1,0', which may mean 1 or 1x0"),
+        ("input,weight\n1x4x8x8,4x2x3x3", ":2: the weight has 2 channels, and a group of the input 4"),
+        ("input,weight\n4x8x8,4x4x3x3", ":2: input must be four whole numbers"),
+        (HEADER + ",x" * 1000, ":1: more columns than the limit of 1,000"),
+        ('{"layers": [\n\n{"c": 4, "c": 8}]}', ":3: 'c' is given twice"),
         ("c,h,w,k\n4,8,8,4", ":1: no column for r, s"),
         (HEADER, ": holds no layers"),
         (f"[\n{json.dumps(PROBLEM.to_dict())},\n\n{{}}]", ":4: no value for c"),
@@ -84,6 +95,23 @@ def test_what_explain_prints_is_a_workload_and_defaults_are_the_problems(load):
 def test_a_fault_is_named_by_file_line_and_cause(load, content, message):
     with pytest.raises(FileError, match=re.escape(f"layers.txt{message}")):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("column", "field"), [("b", "n"), ("out_h", "padding"), ("stride in pixels", "stride")]
+)
+def test_an_ignored_column_that_may_hold_a_field_gets_a_warning(load, column, field):
+    row = dict(zip([*HEADER.split(","), column], "4884332", strict=True))
+    for content in (f"{','.join(row)}\n{','.join(row.values())}", json.dumps([row, row])):
+        with pytest.warns(RuntimeWarning, match=f":1: '{column}' is ignored, and {field} has") as caught:
+            load(content)
+        assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_columns_are_ignored_quietly(load):
+    (layer,) = load(f"{HEADER},v,batch_norm,padding_mode,time (ms)\n4,8,8,4,3,3,2,yes,zeros,0.5")
+    assert layer.problem == Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3)
 
 
 def test_a_huge_file_is_refused(load):
