@@ -17,7 +17,7 @@ _NOTABLE_PADDING = 0.05
 def describe(candidate: Candidate, problem: Problem, device: Device) -> str:
     parts = [_OF_FAMILY[candidate.family](candidate, problem, device)]
     if problem.precision == "fp32" and uses_tensor_cores(device, candidate.family):
-        parts.append(f"{FP32_PRODUCTS} TF32 products for each")
+        parts.append(f"{FP32_PRODUCTS}xTF32")
     if 1 - candidate.cost.fill >= _NOTABLE_PADDING:
         parts.append(f"{min(1 - candidate.cost.fill, 0.99):.0%} padding")
     return "; ".join(parts)
@@ -37,12 +37,12 @@ def _unroll_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
     element_bytes = problem.element_bytes if device.kind == "cuda" else 4  # the CPU works in float32
     copy_bytes = problem.n * problem.p * problem.q * problem.groups * problem.terms * element_bytes
     share = copy_bytes / problem.input_bytes
-    return f"an unrolled copy of {size(copy_bytes)}, {share:,.1f}x the input, as one side of the product"
+    return f"an unrolled copy of {size(copy_bytes)}, {share:,.1f}x the input, then a product"
 
 
 def _implicit_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
     repacks = device.kind == "cuda" and candidate.cost.workspace_bytes
-    return _product(problem) + (", after repacking its operands" if repacks else ", with no unrolled copy")
+    return _product(problem) + (", after a repacking pass" if repacks else ", with no unrolled copy")
 
 
 def _winograd(candidate: Candidate, problem: Problem, device: Device) -> str:
@@ -64,7 +64,7 @@ def _fft(candidate: Candidate, problem: Problem, device: Device) -> str:
         return "products of spectra, between transforms"
     tiles = round(problem.n * problem.p * problem.q / (candidate.cost.fill * height * width))
     inputs, filters, outputs = tiles * problem.c, problem.k * problem.group_c, tiles * problem.k
-    return f"{height}x{width} transforms: {inputs:,} of input, {filters:,} of filters, {outputs:,} back"
+    return f"{height}x{width} transforms: {inputs:,} inputs, {filters:,} filters, {outputs:,} outputs"
 
 
 _OF_FAMILY: dict[str, Callable[[Candidate, Problem, Device], str]] = {

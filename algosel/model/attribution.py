@@ -55,7 +55,7 @@ class Attribution:
         if not abs(usual + sum(logarithms.values()) - whole) < _TOLERANCE:
             trees.give_up(f"{self._model.folder / store.LIGHTGBM} belongs to another model")
             return [Factor(BASELINE, None, math.exp(whole), "the model")]
-        found = [Factor(BASELINE, None, math.exp(whole - sum(logarithms.values())), "this algorithm")]
+        found = [Factor(BASELINE, None, math.exp(whole - sum(logarithms.values())), "algorithm")]
         for name, logarithm in sorted(logarithms.items(), key=lambda pair: -abs(pair[1])):
             text = vocabulary.describe(name, signature, values[name])
             found.append(

@@ -35,7 +35,6 @@ _LABELLED_LAYERS = 8
 _LABEL_DECADES = 0.25, 0.15  # what a label covers, across and up
 _STYLE = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "algosel",
     "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,

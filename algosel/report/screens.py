@@ -54,10 +54,11 @@ def _candidates(
         }
         notes = [each.arithmetic, _correction(each, width, in_full)]
         if compact:
-            cells = dict(list(cells.items())[:5])
+            cells = dict(list(cells.items())[: 5 if explanation.measurement else 6])
             launches = sentences.launches(cost.launches, explanation.device)
             workspace = f"{size(cost.workspace_bytes)} of" if cost.workspace_bytes else "no"
-            notes.insert(0, f"{each.bound}-bound; floor {floor} us; {launches}; {workspace} workspace")
+            bound = "" if "Bound" in cells else f"{each.bound}-bound; "
+            notes.insert(0, f"{bound}floor {floor} us; {launches}; {workspace} workspace")
         if not explanation.measurement:
             del cells["Measured"]
         fresh = [note for note in notes if note and note not in above]

@@ -111,7 +111,7 @@ assert lightgbm.compat.SKLEARN_INSTALLED
 """
     root = Path(algosel.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "") and "this algorithm" in done.stdout
+    assert (done.returncode, done.stderr) == (0, "") and ": algorithm (" in done.stdout
 
 
 def test_every_feature_of_every_algorithm_has_plain_words():

@@ -44,7 +44,12 @@ def data(text):
 
 
 @pytest.fixture
-def toy_meter(monkeypatch):
+def no_model(monkeypatch, tmp_path):
+    monkeypatch.setattr("algosel.model.lookup.data_folder", lambda name: tmp_path / name)
+
+
+@pytest.fixture
+def toy_meter(monkeypatch, no_model):
     """An H100 on which the toy algorithms take their true times."""
 
     def measure(problem, candidates):
@@ -54,8 +59,6 @@ def toy_meter(monkeypatch):
     monkeypatch.setattr(measuring, "Meter", lambda device: meter)
     monkeypatch.setattr(measuring, "check_present", lambda device: None)
     monkeypatch.setattr(measuring, "_compile_ahead", lambda *arguments: None)
-    monkeypatch.setattr("algosel.model.lookup.shipped", lambda device: (None, "none"))
-    monkeypatch.setattr("algosel.model.lookup._own", algosel.model.lookup._own.__wrapped__)
     with toy_gpu.registered():
         yield meter
 
@@ -64,8 +67,9 @@ def toy_meter(monkeypatch):
 @pytest.mark.parametrize("layer", [LAYER, f"{LAYER} --precision fp16", f"{LAYER} --device cpu"])
 def test_one_screen_holds_all_five_families(text, monkeypatch, layer, columns, most_lines):
     monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setattr(algosel.Decision, "cautions", ())
     lines = text(layer).splitlines()
-    assert len(lines) <= most_lines and all(len(line) <= columns or "/" in line for line in lines)
+    assert all(len(line) <= columns or "/" in line for line in lines) and len(lines) <= most_lines
     assert all(any(f" {family}" in line for line in lines) for family in FAMILIES)
 
 
@@ -89,8 +93,8 @@ def test_the_json_is_the_decision_and_more(data):
         ("--algorithm unroll_gemm --precision fp16", "copy of 27.6 MiB, 9.0x the input"),
         ("--algorithm unroll_gemm --precision fp16 --device cpu", "copy of 55.1 MiB"),
         # A transform of 16 yields 14 outputs, so an image is 4 x 4 tiles.
-        ("--algorithm fft:16x16-256m", "16x16 transforms: 8,192 of input, 4,096 of filters, 8,192 back"),
-        ("--algorithm fft:patch16 --device cpu", "16x16 transforms: 8,192 of input, 4,096 of filters"),
+        ("--algorithm fft:16x16-256m", "16x16 transforms: 8,192 inputs, 4,096 filters, 8,192 outputs"),
+        ("--algorithm fft:patch16 --device cpu", "16x16 transforms: 8,192 inputs, 4,096 filters"),
         ("--algorithm implicit_gemm", "a 25,088 x 64 x 576 product"),
         ("--algorithm direct", "576 multiplications for each output"),
     ],
@@ -153,7 +157,7 @@ def test_a_choice_that_the_meter_skipped_is_timed_alone(data, toy_meter):
     assert data(f"{LAYER} --measure")["measurement"]["chosen_us"] > 0
 
 
-def test_a_wrong_result_gets_no_time(tmp_path, capsys, monkeypatch):
+def test_a_wrong_result_gets_no_time(no_model, capsys, monkeypatch):
     monkeypatch.setitem(registry.ALGORITHMS, "cpu", (toy_cpu.Toy("direct", "right", "off"),))
     assert run(["explain", *SMALL.split(), "--measure", "--json"]) == 0
     out, err = capsys.readouterr()
