@@ -166,3 +166,21 @@ def random_problems(seed, count, *, most_flops=400e6):
 def problems_of_any_size(seed, count):
     """For checks that run nothing: up to what an 80 GB card holds, with many past 2^31 elements."""
     return _draw(seed, count, _any_images, lambda p: p.input_bytes + p.weight_bytes + p.output_bytes < 70e9)
+
+
+def _banded(h, w, r, s, n=1, c=12, k=11, **rest):
+    return {"n": n, "c": c, "h": h, "w": w, "k": k, "r": r, "s": s, **rest}
+
+
+# Under this workspace limit no 16-bit image of these shapes can be packed whole, in either layout.
+BANDED_LIMIT = 20_000
+BANDED = {
+    "odd rows": _banded(61, 19, 3, 3, n=2, padding=1),
+    "wide": _banded(40, 48, 3, 3, padding=1),
+    "strided": _banded(90, 16, 3, 5, stride=(2, 1), dilation=(2, 1), padding=(4, 2)),
+    "uneven same": _banded(50, 24, 4, 2, padding="same"),
+    "skipped rows": _banded(100, 23, 1, 1, stride=3),
+    "pointwise": _banded(75, 18, 1, 1),
+    "groups": _banded(70, 20, 3, 3, c=10, k=6, groups=2),
+    "one row": _banded(1, 3001, 3, 5, stride=(1, 2), padding=(1, 2)),
+}

@@ -1,4 +1,8 @@
-"""What the GPU algorithms share: the host side of kernels/common, and the terms of their estimates."""
+"""What the GPU algorithms share: the host side of kernels/common, and the terms of their estimates.
+
+The estimates count instructions, cycles and bytes from the kernels' geometry. Their coefficients are
+fitted to H100 timings of sampled layers, for a small error and for the right order within a problem.
+"""
 
 from math import cbrt
 from typing import TypeVar
@@ -58,6 +62,17 @@ def resident_blocks(device: Device, threads: int, shared_bytes: int, registers: 
     """How many blocks fit on one multiprocessor."""
     by_shared = (device.shared_bytes + SHARED_RESERVED_BYTES) // (shared_bytes + SHARED_RESERVED_BYTES)
     return max(1, min(32, by_shared, device.threads_per_processor // threads, 65536 // (threads * registers)))
+
+
+def crowding(blocks: int, resident: int, device: Device) -> float:
+    """The share of the GPU that a launch takes. The next launch can start early only in the rest."""
+    return min(1.0, blocks / (resident * device.processors))
+
+
+def transfer_us(moved_bytes: float, device: Device) -> float:
+    """To and from main memory. Part of a small layer is still in L2."""
+    kept = device.cache_bytes / 12
+    return moved_bytes * (1 - 0.4 * kept / (kept + moved_bytes)) / device.bytes_per_us
 
 
 def overlapped(*times_us: float) -> float:

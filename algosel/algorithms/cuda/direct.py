@@ -1,23 +1,26 @@
 """The register-tiled direct convolution that accepts every legal problem, with no workspace."""
 
 from dataclasses import dataclass
+from math import hypot
+from typing import cast
 
-from algosel.algorithms.contract import Cost, ceil_div
+from algosel.algorithms.contract import Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
-    LAUNCH_US,
     CudaAlgorithm,
     cuda_core_defines,
     overlapped,
     resident_blocks,
     shape_argument,
+    transfer_us,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Int64, Kernel, Launch, Program
 from algosel.device import Device
 from algosel.problem import Problem
 
 THREADS = 128
-_LOAD_CYCLES = 250  # a batch of loads, of which some hit L1 and the others L2
+_LOAD_CYCLES = 320  # a batch of loads, of which some hit L1 and the others L2
+_STAGE_CYCLES = 2300  # looking up its terms in 64 bits, and loading their weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,16 +52,22 @@ class Direct(CudaAlgorithm[DirectTile]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return None
 
-    def configs(self, problem: Problem, device: Device) -> tuple[DirectTile, ...]:
-        if problem.group_k <= 4:
-            return _ONE_FILTER if problem.group_k == 1 else _FEW_FILTERS
-        return _MANY_FILTERS
+    def configs(self, problem: Problem, device: Device) -> list[DirectTile]:
+        return [cast(DirectTile, each.config) for each in self.candidates(problem, device)]
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        many = problem.group_k > 4
+        tiles = _MANY_FILTERS if many else _ONE_FILTER if problem.group_k == 1 else _FEW_FILTERS
+        costed = [Candidate(self, tile, self.cost(problem, tile, device)) for tile in tiles]
+        if many and device.arch >= 80:  # only a fallback where there are tensor cores
+            return [min(costed, key=lambda each: each.cost.time_us)]
+        return costed
 
     def cost(self, problem: Problem, config: DirectTile, device: Device) -> Cost:
         pixels, filters, terms = config.pixels, config.filters, problem.terms
         blocks, sums = _blocks(problem, config), pixels * filters
         resident = resident_blocks(device, THREADS, THREADS * (16 + 4 * filters), 48 + 4 * sums)
-        waves = blocks / (resident * device.processors)
+        turns = ceil_div(blocks, device.processors)
 
         # A block's four warps issue side by side but share L1, which serves one line a cycle.
         channels_last = problem.layout == "nhwc"
@@ -68,13 +77,13 @@ class Direct(CudaAlgorithm[DirectTile]):
         stages = ceil_div(terms, THREADS)
         issue = terms * (sums + 12 * pixels + filters / 4 + 2) + stages * (100 + 5 * sums + 10 * filters)
         issue += 200 + 90 * pixels + 8 * sums
-        cache = 4 * (terms * (pixels * lines + filters / 4 + 1) + sums * stored_lines)
-        compute_us = ceil_div(blocks, device.processors) * max(issue, cache) / device.clock_mhz
+        cache = terms * (pixels * (1.4 + 2.1 * lines) + filters + 4) + 14 * sums * stored_lines
+        compute_us = turns * overlapped(1.15 * issue, cache) / device.clock_mhz
 
-        waits = ceil_div(terms, 8 if pixels == 1 else 4) + 3 * stages
-        chain_us = max(1.0, waves) * (waits * _LOAD_CYCLES + issue) / device.clock_mhz
+        waits = ceil_div(terms, 8 if pixels == 1 else 4) * _LOAD_CYCLES + stages * _STAGE_CYCLES
+        chain_us = max(1.0, turns / resident) * (waits + 0.7 * issue) / device.clock_mhz
         moved = problem.least_bytes
-        memory_us = moved / device.bytes_per_us
+        memory_us = transfer_us(moved, device)
         flops = 2 * blocks * THREADS * sums * terms
         return Cost(
             flops=flops,
@@ -82,12 +91,12 @@ class Direct(CudaAlgorithm[DirectTile]):
             workspace_bytes=0,
             launches=1,
             tiles=blocks,
-            waves=waves,
+            waves=blocks / (resident * device.processors),
             fill=problem.flops / flops,
             compute_us=compute_us,
             memory_us=memory_us,
-            latency_us=LAUNCH_US + chain_us,
-            time_us=LAUNCH_US + overlapped(compute_us, memory_us, chain_us),
+            latency_us=1 + chain_us,
+            time_us=1 + hypot(compute_us, memory_us, chain_us),
         )
 
     def plan(self, problem: Problem, config: DirectTile, device: Device) -> Program:

@@ -1,20 +1,30 @@
 """Direct convolution from shared memory, on the CUDA cores, for layers too thin to fill a tensor core."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
 from math import gcd
 
 from algosel.algorithms.contract import Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
-    LAUNCH_US,
     CudaAlgorithm,
+    crowding,
     cuda_core_defines,
     divisors,
     overlapped,
     resident_blocks,
     shape_argument,
+    transfer_us,
+)
+from algosel.algorithms.cuda.patch_tiling import (
+    BATCH,
+    MOST_THREADS,
+    Block,
+    Tile,
+    block_of,
+    is_nhwc,
+    store_width,
+    tiles_of,
+    window_of,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
 from algosel.device import Device
@@ -25,132 +35,35 @@ MOST_FILTERS = 16  # of a group; beyond this only strict float32 is slower on te
 MOST_FP32_FILTERS = 64
 LEAST_DEPTHWISE_TAPS = 81
 MOST_TERMS = 8192  # one float32 sum keeps the error bound
-MOST_WINDOW = 80  # registers
-MOST_UNROLLED_PRODUCTS = 1024
-MOST_THREADS = 320
-MANY_OUTPUTS = 1 << 22  # from here on, fewer and larger blocks still fill a GPU
-BLOCK_COLUMNS = 128
-BATCH = 8  # rows that a thread loads at once
-SHARED_BYTES = 64 << 10  # what every supported GPU allows; Hopper then holds three blocks
-ROUND_TRIP_US = 0.5  # a dependent load from main memory
 
 
-@dataclass(frozen=True, slots=True)
-class Tile:
-    width: int
-    filters: int
-    threads: int  # at most
-    passes: int = 1  # over one staged patch, at most
-
-    @property
-    def id(self) -> str:
-        return f"{self.width}x{self.filters}t{self.threads}" + (f"p{self.passes}" if self.passes > 1 else "")
+def _input_strides(problem: Problem) -> tuple[int, int, int]:
+    """A lone channel needs no step to the next, however large its plane."""
+    _, channel, row, column = strides(problem.input_shape, problem.layout)
+    return channel if problem.c > 1 else 1, row, column
 
 
-@dataclass(frozen=True, slots=True)
-class _Block:
-    """The outputs of one block, and the input patch under them."""
-
-    rows: int
-    pass_rows: int
-    segments: int  # threads along a row
-    weave: int
-    threads: int
-    patch_rows: int
-    patch_columns: int
-    pitch: int
-    shared_bytes: int
-    counts: tuple[int, int, int, int]  # the kernel's `Blocks`
-    blocks: int
+def _bank_conflicts(problem: Problem, tile: Tile, block: Block) -> float:
+    """How often a window's read is replayed: eight lanes read at once, and the weave spreads them."""
+    wanted, along_row = gcd(tile.width * problem.stride[1] // 4, 8), 8 // block.weave
+    unspread = wanted / block.weave * (gcd(problem.stride[0], 2) if block.weave > 1 else 1)
+    return unspread + (min(1, along_row / block.segments) if block.segments % along_row else 0)
 
 
-def _window(problem: Problem, width: int) -> int:
-    return (width - 1) * problem.stride[1] + problem.span[1]
-
-
-@lru_cache(maxsize=64)
-def _block(problem: Problem, tile: Tile) -> _Block | None:
-    """The block that wastes the fewest threads, or None if not even a few rows fit in shared memory."""
-    p, stride_h, span_h = problem.p, problem.stride[0], problem.span[0]
-    thread_step = tile.width * problem.stride[1]
-    across = ceil_div(ceil_div(problem.q, tile.width), max(4, BLOCK_COLUMNS // thread_step))
-    segments = ceil_div(problem.q, across * tile.width)
-    columns = (segments - 1) * thread_step + _window(problem, tile.width)
-    pitch = (ceil_div(columns, 4) | 1) * 4
-    filter_bytes = 4 * problem.group_c * problem.r * round_up(problem.s * tile.filters, 4)
-    row_bytes = 4 * problem.group_c * pitch
-
-    fitting = ((SHARED_BYTES - filter_bytes) // row_bytes // BATCH * BATCH - span_h) // stride_h + 1
-    most = min(fitting, tile.threads // segments)
-    if most < 1:
-        return None
-    weave = gcd(thread_step // 4, 8) if min(most, p) >= 8 else 1
-    fewest = ceil_div(p, most // weave * weave)
-
-    def slots(rows: int) -> float:
-        """Threads launched; the halo's rows count a little."""
-        return ceil_div(p, rows) * (round_up(rows * segments, 32) + 0.2 * span_h * segments)
-
-    pass_rows = min((round_up(ceil_div(p, fewest + more), weave) for more in range(3)), key=slots)
-    all_passes = ceil_div(p, pass_rows)
-    rows = pass_rows * ceil_div(
-        all_passes, ceil_div(all_passes, max(1, min(tile.passes, fitting // pass_rows)))
-    )
-    patch_rows = (rows - 1) * stride_h + span_h
-    counts = ceil_div(problem.group_k, tile.filters), problem.groups, across, ceil_div(p, rows)
-    blocks = problem.n * counts[0] * counts[1] * counts[2] * counts[3]
-    if blocks > INT32_MAX:
-        return None
-    shared_bytes = filter_bytes + round_up(patch_rows, BATCH) * row_bytes
-    threads = round_up(pass_rows * segments, 32)
-    return _Block(
-        rows, pass_rows, segments, weave, threads, patch_rows, columns, pitch, shared_bytes, counts, blocks
-    )
-
-
-def _block_of(problem: Problem, tile: Tile) -> _Block:
-    block = _block(problem, tile)
-    assert block is not None, "configs offers only tiles that fit"
-    return block
-
-
-def _tiles(problem: Problem) -> list[Tile]:
-    count = problem.group_k
-    filters = count if count <= 4 else 4 if count <= 12 and count % 8 in (1, 2, 3, 4) else 8
-    shapes = [(4, filters), (8, filters)]
-    if filters <= 2:
-        shapes.append((16, filters))
-    if filters == 8 and round_up(count, 16) == round_up(count, 8):
-        shapes.append((4, 16))
-    shapes = [
-        (width, filters)
-        for width, filters in shapes
-        if _window(problem, width) <= MOST_WINDOW - width * filters // 2
-        and width * filters * problem.s <= MOST_UNROLLED_PRODUCTS
-        and (width == 4 or problem.q >= 0.7 * round_up(problem.q, width))
-    ]
-    # The last shape has the most work per thread, and is worth a second size of block.
-    tiles = [Tile(*shape, MOST_THREADS // 2) for shape in shapes]
-    tiles += [Tile(*shape, MOST_THREADS) for shape in shapes[-1:]]
-    if problem.output_bytes >= MANY_OUTPUTS * problem.element_bytes:
-        tiles += [Tile(*shape, MOST_THREADS // 2, passes) for shape in shapes[-1:] for passes in (3, 6)]
-    distinct = {(tile.width, tile.filters, _block(problem, tile)): tile for tile in reversed(tiles)}
-    return [tile for (_, _, block), tile in distinct.items() if block is not None]
-
-
-def _nhwc(problem: Problem) -> bool:
-    """With one channel and one filter the layouts are the same bytes, and NCHW's stores are wider."""
-    return problem.layout == "nhwc" and problem.c * problem.k > 1
-
-
-def _store_width(problem: Problem, tile: Tile) -> int:
-    runs = (tile.filters, problem.group_k) if _nhwc(problem) else (tile.width, problem.q)
-    return gcd(*runs, 16 // problem.element_bytes)
+def _registers(tile: Tile, window_quads: int) -> int:
+    """Under the kernel's launch bounds."""
+    outputs, looped = tile.width * tile.filters, tile.passes > 1
+    most = 64 if looped and outputs <= 32 and window_quads <= 4 else 96
+    return min(most, outputs + 4 * window_quads + 30 + 20 * looped)
 
 
 class DirectTiled(CudaAlgorithm[Tile]):
     name = "direct_tiled"
     family = "direct"
+    detail_names = (
+        "resident_warps", "shared_bytes", "passes", "bank_conflicts", "store_width", "staging_share",
+        "shared_share", "cache_share", "chain_share",
+    )  # fmt: skip
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         most_filters = MOST_FP32_FILTERS if problem.precision == "fp32" else MOST_FILTERS
@@ -161,79 +74,97 @@ class DirectTiled(CudaAlgorithm[Tile]):
         if problem.terms > MOST_TERMS:
             return f"sums at most {MOST_TERMS:,} products"
         reach = max(problem.h, problem.w) + 2 * max(problem.pad_after) + MOST_THREADS * max(problem.stride)
-        if max(reach, *strides(problem.input_shape, problem.layout)[1:]) > INT32_MAX:
+        if max(reach, *_input_strides(problem)) > INT32_MAX:
             return "its planes or rows are too long for 32-bit steps"
-        if not _tiles(problem):
+        if not tiles_of(problem):
             return "the input under one tile does not fit in registers and shared memory"
         return None
 
     def configs(self, problem: Problem, device: Device) -> Sequence[Tile]:
-        return _tiles(problem)
+        return tiles_of(problem)
 
     def cost(self, problem: Problem, config: Tile, device: Device) -> Cost:
-        block = _block_of(problem, config)
-        size, outputs = problem.element_bytes, config.width * config.filters
-        filter_rows, passes = problem.group_c * problem.r, block.rows // block.pass_rows
-        window_quads = ceil_div(_window(problem, config.width), 4)
+        block, size, clock_mhz = block_of(problem, config), problem.element_bytes, device.clock_mhz
+        outputs, warps, down = config.width * config.filters, block.threads // 32, block.counts[3]
+        filter_rows, passes = problem.group_c * problem.r, ceil_div(problem.p, block.pass_rows) / down
+        window_quads = ceil_div(window_of(problem, config.width), 4)
         tap_quads = ceil_div(problem.s * config.filters, 4)
         patch_items = ceil_div(block.patch_rows, BATCH) * problem.group_c * block.patch_columns
-        patch_turns = ceil_div(patch_items, block.threads)
-        filter_turns = ceil_div(filter_rows * config.filters, block.threads)
-        stores = outputs // _store_width(problem, config)
+        filter_items = filter_rows * config.filters
 
-        # Instructions of one thread, and cycles of L1 and shared memory for one warp.
-        instructions = (
-            passes * filter_rows * (problem.s * outputs + window_quads + tap_quads + 6)
-            + patch_turns * 100
-            + filter_turns * (30 + 6 * problem.s)
-            + 130 + passes * (outputs + 4 * stores)
-        )  # fmt: skip
-        scattered = _nhwc(problem) and problem.groups > 1
-        load_lines = 32 / problem.group_c if scattered else 2
-        store_lines = min(32, config.width * (problem.k if _nhwc(problem) else 1) * size / 4)
-        l1_cycles = (
-            passes * filter_rows * (4 * window_quads + 2 * tap_quads)
-            + patch_turns * BATCH * (1 + load_lines)
-            + passes * stores * store_lines
+        # Cycles of a scheduler: for one warp's products, and for its part in staging a block.
+        work = 16 + 0.93 * passes * (
+            filter_rows * (problem.s * outputs + window_quads + tap_quads + 2) + outputs
         )
+        staging = 0.49 * patch_items + 5.6 * ceil_div(filter_items, 32) * (5 + problem.s)
 
-        warps = ceil_div(block.blocks, device.processors) * block.threads // 32
-        compute_us = warps * max(instructions / 3.6, l1_cycles) / device.clock_mhz
-        moved = problem.least_bytes
-        memory_us = moved / (0.85 * device.bytes_per_us)
-        registers = min(96, outputs + 4 * window_quads + 32)
-        resident = resident_blocks(device, block.threads, block.shared_bytes, registers)
-        waves = block.blocks / (device.processors * resident)
-        staging_us = (patch_turns + filter_turns) * ROUND_TRIP_US
-        latency_us = LAUNCH_US + staging_us + instructions / device.clock_mhz
-        flops = 2.0 * block.blocks * block.threads * passes * outputs * problem.terms
+        # A block's cycles in shared memory and L1, and in L2, which takes each line and sector of a store.
+        nhwc, conflicts, stored = (
+            is_nhwc(problem),
+            _bank_conflicts(problem, config, block),
+            store_width(problem, config),
+        )
+        lines = (
+            patch_items
+            * min(1, problem.h / (block.patch_rows * down))
+            * min(1, problem.w / block.patch_columns)
+        )
+        if nhwc and problem.groups > 1:
+            lines *= min(32 / problem.group_c, problem.c * size / 4)
+        shared = warps * passes * filter_rows * (1.8 * window_quads * conflicts + 3.3 * tap_quads)
+        shared += 0.11 * patch_items + 0.36 * lines
+        stores = problem.output_bytes / (32 * stored * size * block.blocks)
+        apart_bytes = config.width * size * (problem.k if nhwc else 1)
+        cache = stores * (2.76 * min(32, apart_bytes / 4) + 0.23 * min(32, apart_bytes)) + 0.24 * lines
+
+        resident = resident_blocks(
+            device, block.threads, block.shared_bytes, _registers(config, window_quads)
+        )
+        turns = ceil_div(block.blocks, device.processors)
+        rounds, issue = max(1, turns / resident), ceil_div(turns * warps, 4) * work + turns * staging
+        compute_us, cache_us = max(issue, turns * shared) / clock_mhz, turns * cache / clock_mhz
+        memory_us = transfer_us(problem.least_bytes, device)
+        # A block computes only once its loads are back, and the first blocks all do each in step.
+        trips_us = 0.27 * ceil_div(patch_items, block.threads) + 0.14 * ceil_div(filter_items, block.threads)
+        chain_us = (trips_us + (0.18 * work + 0.25 * (shared + cache)) / clock_mhz) * (1.5 * rounds - 0.5)
+        busy_us = overlapped(compute_us, memory_us, cache_us)
+        busy_us += 0.53 / rounds * (compute_us + memory_us + cache_us - busy_us)
+        latency_us = 0.85 + 1.23 * crowding(block.blocks, resident, device) + chain_us
+        time_us, flops = (
+            latency_us + busy_us,
+            2 * block.blocks * block.threads * passes * outputs * problem.terms,
+        )
         return Cost(
             flops=flops,
-            bytes=moved,
+            bytes=problem.least_bytes,
             workspace_bytes=0,
             launches=1,
             tiles=block.blocks,
-            waves=waves,
+            waves=block.blocks / (device.processors * resident),
             fill=problem.flops / flops,
             compute_us=compute_us,
             memory_us=memory_us,
             latency_us=latency_us,
-            time_us=latency_us + overlapped(compute_us, memory_us, max(0.0, waves - 1) * staging_us),
-        )
+            time_us=time_us,
+            details=(
+                min(turns, resident) * warps, block.shared_bytes, passes, conflicts, stored,
+                turns * staging / issue, turns * shared / issue, cache_us / time_us, chain_us / time_us,
+            ),
+        )  # fmt: skip
 
     def plan(self, problem: Problem, config: Tile, device: Device) -> Program:
-        block = _block_of(problem, config)
+        block = block_of(problem, config)
         kernel = Kernel.of(
             "direct_tiled",
             "direct_tiled",
             **cuda_core_defines(problem),
-            NHWC=_nhwc(problem),
+            NHWC=is_nhwc(problem),
             S=problem.s,
             STRIDE_W=problem.stride[1],
             DILATION_W=problem.dilation[1],
             TILE_W=config.width,
             FILTERS=config.filters,
-            STORE_WIDTH=_store_width(problem, config),
+            STORE_WIDTH=store_width(problem, config),
             MANY_PASSES=config.passes > 1,
             BATCH=BATCH,
             MOST_THREADS=MOST_THREADS,
@@ -245,7 +176,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
             shape_argument(problem),
             divisors(*block.counts),
             patch,
-            strides(problem.input_shape, problem.layout)[1:],
+            _input_strides(problem),
             strides(problem.weight_shape, problem.weight_layout)[1:],
             block.rows,
             block.pass_rows,

@@ -8,11 +8,9 @@ from typing import NamedTuple
 from algosel.algorithms.contract import Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
-    LAUNCH_US,
     CudaAlgorithm,
     cuda_core_defines,
     divisor,
-    overlapped,
     shape_argument,
 )
 from algosel.backends.cuda.program import (
@@ -28,6 +26,7 @@ from algosel.backends.cuda.program import (
     Pointer,
     Program,
     Step,
+    Work,
     aligned,
     workspace_bytes,
 )
@@ -41,7 +40,7 @@ _MOST_FILTER_BYTES = 2 << 30  # keeps thread indices and cuFFT's sizes within 32
 _CACHED_MIB, _LARGE_MIB = 16, 256
 _MOST_CACHED_CHUNKS = 64
 _CHEAP_PADDING_BYTES = 2 << 20  # transforming this much takes about as long as another batch's launches
-_LIBRARY_LAUNCH_US = 2.5
+_OWN_LAUNCH_US, _LIBRARY_LAUNCH_US = 1.2, 2.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,8 +144,8 @@ def _frequency_blocks(tile: FftTile) -> int:
     return ceil_div((tile.height // 2 + 1) * tile.width // 2, 32)
 
 
-def _launch(kernel: Kernel, threads: int, *arguments: Argument) -> Launch:
-    return Launch(kernel, (ceil_div(threads, THREADS), 1, 1), THREADS, arguments)
+def _launch(kernel: Kernel, threads: int, work: Work, *arguments: Argument) -> Launch:
+    return Launch(kernel, (ceil_div(threads, THREADS), 1, 1), THREADS, arguments, work=work)
 
 
 class _Planner:
@@ -189,8 +188,15 @@ class _Planner:
         sizes = near, columns, rows, ceil_div(channels, near)
         order = (*(field for size in sizes for field in divisor(size)), count)
         defines = cuda_core_defines(self.problem) | ({} if entry == "fft_scatter" else {"ACTIVATION": 0})
+        share = count / self.chunks.tiles
+        plain_bytes = {
+            "fft_filters": self.problem.weight_bytes,
+            "fft_gather": share * self.problem.input_bytes,
+            "fft_scatter": share * self.problem.output_bytes,
+        }[entry]
+        work = Work(0, plain_bytes + 16 * math.prod(extent))  # a thread moves four floats of a plane
         arguments = *pointers, *self.geometry, order, int(layout == "nhwc"), last
-        return _launch(Kernel.of("fft", entry, **defines), count * math.prod(sizes), *arguments)
+        return _launch(Kernel.of("fft", entry, **defines), count * math.prod(sizes), work, *arguments)
 
     def _transform(self, data: Pointer, planes: int, inverse: bool) -> Transforms:
         height, width = self.tile.height, self.tile.width
@@ -206,7 +212,10 @@ class _Planner:
         blocks = _frequency_blocks(tile), ceil_div(tiles, tiles_each), ceil_div(problem.group_k, filters_each)
         divisors = map(divisor, (tile.width // 2, *blocks))
         threads, shape = 32 * math.prod(blocks) * problem.groups, shape_argument(problem)
-        return _launch(kernel, threads, SCRATCH, FILTERS, results, shape, tile.height, *divisors, tiles)
+        planes = tiles * (problem.c + problem.k) + problem.k * problem.group_c
+        flops = 16 * threads * problem.group_c * tiles_each * filters_each
+        work = Work(flops, 4 * tile.height * tile.width * planes)
+        return _launch(kernel, threads, work, SCRATCH, FILTERS, results, shape, tile.height, *divisors, tiles)
 
 
 class Fft(CudaAlgorithm[FftTile]):
@@ -269,7 +278,7 @@ class Fft(CudaAlgorithm[FftTile]):
         transform_flops = (planes + filters) * 2.5 * points * math.log2(points)
         # A step of a warp issues its products and separations, and waits for 512 bytes a plane from L2.
         step_cycles = max(2 * tiles_each * filters_each + 4 * (tiles_each + filters_each), 10 * tiles_each)
-        compute_us = steps * step_cycles / (device.processors * device.clock_mhz)
+        compute_us = 2.1 * steps * step_cycles / (device.processors * device.clock_mhz)
 
         # A plane is written, goes in and out for each pass of its transform, and is read.
         cached = 2 * chunks.work_at <= device.cache_bytes
@@ -277,12 +286,12 @@ class Fft(CudaAlgorithm[FftTile]):
             count - 1
         ) * chunks.filter_bytes
         moved = problem.least_bytes + plane_traffic
-        memory_us = moved / (device.bytes_per_us * (1.2 if cached else 0.8))
+        memory_us = moved / (device.bytes_per_us * (1.73 if cached else 1.15))  # much of it stays in L2
 
         library_launches = passes * (filters.bit_count() + count * (inputs.bit_count() + outputs.bit_count()))
         own_launches = 1 + 3 * count
-        latency_us = own_launches * LAUNCH_US + library_launches * _LIBRARY_LAUNCH_US
-        chain_us = count * problem.group_c * 500 / device.clock_mhz  # a trip to L2 for each channel
+        latency_us = own_launches * _OWN_LAUNCH_US + library_launches * _LIBRARY_LAUNCH_US
+        chain_us = count * problem.group_c * 460 / device.clock_mhz  # a trip to L2 for each channel
         blocks = ceil_div(32 * warps, THREADS)
         return Cost(
             flops=product_flops + transform_flops,
@@ -295,7 +304,7 @@ class Fft(CudaAlgorithm[FftTile]):
             compute_us=compute_us,
             memory_us=memory_us,
             latency_us=latency_us + chain_us,
-            time_us=latency_us + memory_us + overlapped(compute_us, chain_us),
+            time_us=latency_us + memory_us + compute_us + chain_us,
         )
 
     def plan(self, problem: Problem, config: FftTile, device: Device) -> Program:

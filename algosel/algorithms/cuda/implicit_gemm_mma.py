@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from math import hypot
+from typing import NamedTuple
 
 from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda.common import LAUNCH_US, divisor, overlapped, resident_blocks
-from algosel.algorithms.cuda.gemm import Gemm, Operands, tensor_core_refusal
+from algosel.algorithms.cuda.common import crowding, divisor, resident_blocks, transfer_us
+from algosel.algorithms.cuda.gemm import Gemm, Operands, tensor_core_refusal, weight_parts
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
 from algosel.backends.cuda.program import Kernel, Launch
 from algosel.device import Device
@@ -13,6 +16,8 @@ from algosel.problem import Problem
 
 _ROW_BYTES = 128
 _SHORTLIST = 4
+_HOPPER_SHORTLIST = 2  # beside wgmma it wins one layer in 200
+_OPERAND_CYCLES = {"fp32": 1.05, "tf32": 0.82, "fp16": 0.79, "bf16": 0.79}  # a row in shared memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +31,12 @@ class Tile:
     def id(self) -> str:
         return f"{self.bm}x{self.bn}-{4 * self.teams}warps-{self.stages}stages"
 
-    def shared_bytes(self, gemm: Gemm) -> int:
-        return self.stages * (self.bm + gemm.weight_parts * self.bn) * _ROW_BYTES + 4 * self.bn
+    def shared_bytes(self, precision: str) -> int:
+        return self.stages * (self.bm + weight_parts(precision) * self.bn) * _ROW_BYTES + 4 * self.bn
 
-    def registers(self, gemm: Gemm) -> int:
+    def registers(self, precision: str) -> int:
         sums = self.bm * self.bn // (128 * self.teams)
-        return 2 * sums + 80 if gemm.precision == "fp32" else sums + 64
+        return 2 * sums + 80 if precision == "fp32" else sums + 64
 
 
 _TILES = (
@@ -44,61 +49,107 @@ def _vectors(gemm: Gemm) -> int:
     return gemm.r * gemm.s * gemm.group_c * gemm.element_bytes // 16
 
 
-def _resident(gemm: Gemm, tile: Tile, device: Device) -> int:
-    return resident_blocks(device, 128 * tile.teams, tile.shared_bytes(gemm), tile.registers(gemm))
+def _resident(tile: Tile, precision: str, device: Device) -> int:
+    return resident_blocks(device, 128 * tile.teams, tile.shared_bytes(precision), tile.registers(precision))
 
 
-class ImplicitGemmMma(ImplicitGemm[Tile]):
-    name = "implicit_gemm_mma"
+class _Pace(NamedTuple):
+    """What a tile's step takes in any problem, in cycles."""
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
-        return tensor_core_refusal(problem, device)
+    tile: Tile
+    most_resident: int
+    busy: float  # in the tensor cores and shared memory
+    weights: float  # from L2
+    serial: float  # in one block, from barrier to barrier
 
-    def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
-        fitting = [
-            tile
-            for tile in _TILES
-            if tile.shared_bytes(gemm) <= device.shared_bytes
-            and tile.registers(gemm) < 256
-            and tile.bn < max(17, 2 * gemm.group_k)
-        ]
-        return sorted(fitting, key=lambda tile: self.gemm_cost(gemm, tile, device).time_us)[:_SHORTLIST]
 
-    def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
-        tiles, steps = gemm.tiles(tile.bm, tile.bn), ceil_div(_vectors(gemm), 8)
-        turns = ceil_div(tiles, device.processors)
-        most_resident = _resident(gemm, tile, device)
+def _pace(tile: Tile, precision: str, device: Device) -> _Pace:
+    parts, products = weight_parts(precision), 3 if precision == "fp32" else 1
+    tensor_us = tile.bm * tile.bn * _ROW_BYTES * products * device.processors / device.tensor_flops_per_us
+    tensor = 1.1 * tensor_us * device.clock_mhz
+    # Every warp reads its rows and its team's columns; the copies write both once.
+    shared = (tile.bm * (tile.teams + 1) + 5 * tile.bn * parts) * _OPERAND_CYCLES[precision]
+    serial = 312 + 1.47 * tensor / tile.teams
+    return _Pace(
+        tile, _resident(tile, precision, device), hypot(tensor, shared), 0.61 * tile.bn * parts, serial
+    )
+
+
+@lru_cache(maxsize=32)
+def _fitting(precision: str, device: Device) -> list[_Pace]:
+    return [
+        _pace(tile, precision, device)
+        for tile in _TILES
+        if tile.shared_bytes(precision) <= device.shared_bytes and tile.registers(precision) < 256
+    ]
+
+
+def _fastest(gemm: Gemm, paces: Sequence[_Pace], count: int, device: Device) -> list[tuple[Tile, Cost]]:
+    size, rows, group_k, moved = gemm.element_bytes, gemm.rows, gemm.group_k, gemm.bytes
+    steps, memory_us = ceil_div(_vectors(gemm), 8), transfer_us(moved, device)
+    row_cycles = 2.95 if gemm.group_c * size % _ROW_BYTES else 0.5  # a row in pieces takes several lines
+    load_cycles = 120 + 1060 * moved / (moved + device.cache_bytes / 12)  # the more of them miss L2
+    store_cycles = gemm.result_bytes * (0.128 if gemm.store_vector * gemm.result_bytes < 8 else 0.058)
+    timed = []
+    for tile, most_resident, busy, weights, serial in paces:
+        tiles = -(-rows // tile.bm) * gemm.groups * -(-group_k // tile.bn)
+        turns = -(-tiles // device.processors)
         resident = min(turns, most_resident)
-        step_flops = 2 * tile.bm * tile.bn * _ROW_BYTES // gemm.element_bytes * gemm.products
-        peak = device.tensor_flops_per_us * (0.7 if device.arch == 90 else 1.0) * 2 / gemm.element_bytes
-        # Every warp reads its rows and its team's columns; the copies write both once.
-        shared_bytes = _ROW_BYTES * (tile.bm * (tile.teams + 1) + 5 * tile.bn * gemm.weight_parts)
-        step_us = overlapped(
-            step_flops * device.processors / peak,
-            shared_bytes / 128 / device.clock_mhz,
-            220 / resident / device.clock_mhz,
-        )
-        ends_us = (tile.bm * tile.bn * gemm.result_bytes / 40 + 1200) / resident / device.clock_mhz
-        compute_us, memory_us = turns * (steps * step_us + ends_us), gemm.bytes / device.bytes_per_us
-        flops = tiles * steps * step_flops
-        return Cost(
-            flops=flops,
-            bytes=gemm.bytes,
+        wait = (serial + load_cycles / (tile.stages - 1)) / resident
+        step = hypot(busy, tile.bm * row_cycles + weights, wait)
+        ends = tile.bm * min(tile.bn, group_k) * store_cycles / resident**0.5 + 1100 / resident
+        compute_us = turns * (steps * step + ends) / device.clock_mhz
+        latency_us = 0.61 + 1.39 * crowding(tiles, most_resident, device)
+        details = steps, turns, resident, busy / step, wait / step, ends / (steps * step + ends)
+        time_us = latency_us + hypot(compute_us, memory_us)
+        timed.append((time_us, len(timed), tile, tiles, most_resident, compute_us, latency_us, details))
+
+    fastest = []
+    for time_us, _, tile, tiles, most_resident, compute_us, latency_us, details in sorted(timed)[:count]:
+        flops = 2 * tiles * steps * tile.bm * tile.bn * _ROW_BYTES // size
+        cost = Cost(
+            flops=flops * gemm.products,
+            bytes=moved,
             workspace_bytes=0,
             launches=1,
             tiles=tiles,
             waves=tiles / (device.processors * most_resident),
-            fill=gemm.useful_flops * gemm.products / flops,
+            fill=gemm.useful_flops / flops,
             compute_us=compute_us,
             memory_us=memory_us,
-            latency_us=LAUNCH_US,
-            time_us=LAUNCH_US + overlapped(compute_us, memory_us),
+            latency_us=latency_us,
+            time_us=time_us,
+            details=details,
         )
+        fastest.append((tile, cost))
+    return fastest
+
+
+class ImplicitGemmMma(ImplicitGemm[Tile]):
+    name = "implicit_gemm_mma"
+    detail_names = (
+        *ImplicitGemm.detail_names, "steps", "turns", "resident_blocks", "busy_share", "wait_share",
+        "ends_share",
+    )  # fmt: skip
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return tensor_core_refusal(problem, device)
+
+    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+        too_wide = max(17, 2 * gemm.group_k)
+        paces = [pace for pace in _fitting(gemm.precision, device) if pace.tile.bn < too_wide]
+        return _fastest(gemm, paces, _HOPPER_SHORTLIST if device.uses_wgmma else _SHORTLIST, device)
+
+    def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
+        return [tile for tile, _ in self.costed_tiles(gemm, device)]
+
+    def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
+        return _fastest(gemm, [_pace(tile, gemm.precision, device)], 1, device)[0][1]
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
         kernel = Kernel.of(
             self.name, self.name, BM=tile.bm, BN=tile.bn, TEAMS=tile.teams, STAGES=tile.stages,
-            BLOCKS_PER_SM=_resident(gemm, tile, device), **gemm.defines(),
+            BLOCKS_PER_SM=_resident(tile, gemm.precision, device), **gemm.defines(),
         )  # fmt: skip
         groups_first, middle_tiles = gemm.tile_order(tile.bm, device)
         work = (
@@ -113,5 +164,5 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
             grid=(gemm.tiles(tile.bm, tile.bn), 1, 1),
             threads=128 * tile.teams,
             arguments=(operands.x, operands.w, operands.bias, operands.y, work, out),
-            shared_bytes=tile.shared_bytes(gemm),
+            shared_bytes=tile.shared_bytes(gemm.precision),
         )

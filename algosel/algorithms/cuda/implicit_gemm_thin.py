@@ -6,22 +6,22 @@ from math import gcd
 
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda.common import (
-    LAUNCH_US,
     SHARED_RESERVED_BYTES,
     CudaAlgorithm,
     divisor,
     element_defines,
-    is_pointwise,
-    overlapped,
-    resident_blocks,
     shape_argument,
 )
+from algosel.algorithms.cuda.thin_estimate import DETAILS, cost_of, walkers_of
 from algosel.algorithms.cuda.thin_tiling import (
+    LONGEST,
     MOST_FILTERS,
     STEP_BYTES,
     Share,
     ThinConfig,
     Tiling,
+    is_huge,
+    is_one_row,
     plane_of,
     share_of,
     tiling_of,
@@ -31,13 +31,9 @@ from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, L
 from algosel.device import Device
 from algosel.problem import Problem
 
-REGISTERS = 128  # the kernel's launch bounds
 SMALLEST = ThinConfig(pixels=8, filters=16, shifts=1, warps=8)
 RADIX_BITS = 15
 SHORT_SUM_STEPS = 28  # over so few, truncating additions cost under half of the float32 bound
-LOAD_US = 0.4  # one round of loads
-PRODUCT_FLOPS = 2 * 16 * 8 * 16  # in 16-bit types
-MMA_SHARE = 0.75  # of the tensor cores' rate that mma.sync reaches
 
 
 def _shifts(problem: Problem, device: Device) -> list[int]:
@@ -79,19 +75,14 @@ def _tiles(problem: Problem, share: Share, shifts: int, device: Device) -> tuple
 
 
 def _fits(tiling: Tiling, device: Device) -> bool:
-    return tiling.shared_bytes <= device.shared_bytes and tiling.largest_index < 1 << RADIX_BITS
-
-
-def _walkers(config: ThinConfig, tiling: Tiling, device: Device) -> tuple[int, int]:
-    """How many blocks take turns at the tiles with the same filters, and how many fit a multiprocessor."""
-    resident = resident_blocks(device, 32 * config.warps, tiling.shared_bytes, REGISTERS)
-    most = resident * device.processors // (tiling.share.per_group * tiling.share.per_tile)
-    return max(1, min(tiling.tiles, most)), resident
+    countable = tiling.largest_index < 1 << RADIX_BITS and tiling.tiles < LONGEST
+    return countable and tiling.shared_bytes <= device.shared_bytes
 
 
 class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
     name = "implicit_gemm_thin"
     family = "implicit_gemm"
+    detail_names = DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
@@ -101,12 +92,12 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
         if problem.group_c > 64 and problem.group_k > 32:
             return "needs groups of at most 64 channels or at most 32 filters"
         height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
-        if max(problem.c, problem.k) * height * width >= 2**30 or problem.n * problem.p * problem.q >= 2**30:
-            return "needs fewer than 2^30 elements in a padded sample, and as few outputs to a filter"
+        if max(height, width, problem.c, problem.k) >= LONGEST:
+            return "needs fewer than 2^30 channels, filters, and pixels to a padded side"
         if max(problem.stride) > 2**16:
             return "needs a stride of at most 65,536"
         if not _fits(tiling_of(problem, SMALLEST), device):
-            return "16 filters and their input do not fit in shared memory"
+            return "16 filters and their input do not fit in shared memory, or there are 2^30 tiles"
         return None
 
     def configs(self, problem: Problem, device: Device) -> list[ThinConfig]:
@@ -142,65 +133,19 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
         return found or [SMALLEST]
 
     def cost(self, problem: Problem, config: ThinConfig, device: Device) -> Cost:
-        tiling, size, strict = tiling_of(problem, config), problem.element_bytes, problem.precision == "fp32"
-        share, m_tiles, n_tiles = tiling.share, tiling.m_tiles, tiling.n_tiles
-        steps, threads = share.window.steps, 32 * config.warps
-        walkers, resident = _walkers(config, tiling, device)
-        shares = share.per_group * share.per_tile
-        tasks = share.groups * share.products // m_tiles * tiling.turns
-        products = tasks * steps * m_tiles * n_tiles * (3 if strict else 1)
-
-        # One tile's instructions, counted by the warp, and its cycles in shared memory.
-        outputs = tiling.images * tiling.rows * tiling.width * share.groups * share.group_filters
-        units, stores = tiling.halo_units / 32, outputs / tiling.store_elements / 32
-        loads = share.unit_elements // share.load_elements
-        step = m_tiles + 2 * n_tiles + 3 + strict * (8 * m_tiles + 4 * n_tiles + 2 * m_tiles * n_tiles)
-        instructions: float = (
-            products + tasks * (steps * step + 70 + 10 * m_tiles * n_tiles) + 150 * config.warps
-        )
-        instructions += units * (30 + 4 * loads) + stores * (35 if problem.layout == "nhwc" else 13)
-        conflicts = max(1, gcd(128, share.pixel_bytes * config.shifts * share.window.across.stride) // 32)
-        shared_cycles: float = tasks * steps * (4 * m_tiles + 2 * n_tiles * conflicts + 1)
-        shared_cycles += units * (2 * loads + 4) + stores + outputs * size / 40
-        tensor_us = products * PRODUCT_FLOPS * device.processors / (MMA_SHARE * device.tensor_flops_per_us)
-        tile_us = 1.2 * overlapped(tensor_us, max(instructions / 3, shared_cycles) / device.clock_mhz)
-
-        walked, blocks = ceil_div(tiling.tiles, walkers), walkers * shares
-        neighbours = ceil_div(blocks, device.processors)
-        compute_us = walked * neighbours * tile_us
-        # A block's own stages follow one another, and a warp issues every few cycles at best.
-        rounds = ceil_div(tiling.halo_units, (4 if loads > 4 else 8) * threads)
-        chain_cycles = 3 * instructions / config.warps + 30 * steps * ceil_div(tasks, config.warps)
-        chain_us = walked * ((rounds - 1) * LOAD_US + chain_cycles / device.clock_mhz)
-        filter_rounds = ceil_div(share.filter_bytes // (16 * size), 2 * threads)
-        latency_us = LAUNCH_US + ceil_div(neighbours, resident) * filter_rounds * LOAD_US
-        moved = problem.input_bytes // share.window.down.skip + problem.weight_bytes + problem.output_bytes
-        memory_us = moved / (0.9 * device.bytes_per_us)
-        flops = tiling.tiles * shares * products * PRODUCT_FLOPS * 2 / size
-        return Cost(
-            flops=flops,
-            bytes=moved,
-            workspace_bytes=0,
-            launches=1,
-            tiles=tiling.tiles * shares,
-            waves=tiling.tiles * shares / (resident * device.processors),
-            fill=problem.flops * (3 if strict else 1) / flops,
-            compute_us=compute_us,
-            memory_us=memory_us,
-            latency_us=latency_us,
-            time_us=latency_us + overlapped(compute_us, memory_us, chain_us * ceil_div(neighbours, resident)),
-        )
+        return cost_of(problem, config, tiling_of(problem, config), device)
 
     def plan(self, problem: Problem, config: ThinConfig, device: Device) -> Program:
         tiling = tiling_of(problem, config)
         share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
-        walkers, _ = _walkers(config, tiling, device)
+        walkers, _ = walkers_of(config, tiling, device)
         only_unit = share.pixel_units == share.groups == 1
         kernel = Kernel.of(
             self.name,
             None,
             **element_defines(problem),
             NHWC=nhwc,
+            HUGE_SAMPLE=is_huge(problem),
             SHIFTS=config.shifts,
             LONG_SUM=problem.precision == "fp32" and window.steps > SHORT_SUM_STEPS,
             M_TILES=tiling.m_tiles,
@@ -213,7 +158,7 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
 
         # The kernel's structs, field by field.
         p, q = plane_of(problem)
-        shape = shape_argument(replace(problem, h=p, w=q) if is_pointwise(problem) else problem)
+        shape = shape_argument(replace(problem, h=p, w=q) if is_one_row(problem) else problem)
         pixels = tiling.images * tiling.rows * tiling.width
         blocks = (
             *divisor(share.per_group),

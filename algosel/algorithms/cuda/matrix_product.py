@@ -1,31 +1,67 @@
 """The matrix product inside `unroll_gemm` and `winograd`: the device's best GEMM kernel and tile."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from math import hypot
+from typing import Any, NamedTuple
 
-from algosel.algorithms.contract import Config, Cost
-from algosel.algorithms.cuda.gemm import Gemm, Operands
+from algosel.algorithms.contract import Config, Cost, ceil_div, round_up
+from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
 from algosel.backends.cuda.program import Launch
 from algosel.device import Device
 
+PRODUCT_DETAILS = "steps", "tensor_share", "cache_share", "chain_share", "store_share"
+_MOST_SPLIT = 8
+_PORTABLE_SLOWDOWN = 1.8  # of the portable kernel beside wgmma
 
-@dataclass(frozen=True, slots=True)
-class MatrixProduct:
+
+class MatrixProduct(NamedTuple):
     kernel: ImplicitGemm[Any]
     tile: Config
-    cost: Cost
 
     def launch(self, gemm: Gemm, operands: Operands, device: Device) -> Launch:
         """`gemm` may have fewer rows than the one that the tile was chosen for."""
-        return self.kernel.launch(gemm, self.tile, operands, device)
+        return self.kernel.counted_launch(gemm, self.tile, operands, device)
 
 
-@lru_cache(maxsize=16)
 def matrix_product(gemm: Gemm, device: Device) -> MatrixProduct:
     kernel: ImplicitGemm[Any] = ImplicitGemmWgmma() if device.uses_wgmma else ImplicitGemmMma()
-    tile = kernel.tiles(gemm, device)[0]
-    return MatrixProduct(kernel, tile, kernel.gemm_cost(gemm, tile, device))
+    return MatrixProduct(kernel, kernel.tiles(gemm, device)[0])
+
+
+def product_cost(gemm: Gemm, device: Device) -> Cost:
+    """What the best tile achieves, without the search for it, which only a plan needs."""
+    size, strict, groups = gemm.element_bytes, gemm.precision == "fp32", gemm.groups
+    rows, columns = round_up(gemm.rows, SLAB_ROWS), round_up(gemm.group_k, 16)
+    steps, slabs = ceil_div(gemm.group_c * size, 128), rows // SLAB_ROWS * groups * ceil_div(columns, 64)
+    column_work = rows * groups * steps * 128 * gemm.products
+
+    # A narrow product is bound by reading its rows from shared memory.
+    tensor_us = column_work * max(columns, 32 + columns / 2) / device.tensor_flops_per_us
+    tensor_us *= (0.95 if strict else 0.76) * (1 if device.uses_wgmma else _PORTABLE_SLOWDOWN)
+    step_lines = rows * ceil_div(columns, 128) + columns * gemm.weight_parts * ceil_div(rows, 128)
+    cache_us = 1.9 * groups * steps * step_lines / (device.processors * device.clock_mhz)
+    split = min(_MOST_SPLIT, max(1, device.processors / slabs)) if device.uses_wgmma else 1
+    chain_us = steps / split * (0.28 if strict else 0.17)
+    store_us = rows * groups * gemm.group_k * gemm.result_bytes / device.bytes_per_us
+    store_us *= 0.56 if gemm.store_vector * gemm.result_bytes < 8 else 0.17
+
+    compute_us, moved = hypot(tensor_us, cache_us, chain_us) + store_us, gemm.bytes
+    memory_us, latency_us = moved / device.bytes_per_us, 1.55
+    time_us = latency_us + hypot(compute_us, memory_us)
+    flops = 2 * column_work * columns // size
+    return Cost(
+        flops=flops,
+        bytes=moved,
+        workspace_bytes=0,
+        launches=1,
+        tiles=slabs,
+        waves=slabs / (4 * device.processors),
+        fill=gemm.useful_flops * gemm.products / flops,
+        compute_us=compute_us,
+        memory_us=memory_us,
+        latency_us=latency_us,
+        time_us=time_us,
+        details=(steps, tensor_us / time_us, cache_us / time_us, chain_us / time_us, store_us / time_us),
+    )

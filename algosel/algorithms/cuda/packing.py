@@ -1,11 +1,13 @@
 """Launches of kernels/packing.cu, which brings inputs and weights into a GEMM's packed form."""
 
-from dataclasses import dataclass
+from math import hypot
+from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div
-from algosel.algorithms.cuda.common import divisor
+from algosel.algorithms.cuda.common import divisor, transfer_us
 from algosel.algorithms.cuda.gemm import weight_parts
-from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer
+from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer, Work
+from algosel.device import Device
 from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
 
 THREADS = 256
@@ -28,12 +30,11 @@ def matrix_argument(rows: int, vectors: int, along_rows: bool) -> tuple[int, ...
     return rows, vectors, int(along_rows), *divisor(ceil_div(vectors, 8))
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Packing:
-    """From `[outer][groups x group_c][plane]` to `[outer][plane][groups][pitch]`."""
+class Packing(NamedTuple):
+    """From `[outer][groups x group_c][plane]` to the first `rows` of `[outer x plane][groups][pitch]`."""
 
     precision: str
-    outer: int
+    rows: int
     groups: int
     group_c: int
     pitch: int  # group_c with its padding
@@ -51,16 +52,20 @@ class Packing:
     @property
     def packed_bytes(self) -> int:
         """0 if the source is fit for use as it is."""
-        return (
-            self.needed * (1 + self.split) * self.outer * self.plane * self.groups * self.group_vectors * 16
-        )
+        return self.needed * (1 + self.split) * self.rows * self.groups * self.group_vectors * 16
+
+    @property
+    def moved_bytes(self) -> int:
+        """Read and written."""
+        source_bytes = self.rows * self.groups * self.group_c * ELEMENT_BYTES[self.precision]
+        return self.needed * source_bytes + self.packed_bytes
 
     @property
     def blocks(self) -> int:
-        return matrix_blocks(self.outer * self.plane, self.groups * self.group_vectors)
+        return matrix_blocks(self.rows, self.groups * self.group_vectors)
 
     def argument(self) -> tuple[int, ...]:
-        matrix = matrix_argument(self.outer * self.plane, self.groups * self.group_vectors, self.plane > 1)
+        matrix = matrix_argument(self.rows, self.groups * self.group_vectors, self.plane > 1)
         sizes = self.groups * self.group_c, self.group_c, int(self.split)
         return *matrix, *sizes, *divisor(self.plane), *divisor(self.group_vectors)
 
@@ -70,13 +75,20 @@ def weight_packing(problem: Problem, *, taps: int, pitch: int) -> Packing:
     turned = problem.weight_layout == "nchw"
     return Packing(
         precision=problem.precision,
-        outer=problem.k if turned else problem.k * taps,
+        rows=problem.k * taps,
         groups=1,
         group_c=problem.terms // taps,
         pitch=pitch,
         plane=taps if turned else 1,
         split=weight_parts(problem.precision) == 2,
     )
+
+
+def times_us(blocks: int, moved_bytes: int, problem: Problem, device: Device) -> tuple[float, float]:
+    """How long a launch is busy, and its latency. It gathers element by element, which may bound it."""
+    turns = blocks / device.processors
+    gather_us = turns * 630 / (problem.element_bytes * device.clock_mhz)
+    return hypot(transfer_us(moved_bytes, device), gather_us), 1.1 + 0.84 * min(1.0, turns / 1.4)
 
 
 Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where
@@ -98,6 +110,7 @@ def launch(*jobs: Job) -> Launch:
             second.argument(),
             first.blocks,
         ),
+        work=Work(0, sum(job.moved_bytes for job, _, _ in jobs)),
     )
 
 

@@ -15,6 +15,7 @@ from algosel.problem import Problem
 
 CHUNK_BYTES = 8
 STEP_BYTES = 32
+LONGEST = 2**30  # of a side, of a count of tiles, and of a sample whose offsets take 32 bits
 MOST_FILTERS = 128  # of a block: each takes a thread to load its bias
 
 
@@ -143,9 +144,20 @@ def share_of(problem: Problem, filters: int, shifts: int) -> Share:
     )  # fmt: skip
 
 
+def is_one_row(problem: Problem) -> bool:
+    """Whether the kernel takes each image as one long row, which leaves no ragged edges."""
+    return is_pointwise(problem) and problem.p * problem.q < LONGEST
+
+
+def is_huge(problem: Problem) -> bool:
+    """Whether offsets within a sample take 64 bits."""
+    height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
+    return max(problem.c, problem.k) * height * width >= LONGEST
+
+
 def plane_of(problem: Problem) -> tuple[int, int]:
-    """The height and width of the output, as it is tiled. One long row leaves no ragged edges."""
-    return (1, problem.p * problem.q) if is_pointwise(problem) else (problem.p, problem.q)
+    """The height and width of the output, as it is tiled."""
+    return (1, problem.p * problem.q) if is_one_row(problem) else (problem.p, problem.q)
 
 
 def _tile_shape(problem: Problem, p: int, q: int, config: ThinConfig, share: Share) -> tuple[int, int, int]:
@@ -154,7 +166,7 @@ def _tile_shape(problem: Problem, p: int, q: int, config: ThinConfig, share: Sha
     full = round_up(q, config.shifts)
     if p * full <= pixels:
         sample = max(problem.c * problem.h * problem.w, problem.k * p * q)
-        most = min(pixels // (p * full), INT32_MAX // sample)
+        most = min(pixels // (p * full), max(1, INT32_MAX // sample))
         return ceil_div(problem.n, ceil_div(problem.n, most)), p, full
     if p == 1:
         return 1, 1, min(pixels, round_up(ceil_div(full, ceil_div(full, pixels)), 16))

@@ -5,11 +5,11 @@ The permutation into NCHW is the GEMM kernel's own store, so it costs no pass of
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from math import hypot
 
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda import packing
-from algosel.algorithms.cuda.common import CudaAlgorithm, divisors, shape_argument
+from algosel.algorithms.cuda.common import CudaAlgorithm, divisors, shape_argument, transfer_us
 from algosel.algorithms.cuda.gemm import (
     SLAB_ROWS,
     Gemm,
@@ -18,9 +18,9 @@ from algosel.algorithms.cuda.gemm import (
     output_plane,
     packed_channels,
     tensor_core_refusal,
-    with_passes,
 )
-from algosel.algorithms.cuda.matrix_product import matrix_product
+from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, matrix_product, product_cost
+from algosel.algorithms.cuda.passes import PASS_DETAILS, Passes, with_passes
 from algosel.backends.cuda.program import (
     BIAS,
     INPUT,
@@ -31,6 +31,7 @@ from algosel.backends.cuda.program import (
     Launch,
     Pointer,
     Program,
+    Work,
     workspace_bytes,
 )
 from algosel.device import Device
@@ -46,31 +47,36 @@ class Chunking:
         return f"{self.megabytes}MB"
 
 
-@lru_cache(maxsize=16)
 def _weights(problem: Problem) -> packing.Packing:
     """Left where they lie if they can be."""
     tight = packing.weight_packing(problem, taps=1, pitch=packed_channels(problem.terms, problem))
-    return replace(tight, pitch=packed_channels(problem.terms, problem, whole_lines=tight.needed))
+    return tight._replace(pitch=packed_channels(problem.terms, problem, True)) if tight.needed else tight
 
 
-def _row_bytes(problem: Problem) -> int:
-    return problem.groups * _weights(problem).pitch * problem.element_bytes
-
-
-def _chunk(problem: Problem, config: Chunking, device: Device) -> Gemm:
+def _chunk(problem: Problem, config: Chunking, weights: packing.Packing, device: Device) -> Gemm:
     rows = problem.n * problem.p * problem.q
-    spare = device.workspace_limit - _weights(problem).packed_bytes - SCRATCH_ALIGNMENT
-    slabs = min(config.megabytes << 20, spare) // (SLAB_ROWS * _row_bytes(problem))
+    spare = device.workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
+    slab_bytes = SLAB_ROWS * problem.groups * weights.pitch * problem.element_bytes
+    slabs = min(config.megabytes << 20, spare) // slab_bytes
     rows = min(rows, SLAB_ROWS * even_chunk(ceil_div(rows, SLAB_ROWS), slabs))
     return Gemm(
         precision=problem.precision, w=rows, q=rows, groups=problem.groups,
-        group_c=_weights(problem).pitch, group_k=problem.group_k,
+        group_c=weights.pitch, group_k=problem.group_k,
         output_plane=output_plane(problem), activation=problem.activation,
     )  # fmt: skip
 
 
-def _unroll(problem: Problem, x: Pointer, first_pixel: int, rows: int) -> Launch:
-    vectors, nhwc = _row_bytes(problem) // 16, problem.layout == "nhwc"
+def _row_bytes(gemm: Gemm) -> int:
+    return gemm.groups * gemm.group_c * gemm.element_bytes
+
+
+def _moved_bytes(problem: Problem, gemm: Gemm) -> float:
+    """By the unrolling of one chunk."""
+    return gemm.rows * (_row_bytes(gemm) + problem.input_bytes / (problem.n * problem.p * problem.q))
+
+
+def _unroll(problem: Problem, gemm: Gemm, x: Pointer, first_pixel: int) -> Launch:
+    rows, vectors, nhwc = gemm.rows, _row_bytes(gemm) // 16, problem.layout == "nhwc"
     krsc = problem.weight_layout == "nhwc"
     sizes = vectors // problem.groups, problem.group_c, problem.r, problem.s, problem.q, problem.p
     work = *packing.matrix_argument(rows, vectors, not nhwc), first_pixel, int(nhwc)
@@ -79,11 +85,13 @@ def _unroll(problem: Problem, x: Pointer, first_pixel: int, rows: int) -> Launch
         grid=(packing.matrix_blocks(rows, vectors), 1, 1),
         threads=packing.THREADS,
         arguments=(x, SCRATCH, shape_argument(problem), work + divisors(*sizes)),
+        work=Work(0, _moved_bytes(problem, gemm)),
     )
 
 
 class UnrollGemm(CudaAlgorithm[Chunking]):
     name = family = "unroll_gemm"
+    detail_names = *PASS_DETAILS, *PRODUCT_DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.groups * problem.terms >= 2**30:
@@ -91,27 +99,33 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
         return tensor_core_refusal(problem, device)
 
     def configs(self, problem: Problem, device: Device) -> Sequence[Chunking]:
-        megabytes = problem.n * problem.p * problem.q * _row_bytes(problem) >> 20
-        stays_in_cache = [Chunking(16)] if 16 <= megabytes <= 1024 else []
-        return [Chunking(512), *stays_in_cache]
+        return (Chunking(512),)  # chunks small enough for L2 lose more to their launches than they gain
 
     def cost(self, problem: Problem, config: Chunking, device: Device) -> Cost:
-        gemm, weights = _chunk(problem, config, device), _weights(problem)
-        chunks = ceil_div(problem.n * problem.p * problem.q, gemm.rows)
-        scratch_bytes = gemm.rows * _row_bytes(problem)
-        # Index arithmetic, not memory, bounds the unrolling: an element costs as much as 8 bytes.
-        unrolled_bytes = chunks * scratch_bytes * 8 // problem.element_bytes
-        return with_passes(
-            matrix_product(gemm, device).cost,
-            device,
-            chunks=chunks,
-            launches=chunks + weights.needed,
-            moved_bytes=problem.input_bytes + unrolled_bytes + 2 * weights.packed_bytes,
-            workspace_bytes=workspace_bytes(scratch_bytes, weights.packed_bytes),
-        )
+        weights = _weights(problem)
+        gemm = _chunk(problem, config, weights, device)
+        rows, row_bytes, filter_bytes = gemm.rows, _row_bytes(gemm), weights.packed_bytes
+        chunks, moved = ceil_div(problem.n * problem.p * problem.q, rows), _moved_bytes(problem, gemm)
+
+        # Index arithmetic bounds the unrolling more often than memory does.
+        turns = packing.matrix_blocks(rows, row_bytes // 16) / device.processors
+        scattered = problem.layout == "nhwc" != problem.weight_layout and problem.r * problem.s > 1
+        gather_us = turns * (4760 if scattered else 3340) / (problem.element_bytes * device.clock_mhz)
+        busy_us = chunks * hypot(gather_us, transfer_us(moved, device))
+        latency_us = chunks * (1.8 + 1.1 * min(1.0, turns / 1.4))
+        launches, moved = chunks, chunks * moved
+        if filter_bytes:
+            weights_busy_us, launch_us = packing.times_us(
+                weights.blocks, weights.moved_bytes, problem, device
+            )
+            launches, moved = launches + 1, moved + weights.moved_bytes
+            busy_us, latency_us = busy_us + weights_busy_us, latency_us + launch_us
+        passes = Passes(launches, moved, busy_us, latency_us, workspace_bytes(rows * row_bytes, filter_bytes))
+        return with_passes(product_cost(gemm, device), chunks, passes)
 
     def plan(self, problem: Problem, config: Chunking, device: Device) -> Program:
-        gemm, weights = _chunk(problem, config, device), _weights(problem)
+        weights = _weights(problem)
+        gemm = _chunk(problem, config, weights, device)
         product = matrix_product(gemm, device)
         filter_steps, w = packing.filter_steps(weights)
         pixels, steps = problem.p * problem.q, []
@@ -120,15 +134,14 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
             image, pixel = divmod(first, pixels)
             first_row = pixel if gemm.output_plane else 0
             y = OUTPUT + (first - first_row) * problem.k * problem.element_bytes
+            chunk = replace(gemm, w=rows, q=rows)
             steps += [
-                _unroll(problem, INPUT + image * (problem.input_bytes // problem.n), pixel, rows),
-                product.launch(
-                    replace(gemm, w=rows, q=rows), Operands(SCRATCH, w, BIAS, y, first_row), device
-                ),
+                _unroll(problem, chunk, INPUT + image * (problem.input_bytes // problem.n), pixel),
+                product.launch(chunk, Operands(SCRATCH, w, BIAS, y, first_row), device),
             ]
         return Program(
             steps=tuple(steps),
             filter_steps=filter_steps,
-            scratch_bytes=gemm.rows * _row_bytes(problem),
+            scratch_bytes=gemm.rows * _row_bytes(gemm),
             filter_bytes=weights.packed_bytes,
         )

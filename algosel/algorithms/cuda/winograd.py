@@ -2,18 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import hypot
+from typing import NamedTuple
 
 from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda.common import CudaAlgorithm, divisor, element_defines, shape_argument
+from algosel.algorithms.cuda.common import (
+    CudaAlgorithm,
+    divisor,
+    element_defines,
+    shape_argument,
+    transfer_us,
+)
 from algosel.algorithms.cuda.gemm import (
     Gemm,
     Operands,
     even_chunk,
     packed_channels,
     tensor_core_refusal,
-    with_passes,
+    weight_parts,
 )
-from algosel.algorithms.cuda.matrix_product import matrix_product
+from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, matrix_product, product_cost
+from algosel.algorithms.cuda.passes import PASS_DETAILS, Passes, with_passes
 from algosel.backends.cuda.program import (
     BIAS,
     FILTERS,
@@ -27,6 +36,7 @@ from algosel.backends.cuda.program import (
     Kernel,
     Launch,
     Program,
+    Work,
     aligned,
     workspace_bytes,
 )
@@ -34,6 +44,7 @@ from algosel.device import Device
 from algosel.problem import Problem
 
 _PASSES = ("filters", "inputs", "outputs")
+_LINE_FLOPS = {2: (7, 12, 6), 4: (18, 28, 16)}  # of each pass's one-dimensional transform, by tile
 _THREADS = 256
 _MOST_SCRATCH_BYTES = 1 << 31  # keeps every count of a chunk within an int32
 
@@ -47,8 +58,7 @@ class Variant:
         return f"f{self.tile}x{self.tile}"
 
 
-@dataclass(frozen=True, slots=True)
-class _Chunk:
+class _Chunk(NamedTuple):
     """As many whole images as fit the workspace."""
 
     gemm: Gemm
@@ -65,14 +75,27 @@ def _chunk(problem: Problem, config: Variant, device: Device) -> _Chunk:
         tiles * points * pitch * problem.element_bytes,
         tiles * points * problem.k * 4,
     )
-    gemm = Gemm(
-        precision=problem.precision, w=tiles, q=tiles, groups=points, group_c=pitch, group_k=problem.k,
-        float_output=True,
-    )  # fmt: skip
-    spare = min(device.workspace_limit - gemm.weight_bytes - 2 * SCRATCH_ALIGNMENT, _MOST_SCRATCH_BYTES)
+    filter_bytes = weight_parts(problem.precision) * points * problem.k * pitch * problem.element_bytes
+    spare = min(device.workspace_limit - filter_bytes - 2 * SCRATCH_ALIGNMENT, _MOST_SCRATCH_BYTES)
     images = even_chunk(problem.n, spare // (input_bytes + product_bytes))
+    gemm = Gemm(
+        precision=problem.precision, n=images, w=tiles, q=tiles, groups=points, group_c=pitch,
+        group_k=problem.k, float_output=True,
+    )  # fmt: skip
     products_at = aligned(images * input_bytes)
-    return _Chunk(replace(gemm, n=images), images, tiles, products_at, products_at + images * product_bytes)
+    return _Chunk(gemm, images, tiles, products_at, products_at + images * product_bytes)
+
+
+def _work(problem: Problem, config: Variant, which: str, items: int, pitch: int) -> Work:
+    side, size = config.tile + 2, problem.element_bytes
+    tiles = problem.n * ceil_div(problem.p, config.tile) * ceil_div(problem.q, config.tile)
+    lines, point_bytes, plain_bytes = {
+        "filters": (3 + side, size * weight_parts(problem.precision), problem.weight_bytes),
+        "inputs": (2 * side, size, problem.input_bytes * items / tiles),
+        "outputs": (side + config.tile, 4, problem.output_bytes * items / tiles),
+    }[which]
+    flops = items * pitch * lines * _LINE_FLOPS[config.tile][_PASSES.index(which)]
+    return Work(flops, plain_bytes + items * pitch * side * side * point_bytes)
 
 
 def _transform(problem: Problem, config: Variant, which: str, items: int, *pointers: Argument) -> Launch:
@@ -92,11 +115,13 @@ def _transform(problem: Problem, config: Variant, which: str, items: int, *point
         grid=(channel_blocks * ceil_div(items, _THREADS >> channel_bits), 1, 1),
         threads=_THREADS,
         arguments=(*pointers, shape_argument(problem), work),
+        work=_work(problem, config, which, items, pitch),
     )
 
 
 class Winograd(CudaAlgorithm[Variant]):
     name = family = "winograd"
+    detail_names = *PASS_DETAILS, *PRODUCT_DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if (problem.r, problem.s, problem.stride, problem.dilation) != (3, 3, (1, 1), (1, 1)):
@@ -113,15 +138,21 @@ class Winograd(CudaAlgorithm[Variant]):
 
     def cost(self, problem: Problem, config: Variant, device: Device) -> Cost:
         chunk = _chunk(problem, config, device)
-        chunks, filter_bytes = ceil_div(problem.n, chunk.images), chunk.gemm.weight_bytes
-        return with_passes(
-            matrix_product(chunk.gemm, device).cost,
-            device,
-            chunks=chunks,
+        gemm, chunks = chunk.gemm, ceil_div(problem.n, chunk.images)
+        moved = (problem.input_bytes + problem.output_bytes) / chunks + chunk.scratch_bytes
+        filter_traffic = problem.weight_bytes + gemm.weight_bytes
+        # In NCHW a warp's accesses scatter over the planes, which bounds the transforms before memory does.
+        elements = gemm.rows * gemm.groups * (gemm.group_c + problem.k) / device.processors
+        access_us = elements * (0.04 if problem.layout == "nhwc" else 0.45) / device.clock_mhz
+        passes = Passes(
             launches=1 + 2 * chunks,
-            moved_bytes=problem.least_bytes + filter_bytes + chunks * chunk.scratch_bytes,
-            workspace_bytes=workspace_bytes(chunk.scratch_bytes, filter_bytes),
+            bytes=chunks * moved + filter_traffic,
+            busy_us=chunks * hypot(access_us, transfer_us(moved, device))
+            + filter_traffic / device.bytes_per_us,
+            latency_us=1 + chunks * (0.4 + 0.12 * gemm.groups),  # a thread goes through all the points
+            workspace_bytes=workspace_bytes(chunk.scratch_bytes, gemm.weight_bytes),
         )
+        return with_passes(product_cost(gemm, device), chunks, passes)
 
     def plan(self, problem: Problem, config: Variant, device: Device) -> Program:
         chunk = _chunk(problem, config, device)

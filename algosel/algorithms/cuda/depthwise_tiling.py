@@ -1,0 +1,188 @@
+"""How the depthwise kernels cut a problem into one thread's tiles, and those into blocks."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd
+from typing import NamedTuple
+
+from algosel.algorithms.contract import ceil_div, round_up
+from algosel.algorithms.cuda.common import INT32_MAX, divisor
+from algosel.problem import Problem
+
+THREADS = 128
+WINDOW_REGISTERS = 92  # a larger window is loaded while its first rows are being used
+SLAB_BYTES = 64 << 10  # one block's filters in NHWC; what every supported GPU allows
+SMALL_FILTER_TAPS = 12  # memory, not arithmetic, bounds these
+MOST_UNROLLED_TAPS = 121
+MOST_UNROLLED_PRODUCTS = 1600  # keeps a compilation under a second
+
+# Height and width, by rising thread per thread. NHWC's also have the bytes of a vector.
+NCHW_TILES = ((1, 1), (2, 1), (2, 2), (7, 1), (4, 2), (7, 2), (4, 4), (7, 4), (4, 8))
+NCHW_ROW_TILES = ((1, 1), (1, 2), (1, 4), (1, 8))  # for an output of one row
+NHWC_SMALL_FILTER_TILES = ((1, 1, 4), (1, 2, 8), (2, 2, 4), (2, 2, 8), (2, 2, 16), (2, 4, 8), (4, 4, 8))
+NHWC_TILES = ((1, 1, 4), (1, 2, 4), (2, 2, 4), (2, 4, 4), (4, 4, 4), (2, 4, 8), (4, 7, 4), (4, 4, 8))
+NHWC_ROW_TILES = ((1, 1, 4), (1, 2, 4), (1, 2, 8), (1, 4, 8), (1, 8, 8))
+NHWC_ROLLED_TILES = ((1, 1, 4), (1, 4, 4), (1, 8, 4), (1, 16, 4))
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    height: int
+    width: int
+    vector: int  # filters of one thread in NHWC, elements of one load in NCHW
+
+    @property
+    def id(self) -> str:
+        return f"{self.height}x{self.width}v{self.vector}"
+
+
+class Axis(NamedTuple):
+    """One direction of a tile; common/depthwise.cuh explains the step and the spacing."""
+
+    tiles: int
+    step: int
+    spacing: int
+    window: int
+
+    @property
+    def argument(self) -> tuple[int, ...]:
+        return *divisor(self.tiles), *divisor(self.spacing)
+
+
+class Thread(NamedTuple):
+    """What one thread does."""
+
+    down: Axis
+    across: Axis
+    filters: int
+    inputs: int  # channels that those filters read
+    products: int
+    window_registers: int
+    registers: int
+
+
+@lru_cache(maxsize=4096)
+def _axis(outputs: int, tile: int, taps: int, stride: int, dilation: int) -> Axis:
+    shared = gcd(stride, dilation)
+    step, spacing = (stride // shared, dilation // shared) if tile > 1 else (1, 1)
+    return Axis(spacing * ceil_div(outputs, spacing * tile), step, spacing, (tile - 1) * step + taps)
+
+
+def along_channels(problem: Problem) -> bool:
+    """With a single filter the two layouts are the same bytes."""
+    return problem.layout == "nhwc" and problem.k > 1
+
+
+def is_rolled(problem: Problem) -> bool:
+    return problem.terms > MOST_UNROLLED_TAPS
+
+
+def thread_of(problem: Problem, tile: Tile) -> Thread:
+    r, s = problem.r, problem.s
+    down = _axis(problem.p, tile.height, r, problem.stride[0], problem.dilation[0])
+    across = _axis(problem.q, tile.width, s, problem.stride[1], problem.dilation[1])
+    filters = tile.vector if along_channels(problem) else 1
+    inputs = filters if problem.k == problem.c else 1
+    rows = 1 if is_rolled(problem) else down.window
+    window = rows * across.window * inputs * problem.element_bytes // 4
+    if tile.vector == 1 or inputs < filters:  # a lone 16-bit value takes a whole register
+        window = rows * across.window
+    taps = filters * s * min(r, (tile.height - 1) * down.step + 1)
+    if not along_channels(problem):  # no shared memory to come back to
+        taps = max(taps, min(r * s, 49))
+    sums = filters * tile.width * min(tile.height, 2)
+    products = filters * tile.height * tile.width * r * s
+    return Thread(
+        down, across, filters, inputs, products, window, min(window, WINDOW_REGISTERS) + taps + sums
+    )
+
+
+def _threads(problem: Problem, thread: Thread) -> int:
+    return problem.n * problem.k // thread.filters * thread.down.tiles * thread.across.tiles
+
+
+def _tiles(problem: Problem) -> list[Tile]:
+    """Each with the widest vector that the shape keeps aligned."""
+    size = problem.element_bytes
+    if along_channels(problem):
+        run = problem.k if problem.k == problem.c else problem.group_k
+        shapes = NHWC_SMALL_FILTER_TILES if problem.terms <= SMALL_FILTER_TAPS else NHWC_TILES
+        tiles = NHWC_ROLLED_TILES if is_rolled(problem) else shapes if problem.p > 1 else NHWC_ROW_TILES
+        return [
+            Tile(height, width, gcd(run, vector_bytes // size, 4)) for height, width, vector_bytes in tiles
+        ]
+    run = gcd(problem.w, 16 // size) if problem.dilation[1] == 1 else 1
+    stride = problem.stride[1]
+    # Neighbouring lanes must stay close, or each of a warp's loads touches many cache lines.
+    # A tall single column is only for rows that allow no vectors.
+    return [
+        Tile(height, width, gcd(run, width * stride))
+        for height, width in (NCHW_TILES if problem.p > 1 else NCHW_ROW_TILES)
+        if (width * stride <= 2 * run if width > 1 else height <= 2 or run == 1)
+    ]
+
+
+def _is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
+    covered = thread.down.tiles * tile.height * thread.across.tiles * tile.width
+    unrolled = thread.products // problem.r if is_rolled(problem) else thread.products
+    return (
+        problem.p * problem.q >= 0.65 * covered
+        and max(thread.down.step, thread.across.step) <= 4
+        and unrolled <= MOST_UNROLLED_PRODUCTS
+        and thread.window_registers <= (1.1 if problem.terms <= SMALL_FILTER_TAPS else 2) * WINDOW_REGISTERS
+        and thread.registers <= 160
+    )
+
+
+def most_lanes(problem: Problem, tile: Tile) -> int:
+    vector_bytes = tile.vector * problem.element_bytes
+    return min(max(16, min(32, 160 // vector_bytes)), SLAB_BYTES // (vector_bytes * problem.terms))
+
+
+@lru_cache(maxsize=4096)
+def _lanes(vectors: int, vector_bytes: int, most: int) -> int:
+    """Vectors of channels in one block: all, or whole sectors that leave the fewest threads idle."""
+    if vectors <= most:
+        return vectors
+
+    def merit(lanes: int) -> float:
+        busy = vectors / round_up(vectors, lanes) * (THREADS // lanes * lanes)
+        return busy * (1.0 if lanes * vector_bytes == 128 else 0.93)  # a whole line is one L1 access
+
+    sector = 32 // vector_bytes
+    return max(reversed(range(2 * sector, most + 1, sector)), key=merit, default=most)
+
+
+def slab_of(problem: Problem, tile: Tile) -> tuple[int, int]:
+    """NHWC: the lanes of a block, and how many such slabs cover the filters."""
+    vectors = problem.k // tile.vector
+    lanes = _lanes(vectors, tile.vector * problem.element_bytes, most_lanes(problem, tile))
+    return lanes, ceil_div(vectors, lanes)
+
+
+def grid_of(problem: Problem, tile: Tile, thread: Thread) -> tuple[int, int]:
+    """Blocks, and the shared memory of each."""
+    if not along_channels(problem):
+        return ceil_div(_threads(problem, thread), THREADS), 0
+    lanes, slabs = slab_of(problem, tile)
+    blocks = slabs * ceil_div(problem.n * thread.down.tiles * thread.across.tiles, THREADS // lanes)
+    pieces = round_up(most_lanes(problem, tile) * problem.terms, THREADS)
+    return blocks, pieces * tile.vector * problem.element_bytes
+
+
+def blocks_that_fit(thread: Thread) -> int:
+    """The launch bound, which leaves a thread 128, 168 or 255 registers."""
+    return 4 if thread.registers <= 120 else 3 if thread.registers <= 160 else 2
+
+
+def usable_tiles(problem: Problem) -> list[tuple[Tile, Thread, int]]:
+    """With their numbers of threads, which the kernels count in 32 bits."""
+    usable = []
+    for tile in dict.fromkeys(_tiles(problem)):
+        thread = thread_of(problem, tile)
+        threads = _threads(problem, thread)
+        if threads <= INT32_MAX - THREADS and (
+            tile.height * tile.width == 1 or _is_worthwhile(problem, tile, thread)
+        ):
+            usable.append((tile, thread, threads))
+    return usable
