@@ -96,11 +96,11 @@ def _kernels(steps: tuple[StepProfile, ...]) -> RenderableType:
 
 
 def _ranking(profile: Profile, ranked: list[LayerProfile]) -> Iterator[RenderableType]:
-    table = new_table(("Layer", "Problem", "Longest step"), ("Limit", "Count", "us", "Share"))
+    table = new_table(("Layer", "Problem"), ("Limit", "Count", "us", "Share"))
     for each in ranked:
         longest = max(each.steps, key=lambda step: step.time_us)
         share = each.layer.count * each.time_us / profile.total_us
-        names = each.layer.name, str(each.decision.problem), longest.name, longest.limit or "?"
+        names = each.layer.name, str(each.decision.problem), longest.limit or "?"
         figures = f"{each.layer.count:,}", microseconds(each.time_us), f"{share:.1%}"
         table.add_row(*map(printable, names + figures))
     yield table
