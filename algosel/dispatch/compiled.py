@@ -6,11 +6,11 @@ Imported only while Dynamo traces. It traces `conv2d` here, and none of the oper
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from algosel import dispatch
-from algosel.backends.arrays.library import Array
+from algosel.backends.arrays.library import Array, View
 from algosel.backends.arrays.torch_library import autocast
+from algosel.dispatch.layouts import suggested_layout
 from algosel.problem import ACTIVATIONS
 
 _internals: Any = torch._C
@@ -94,7 +94,9 @@ def _result(
         + 1
         for axis in (0, 1)
     ]
-    channels_last = torch.channels_last in (suggest_memory_format(x), suggest_memory_format(w))
+    channels_last = any(
+        suggested_layout(View(each.shape, each.stride(), "", None)) == "nhwc" for each in (x, w)
+    )
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty((x.shape[0], w.shape[0], *sides), dtype=x.dtype, device=x.device, memory_format=layout)
 

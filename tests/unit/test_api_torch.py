@@ -70,7 +70,7 @@ def test_the_layout_read_from_strides_is_pytorchs():
             tensor = torch.empty(*shape[:3], shape[3] * step)[..., ::step].permute(order)
             for each in (tensor, tensor[0], tensor.expand([2 * (size == 1) or -1 for size in tensor.shape])):
                 batched = each if each.ndim == 4 else each.unsqueeze(0)
-                expected = torch._prims_common.suggest_memory_format(batched) == torch.channels_last
+                expected = torch.ops.aten.is_strides_like_format(batched, torch.channels_last)
                 assert (suggested_layout(library_of("x", each).view("x", each)) == "nhwc") == expected
 
 
