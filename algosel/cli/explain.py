@@ -1,5 +1,6 @@
 """`algosel explain`."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -75,8 +76,8 @@ def command(
     target = problems.limited(selection.resolve_device(device), workspace_limit)
     if measure:
         measuring.check_present(target)
-    if html is not None and html.is_dir():
-        raise FileError(f"cannot write {html}: it is a folder")
+    if html is not None:
+        _check_destination(html)
 
     def explain(layer: Layer) -> Explanation:
         decision = selection.decide(layer.problem, target, algorithm=algorithm or None, model=model)
@@ -110,6 +111,17 @@ def command(
         rows.show(screen, _lines(explained, series, title is not None, everything, screen.width))
 
 
+def _check_destination(path: Path) -> None:
+    """Before minutes of measuring."""
+    if path.is_dir():
+        raise FileError(f"cannot write {path}: it is a folder")
+    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
+        raise FileError(
+            f"cannot write {path}: {nearest} is {'read-only' if nearest.is_dir() else 'in the way'}"
+        )
+
+
 def _measure(explained: Sequence[Explanation]) -> None:
     progress = Progress(len(explained), "problems measured")
     results = measuring.measure([each.decision for each in explained], explained[0].device, note)
@@ -124,9 +136,10 @@ def _records(
     """One object for one problem, else a list. The analysis covers the candidates that the screen shows."""
 
     def record(each: Explanation) -> dict[str, Any]:
-        few = [each.chosen] if is_workload or series else each.highlights
+        in_brief = (is_workload or bool(series)) and not everything
+        shown = each.accounts if everything else [each.chosen] if in_brief else each.highlights
         layer = {"name": each.layer.name, "count": each.layer.count} if is_workload else {}
-        return each.to_dict(each.accounts if everything else few) | layer
+        return each.to_dict(shown, contributions=not in_brief) | layer
 
     if series:
         return [

@@ -67,7 +67,7 @@ class Account:
         attribution = None if self.ranked.measured else self.explanation.attribution
         return attribution.factors(self.place, self.ranked.predicted_us) if attribution else ()
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, *, contributions: bool) -> dict[str, Any]:
         cost = self.ranked.candidate.cost
         return {
             "id": self.ranked.id,
@@ -77,7 +77,7 @@ class Account:
             "bound": self.bound,
             "estimate_us": cost.time_us,
             **{f"{name}_us": time_us for name, time_us in self.terms_us.items()},
-            "contributions": [asdict(each) for each in self.factors],
+            **({"contributions": [asdict(each) for each in self.factors]} if contributions else {}),
         }
 
 
@@ -105,7 +105,7 @@ class Explanation:
     @cached_property
     def attribution(self) -> Attribution | None:
         model, candidates = self.decision.model, [each.candidate for each in self.decision.candidates]
-        return model and Attribution(model, self.problem, self.device, candidates)
+        return Attribution(model, self.problem, self.device, candidates) if model else None
 
     @property
     def chosen(self) -> Account:
@@ -122,12 +122,12 @@ class Explanation:
         ids = {*wanted.values(), self.measurement and self.measurement.fastest}
         return [each for each in self.accounts if each.place < 2 or each.ranked.id in ids]
 
-    def to_dict(self, shown: Sequence[Account]) -> dict[str, Any]:
+    def to_dict(self, shown: Sequence[Account], *, contributions: bool) -> dict[str, Any]:
         """The decision's keys, and more."""
         added = {
             "margin": self.runner_up and self.runner_up.ratio,
             "roofline": self.roofline.to_dict(),
-            "analysis": [each.to_dict() for each in shown],
+            "analysis": [each.to_dict(contributions=contributions) for each in shown],
         }
         measured = {"measurement": self.measurement.to_dict()} if self.measurement else {}
         return self.decision.to_dict() | added | measured

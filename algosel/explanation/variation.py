@@ -87,7 +87,7 @@ def vary(
         raise ArgumentError(f"--vary makes {size:,} problems, over explain's limit of {MOST_PROBLEMS:,}")
 
     found, reasons = [], []
-    for layer, *others in product(layers, *axes[1:]):
+    for layer, others in product(layers, product(*axes[1:])):
         setting, points = {name: value for step in others for name, value in step.items()}, []
         for step in axes[0]:
             try:

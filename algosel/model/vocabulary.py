@@ -6,7 +6,7 @@ from algosel.model.features import Signature
 from algosel.problem import ACTIVATIONS, PRECISIONS
 from algosel.units import scaled, size
 
-# A template may use {n}, a number; {share}, a percentage; {size}, bytes; and {flops}.
+# A template may use {n}, a number, and {s}, its plural; {share}, a percentage; {size}, bytes; and {flops}.
 Words = str | Callable[[float], str]
 
 
@@ -16,25 +16,25 @@ def _either(without: str, with_it: str) -> Words:
 
 FEATURES: dict[str, Words] = {
     "n": "batch of {n}",
-    "c": "{n} input channels",
-    "k": "{n} filters",
+    "c": "{n} input channel{s}",
+    "k": "{n} filter{s}",
     "r": "filter height {n}",
     "s": "filter width {n}",
     "p": "output height {n}",
     "q": "output width {n}",
     "w": "input width {n}",
     "groups": "group count {n}",
-    "group_c": "{n} channels a group",
-    "group_k": "{n} filters a group",
-    "terms": "{n} terms a sum",
+    "group_c": "{n} channel{s} a group",
+    "group_k": "{n} filter{s} a group",
+    "terms": "{n} term{s} a sum",
     "element_bytes": "{n}-byte elements",
     "bias": _either("no bias", "the bias"),
     "input_bytes": "{size} of input",
     "weight_bytes": "{size} of weights",
     "output_bytes": "{size} of output",
     "taps": "{n}-tap filter",
-    "plane": "{n} pixels an image",
-    "pixels": "{n} output pixels",
+    "plane": "{n} pixel{s} an image",
+    "pixels": "{n} output pixel{s}",
     "stride": "stride area {n}",
     "dilation": "dilation area {n}",
     "padding": "padding {n} in all",
@@ -50,7 +50,7 @@ FEATURES: dict[str, Words] = {
     "time_us": "the job's length",
     "launches": "launch count {n}",
     "tiles": "tile count {n}",
-    "waves": "{n} waves of tiles",
+    "waves": "{n} wave{s} of tiles",
     "fill": "tiles {share} useful",
     "workspace_bytes": "{size} of workspace",
     "compute_share": "{share} spent computing",
@@ -77,7 +77,7 @@ SETTINGS: dict[str, Words] = {
     "team": lambda value: "paired blocks" if value > 1 else "unpaired blocks",
     "resident": _either("streamed weights", "resident weights"),
     "teams": lambda value: f"{4 * value:.0f} warps a block",
-    "stages": "{n} pipeline stages",
+    "stages": "{n} pipeline stage{s}",
     "height": "tile height {n}",
     "width": "tile width {n}",
     "vector": "vector width {n}",
@@ -85,7 +85,7 @@ SETTINGS: dict[str, Words] = {
     "filters": "{n}-filter tiles",
     "channels": "{n}-channel tiles",
     "threads": "{n} threads a block",
-    "warps": "{n} warps a block",
+    "warps": "{n} warp{s} a block",
     "passes": "{n}-pass patches",
     "shifts": "{n}-way shifted filters",
     "tile": "{n}x{n} output tiles",
@@ -111,15 +111,15 @@ DETAILS: dict[str, Words] = {
     "busy_share": "main loop {share} busy",
     "wait_share": "main loop {share} waiting",
     "ends_share": "{share} outside the main loop",
-    "stages": "{n} pipeline stages",
+    "stages": "{n} pipeline stage{s}",
     "steps": "{n}-step main loop",
     "turns": "tiles in {n}-deep queues",
     "block_tiles": "{n}-tile blocks",
     "walked_tiles": "{n}-tile blocks",
     "grid": "a grid of {n} blocks",
     "resident_blocks": "{n}-block residency",
-    "resident_warps": "{n} resident warps",
-    "spare_blocks": lambda value: "room for another block" if value > 0 else "no room for another block",
+    "resident_warps": "{n} resident warp{s}",
+    "fitting_blocks": "room for {n} block{s}",
     "crowding": "processors crowded {n}x",
     "shared_bytes": "{size} of shared memory",
     "filter_fill": "tile columns {share} useful",
@@ -132,7 +132,7 @@ DETAILS: dict[str, Words] = {
     "store_width": "stores of width {n}",
     "written_run_bytes": "writes in runs of {size}",
     "warp_tasks": "{n}-task warps",
-    "warp_products": "{n} products a warp",
+    "warp_products": "{n} product{s} a warp",
     "halo_rounds": "{n}-round input loads",
 }
 
@@ -155,6 +155,7 @@ def describe(feature: str, signature: Signature, value: float) -> str:
     template = words or name.rpartition(".")[2].replace("_", " ") + " {n}"
     return template.format(
         n=f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}",
+        s="" if value == 1 else "s",
         share=f"{value:,.0%}",
         size=size(value),
         flops=scaled(value, "FLOP"),

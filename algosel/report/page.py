@@ -18,6 +18,7 @@ from algosel.report.text import spelled
 _MOST_BARS = 20
 _LEADING_CANDIDATES = 8
 _MOST_SERIES = 8
+_MOST_ATTRIBUTED = 100  # layers; LightGBM takes milliseconds for each
 
 
 def render(
@@ -51,6 +52,7 @@ def render(
         shown=subject.accounts if everything else subject.highlights,
         barred=barred,
         most_bars=_MOST_BARS,
+        most_attributed=_MOST_ATTRIBUTED,
         series=[(each, Markup(plots.crossover(each))) for each in series if each in plotted],
         series_count=len(series),
         figures={name: Markup(svg) for name, svg in figures.items()},

@@ -29,8 +29,8 @@ def decision_report(explanation: Explanation, width: int, *, everything: bool = 
     yield from rows.table(titles, lines, 2, width)
     if len(shown) < len(explanation.accounts):
         yield Text(f"{len(shown)} of {len(explanation.accounts)} candidates; --all lists every one.", "dim")
-    for place, each in enumerate(explanation.decision.refused):
-        yield from rows.labelled("" if place else "Refused", f"{each.algorithm}: {each.reason}", width)
+    for place, each in enumerate(sentences.refusals(explanation)):
+        yield from rows.labelled("" if place else "Refused", each, width)
 
 
 def _candidates(
@@ -45,8 +45,8 @@ def _candidates(
             "#": str(each.place + 1),
             "Candidate": each.ranked.id,
             "Predicted us": microseconds(each.ranked.predicted_us),
-            "Measured": sentences.measured(each),
             "Ratio": f"{each.ratio:,.2f}x",
+            "Measured": sentences.measured(each),
             "Bound": each.bound,
             "Floor us": floor,
             "Launches" if explanation.device.kind == "cuda" else "Steps": f"{cost.launches:,}",

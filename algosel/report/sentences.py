@@ -67,7 +67,12 @@ def _floor(explanation: Explanation) -> str:
     else:
         work = f"{size(roofline.bytes)} at {scaled(1e6 * roofline.peak_bytes_per_us, 'B/s')}"
     over = explanation.chosen.time_us / roofline.floor_us
-    return f"{microseconds(roofline.floor_us)} us for {work}; the choice takes {over:,.1f}x that"
+    means = ""
+    if over < 1 and roofline.limit == "memory":
+        means = ", with the cache's help"
+    elif over < 1 and explanation.chosen.ranked.candidate.cost.flops < roofline.flops:
+        means = ", by multiplying less"
+    return f"{microseconds(roofline.floor_us)} us for {work}; the choice takes {over:,.1f}x that{means}"
 
 
 def bound(account: Account) -> str:
@@ -123,6 +128,14 @@ def correction(account: Account, most: int) -> str:
 
 def _change(factor: float) -> str:
     return f"{factor - 1:+.0%}" if factor < 2 else f"x{factor:,.1f}"
+
+
+def refusals(explanation: Explanation) -> list[str]:
+    """Algorithms that give the same reason share a sentence."""
+    by_reason: dict[str, list[str]] = {}
+    for each in explanation.decision.refused:
+        by_reason.setdefault(each.reason, []).append(each.algorithm)
+    return [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]
 
 
 def total(layers: Sequence[Explanation]) -> Iterator[Fact]:

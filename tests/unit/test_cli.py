@@ -139,6 +139,7 @@ def test_a_workload_keeps_its_order_and_its_names_stay_text(output):
         ([*EXPLAIN, "--vary", "h=1,2"], "h=1: the 3x3 filter"),
         ([*EXPLAIN, "--vary", "n=1..900000:1"], "limit of 20,000"),
         ([*EXPLAIN, "--html", "."], "folder"),
+        ([*EXPLAIN, "--html", f"{__file__}/page.html"], "in the way"),
         ([*EXPLAIN, "--weight", "64x64x5x5", "--algorithm", "winograd"], "[3x3]"),
     ],
 )

@@ -77,6 +77,7 @@ def test_the_json_is_the_decision_and_more(data):
     record = data(LAYER)
     decision = algosel.explain(Problem(**record["problem"]), device="h100").to_dict()
     assert {name: record[name] for name in decision} == decision
+    assert all(each["contributions"][0]["feature"] == "baseline" for each in record["analysis"])
     first, second, *_ = record["candidates"]
     assert record["margin"] == second["predicted_us"] / first["predicted_us"]
     assert [each["id"] for each in data(f"{LAYER} --all")["analysis"]] == [
