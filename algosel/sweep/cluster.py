@@ -63,7 +63,8 @@ def _reach(address: str) -> str:
 
 def _cause(error: Exception) -> str:
     """Without the remote traceback."""
-    return " ".join(str(getattr(error, "cause", None) or error).split())[-300:]
+    text = str(getattr(error, "cause", None) or error).strip()
+    return " ".join((text.rpartition("\n")[2] if "Traceback" in text else text).split())
 
 
 class Cluster:

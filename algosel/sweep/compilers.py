@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, Future
+from contextlib import suppress
 from itertools import cycle
 from typing import Any
 
@@ -74,11 +75,10 @@ class Compilers:
         if self._pool:
             self._pool.shutdown(kill_workers=True)
 
-    def _submit(self, binary: Kernel) -> Future[None]:
-        self._pool = self._pool or _start_pool(self._size)
-        try:
-            future: Future[None] = self._pool.submit(_compile, binary, self._arch)
-        except BrokenExecutor:
+    def _submit(self, binary: Kernel) -> Any:
+        if self._pool:
+            with suppress(BrokenExecutor):
+                return self._pool.submit(_compile, binary, self._arch)
+        with processes.starting():
             self._pool = _start_pool(self._size)
-            future = self._pool.submit(_compile, binary, self._arch)
-        return future
+            return self._pool.submit(_compile, binary, self._arch)

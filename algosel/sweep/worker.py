@@ -22,7 +22,7 @@ from algosel.sweep.meter import Meter, Result
 
 # A worker is taken to hang after this much silence, plus a multiple of the estimate of what it runs.
 RUN_PATIENCE_S = {"cuda": 4.0, "cpu": 20.0}
-QUEUED = {"cuda": 3, "cpu": 1}  # requests that a worker holds, so that it never waits for the next
+QUEUED = {"cuda": 6, "cpu": 1}  # requests that a worker holds, so that it never waits for the next
 _SETUP_PATIENCE_S = 60.0
 _PATIENCE_ESTIMATES = 200
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -130,7 +130,8 @@ class Worker:
         self._connection, theirs = context.Pipe()
         arguments = theirs, self._device, self._gpu, os.getpid()
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
-        self._process.start()
+        with processes.starting():
+            self._process.start()
         theirs.close()
         self.is_ready = False
         self._index: int | None = None  # of the candidate last heard of

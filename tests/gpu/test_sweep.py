@@ -49,3 +49,13 @@ def test_a_wrong_output_is_caught(changes, note):
     meter.timer.close()
     assert [result.status for result in results] == ["ok", "wrong"]
     assert note in results[1].note
+
+
+def test_a_guided_sweep_times_its_contenders_in_full(tmp_path):
+    def guide(problem, device, candidates):
+        return [each.cost.time_us for each in candidates]
+
+    summary = sweep.run(tmp_path, driver.describe(0), workload=[PROBLEM], vary=["n=1..4"], guide=guide)
+    assert (summary.ended, summary.problems, summary.examples) == ("finished", 3, [])
+    assert summary.statuses["ok"] > 3
+    assert summary.skipped

@@ -155,3 +155,12 @@ def test_only_gpus_of_the_first_ones_model_get_a_worker(monkeypatch, visible, sl
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert sites.slots(H100) == slots
+
+
+def test_ctrl_c_while_the_worker_starts_prints_no_traceback(tmp_path, start):
+    process = start("1..99:1")
+    wait_for(process, tmp_path / "out", "manifest.json")
+    time.sleep(0.15)
+    os.killpg(process.pid, signal.SIGINT)
+    assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
