@@ -64,7 +64,7 @@ class Call:
         return out
 
     def _choose(self) -> runners.Runner:
-        best = self.request.decide().candidates[0].candidate
+        best = self.request.decide().best
         self._runner = runner = runners.load(self._library, self.request, best, self._filters)
         self.chosen, self._workspace_bytes = best.id, best.cost.workspace_bytes
         return runner

@@ -101,25 +101,25 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
             or functional.conv2d is not conv2d
         ):
             return stock(self, input, weight, bias)
+        kind = key = None
         try:
-            if grad_enabled() and (
+            if not grad_enabled() or not (
                 weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
             ):
-                entry = key = None
-            else:
                 # The key and the guard hold all that matters. The layer's id only spares the guard a miss.
                 key = (
                     id(self), input.shape, bias is None, self.stride, self.padding, self.dilation,
                     self.groups, self.padding_mode, input.dtype is float32 and tf32_setting(),
                     cudnn_enabled(), options(),
                 )  # fmt: skip
-                entry = known.get(key)
-            hit = entry is not None and (
-                entry[0](input, weight) if bias is None else entry[0](input, weight, bias)
-            )
+                if entry := known.get(key):
+                    guard, remembered = entry
+                    if guard(input, weight) if bias is None else guard(input, weight, bias):
+                        kind = remembered
         except (AttributeError, RuntimeError, TypeError):  # for PyTorch to accept, or to put into words
-            hit, key = False, None
-        kind = entry[1] if hit else key and learn(key, self, input, weight, bias)
+            key = None
+        if kind is None and key is not None:
+            kind = learn(key, self, input, weight, bias)
         if kind is None or kind.call is None:
             return stock(self, input, weight, bias)
         kind.calls += 1
@@ -150,7 +150,7 @@ def _goes_straight_to_a_kernel(tensor: Array) -> bool:
     if type(tensor) not in PLAIN_TYPES:
         return False
     keys = _internals._dispatch_keys(tensor) | _internals._dispatch_tls_local_include_set()
-    return (keys - _internals._dispatch_tls_local_exclude_set()).raw_repr() & ~_idle_keys() == 0
+    return not (keys - _internals._dispatch_tls_local_exclude_set()).raw_repr() & ~_idle_keys()
 
 
 @cache
