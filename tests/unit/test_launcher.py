@@ -163,12 +163,18 @@ def test_ever_new_shapes_leave_nothing_behind_but_in_bounded_caches(gpu):
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize(("side", "groups"), [(1, 1), (3, 1), (3, 4), (3, 32)])
 def test_another_batch_and_image_size_need_no_other_kernels(side, groups, layout):
-    """Only alignment and the choice of tiles may depend on the size, and these two sizes agree in both."""
+    """Beside the choice of tiles, only alignment may depend on the size, and these two sizes agree in it."""
+
+    def own_kernels(candidate, problem):
+        """A product borrowed from another algorithm has a tile that the candidate's id does not name."""
+        borrows = candidate.family in ("unroll_gemm", "winograd")
+        used = candidate.plan(problem, H100).kernels
+        return {each for each in used if not (borrows and each.source.startswith("implicit_gemm"))}
 
     def kernels(n, h, w):
         sizes = {"n": n, "c": 32, "h": h, "w": w, "k": 32, "r": side, "s": side, "padding": side // 2}
         problem = algosel.Problem(**sizes, groups=groups, layout=layout, precision="fp16")
-        return {each.id: each.plan(problem, H100).kernels for each in candidates(problem, H100)[0]}
+        return {each.id: own_kernels(each, problem) for each in candidates(problem, H100)[0]}
 
     first, second = kernels(8, 192, 256), kernels(9, 256, 384)
     both = [name for name in first if name in second]
