@@ -65,7 +65,7 @@ class Account:
     def factors(self) -> Sequence[Factor]:
         """What turns the estimate into the predicted time; empty if no model did."""
         attribution = None if self.ranked.measured else self.explanation.attribution
-        return attribution.factors(self.place, self.ranked.predicted_us) if attribution else ()
+        return attribution.factors(self.ranked.id, self.ranked.predicted_us) if attribution else ()
 
     def to_dict(self, *, contributions: bool) -> dict[str, Any]:
         cost = self.ranked.candidate.cost
@@ -104,8 +104,8 @@ class Explanation:
 
     @cached_property
     def attribution(self) -> Attribution | None:
-        model, candidates = self.decision.model, [each.candidate for each in self.decision.candidates]
-        return Attribution(model, self.problem, self.device, candidates) if model else None
+        model, ids = self.decision.model, {each.id for each in self.decision.candidates}
+        return Attribution(model, self.problem, self.device, ids) if model else None
 
     @property
     def chosen(self) -> Account:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from algosel.algorithms.contract import Candidate
+from algosel.algorithms import registry
 from algosel.device import Device
 from algosel.errors import FileError, warn
 from algosel.model import features, store, vocabulary
@@ -32,21 +32,29 @@ class Factor:
 
 
 class Attribution:
-    """For the candidates that a model ranked together, on which each one's prediction depends."""
+    """For the candidates that a model ranks together: how far each gets through its trees depends on the rest."""
 
-    def __init__(
-        self, model: Model, problem: Problem, device: Device, candidates: Sequence[Candidate]
-    ) -> None:
+    def __init__(self, model: Model, problem: Problem, device: Device, ids: Collection[str]) -> None:
+        # In the registry's order, as in a choice, since that settles ties between stages.
+        candidates = [each for each in registry.candidates(problem, device)[0] if each.id in ids]
         self._model, self._candidates = model, candidates
         self._rows = features.matrix(problem, device, candidates)
         self._passed = model.stages_passed(problem, device, candidates)
+        self._predicted_us = model.predict_us(problem, device, candidates)
 
-    def factors(self, index: int, predicted_us: float) -> list[Factor]:
-        """The algorithm's usual one, then the largest first. Together they take the estimate to the time."""
+    def factors(self, candidate_id: str, time_us: float) -> list[Factor]:
+        """The algorithm's usual one, then the largest first. Together they take the estimate to `time_us`."""
+        index = [each.id for each in self._candidates].index(candidate_id)
+        found, raised = self._of_model(index), time_us / float(self._predicted_us[index])
+        if not math.isclose(raised, 1):
+            found.insert(1, Factor("measured_winner", None, raised, "held behind the measured winner"))
+        return found
+
+    def _of_model(self, index: int) -> list[Factor]:
         candidate, trees = self._candidates[index], _trees(self._model)
         (signature,) = features.signatures([candidate])
         values = dict(zip(features.NAMES, self._rows[index].tolist(), strict=True))
-        whole = math.log(predicted_us / candidate.cost.time_us)
+        whole = math.log(self._predicted_us[index] / candidate.cost.time_us)
         if not self._passed[index]:
             return [Factor(BASELINE, None, math.exp(whole), "a flat correction, for lack of trees")]
 

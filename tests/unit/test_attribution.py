@@ -71,6 +71,13 @@ def test_the_shipped_models_are_split_whatever_stage_a_candidate_reached(device)
     assert any(len(each.factors) > 3 for each in found)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_time_that_a_stored_winner_raised_says_so(toy):
+    chosen = accounts(PROBLEM, toy_gpu.DEVICE, toy)[0]
+    factors = chosen.explanation.attribution.factors(chosen.ranked.id, 2 * chosen.ranked.predicted_us)
+    assert (factors.pop(1).factor, factors) == (2, chosen.factors)
+
+
 def _of_another_model(path):
     texts = json.loads(gzip.decompress(path.read_bytes()))
     path.write_bytes(gzip.compress(json.dumps(dict.fromkeys(texts, texts["winograd"])).encode()))
