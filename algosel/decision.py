@@ -83,7 +83,7 @@ class Decision:
         decision = object.__new__(cls)
         vars(decision).update(
             problem=problem, device=grounds.device.key, source=source, refused=tuple(refused),
-            best=grounds.accepted[grounds.times_us.argmin()], _grounds=grounds,
+            best=grounds.accepted[int(grounds.times_us.argmin())], _grounds=grounds,
         )  # fmt: skip
         return decision
 
@@ -115,6 +115,11 @@ class Decision:
     def model(self) -> Model | None:
         """Internal: the model that predicted the times."""
         return self._basis.model if self._basis else None
+
+    @property
+    def costed_on(self) -> Device | None:
+        """Internal: the device as the model saw it."""
+        return self._basis.device if self._basis else None
 
     @cached_property
     def cautions(self) -> tuple[str, ...]:

@@ -52,13 +52,14 @@ def decide(
 ) -> Decision:
     """Ranks by the winners and the model in use, which are those of the folder `model` if it is given."""
     names = algorithm_names(algorithm)
+    in_use = lookup.locate(device, model)
+    device = in_use.device
     accepted, refused = registry.candidates(problem, device)
     if names:
         accepted, refused = _restrict(names, accepted, refused, problem, device)
     if not accepted:
         raise _refused("no algorithm can run", problem, device, refused)
 
-    in_use = lookup.locate(device, model)
     if in_use.model is None:
         source, times_us = "estimate", np.array([each.cost.time_us for each in accepted], np.float64)
     else:

@@ -105,7 +105,9 @@ class Explanation:
     @cached_property
     def attribution(self) -> Attribution | None:
         model, ids = self.decision.model, {each.id for each in self.decision.candidates}
-        return Attribution(model, self.problem, self.device, ids) if model else None
+        return (
+            Attribution(model, self.problem, self.decision.costed_on or self.device, ids) if model else None
+        )
 
     @property
     def chosen(self) -> Account:

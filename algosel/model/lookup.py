@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -27,7 +27,7 @@ class InUse:
     model: Model | None
     origin: Origin  # of the model
     winners: Mapping[Problem, tuple[Timing, ...]]
-    folder: Path  # where the winners are looked for: the named folder, or this machine's
+    device: Device  # to cost the candidates on
     ignored: tuple[str, ...] = ()  # what is wrong with the files of this machine's folder that were skipped
 
 
@@ -105,7 +105,13 @@ def _named(device: Device, name: str, stamps: tuple[_Stamp, ...]) -> InUse:
     folder, (manifest, forest, measured) = Path(name), stamps
     only_winners = measured and not manifest and not forest
     model, origin = shipped(device) if only_winners else (_load_for(device, folder), "named")
-    return InUse(model, origin, _winners_for(device, folder) if measured else {}, folder)
+    timings = _winners_for(device, folder) if measured else {}
+    if device.kind == "cpu" and model and (threads := model.description.device_processors):
+        # All CPUs share a key, and their estimates differ by the number of threads alone.
+        device = replace(
+            device, processors=threads, flops_per_us=device.flops_per_us / device.processors * threads
+        )
+    return InUse(model, origin, timings, device)
 
 
 @lru_cache(maxsize=16)
@@ -124,7 +130,7 @@ def _own(device: Device, name: str, stamps: tuple[_Stamp, ...]) -> InUse:
     for message in ignored:
         warn(message)
     model, origin = (model, "tuned") if model else shipped(device)
-    return InUse(model, origin, timings, folder, tuple(ignored))
+    return InUse(model, origin, timings, device, tuple(ignored))
 
 
 def _winners_for(device: Device, folder: Path) -> Mapping[Problem, tuple[Timing, ...]]:

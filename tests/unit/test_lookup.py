@@ -17,6 +17,7 @@ from algosel.device import H100, H200
 from algosel.errors import FileError
 from algosel.model import lookup, staleness, winners
 from algosel.model.predictor import Model
+from algosel.resources import data_folder
 from tests.support import toy_gpu
 from tests.support.gpus import A100
 from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL
@@ -147,6 +148,17 @@ def test_a_copied_folder_chooses_alike_on_another_machine(own, tmp_path, monkeyp
     assert [selection.decide(each, DEVICE) for each in problems[1:]] != here[1:]
     assert [selection.decide(each, DEVICE, model=carried) for each in problems] == here
     assert choice(H200, model=carried)[1] != "measured"
+
+
+def test_a_named_model_chooses_alike_on_any_number_of_threads(tmp_path):
+    path = Path(shutil.copytree(data_folder("models") / "cpu", tmp_path / "models/cpu"), "model.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"device_processors": 2}))
+    cpu = selection.resolve_device("cpu")
+    one, many = (replace(cpu, processors=count, flops_per_us=1e5 * count) for count in (1, 16))
+    assert selection.decide(PROBLEM, one) != selection.decide(PROBLEM, many)
+    assert selection.decide(PROBLEM, one, model=path.parent) == selection.decide(
+        PROBLEM, many, model=path.parent
+    )
 
 
 @pytest.mark.parametrize("name", ["model.json", "forest.npz"])
