@@ -32,7 +32,8 @@ _COMMON = {
 }
 # Huber's loss is linear beyond `alpha`, so that one disturbed timing does not bend its neighbours.
 _COARSE = {"objective": "huber", "alpha": 0.4, "learning_rate": 0.25}
-_FINE = {"learning_rate": 0.15, "feature_fraction": 0.5}
+_FINE = {"learning_rate": 0.2, "feature_fraction": 0.35, "lambda_l2": 100.0}
+_SHARPNESS = 4
 _FINE_ALPHA = 0.1
 
 
@@ -71,7 +72,7 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
         **_COMMON,
         "num_threads": threads,
         "num_leaves": 64 if count >= 8000 else 32,
-        "min_data_in_leaf": int(np.clip(count // 100, 3, 10)),
+        "min_data_in_leaf": 3,
     }
     if not varying.size:
         return []
@@ -84,7 +85,7 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
     # Weights follow the predicted time. Following the measured one would favour the lucky rows, and so
     # make every prediction optimistic.
     so_far = np.asarray(coarse.predict(matrix, num_threads=threads))
-    weights = FAR_WEIGHT + np.exp(-3 * np.maximum(rows.gaps + so_far, 0))
+    weights = FAR_WEIGHT + np.exp(-_SHARPNESS * np.maximum(rows.gaps + so_far, 0))
     objective = _ordering_loss(rows.targets - so_far, weights / weights.mean(), rows.problems)
     trees = int(np.clip(count // 8, 20, effort.middle + effort.last))
     fine = lightgbm.train({**common, **_FINE, "objective": objective}, dataset, trees)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from algosel.model.evaluation import ALL, EXHAUSTIVE, Evaluation, Score
+from algosel.model.evaluation import ALL, Evaluation, Score
 from algosel.model.host import HostTimes
 
 
@@ -79,8 +79,8 @@ class Card:
             f"{self.folds} folds grouped by layer shape: each problem is scored by a model that saw its "
             "layer at no batch size, precision or layout. A share is the best measured time over the chosen "
             "candidate's. The time error is the median of |predicted / measured - 1| over fully timed "
-            "candidates. Coverage is the share of timings within their 90% intervals, which are calibrated on "
-            "the other folds. The best single candidate is picked with hindsight and scored where it was "
+            "candidates. Coverage is the share of timings within their 90% intervals, which are calibrated "
+            "on the other folds. The best single candidate is picked with hindsight and scored where it was "
             "timed.",
             *_figures(self.validation),
         ]
@@ -117,11 +117,11 @@ def caveats(evaluation: Evaluation) -> list[str]:
     found = []
     if evaluation.partly_timed:
         found.append(
-            f"On {evaluation.partly_timed:,} problems some plausible candidates were not timed, which flatters "
-            "every chooser."
+            f"On {evaluation.partly_timed:,} problems some plausible candidates were not timed, which "
+            "flatters every chooser."
         )
     if evaluation.headline != ALL:
-        found.append(f'Only the rows "{ALL}" include them; the figures to go by are "{EXHAUSTIVE}".')
+        found.append(f'Only the rows "{ALL}" include them; the figures to go by are "{evaluation.headline}".')
     overall = evaluation.groups[evaluation.headline]
     if overall.model.untimed_choices or overall.estimate.untimed_choices:
         found.append(

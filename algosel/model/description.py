@@ -43,6 +43,7 @@ class Description:
     algorithms: tuple[Learned, ...]
     default_offset: float  # for algorithms that the model has not seen
     cuts: tuple[Cut, ...]
+    device_processors: int = 0  # 0 where format 1 does not say
     default_band: Band | None = None  # where no trees apply; None if the model has no intervals
     kernels: Mapping[str, str] = field(default_factory=dict, hash=False)  # by algorithm; see staleness.py
     estimates: Mapping[str, float] = field(default_factory=dict, hash=False)
@@ -59,6 +60,7 @@ class Description:
             algorithms=tuple(map(_learned, stored["algorithms"])),
             default_offset=_logarithm(stored["default_offset"]),
             cuts=_cuts(cuts),
+            device_processors=max(0, int(stored.get("device_processors", 0))),
             default_band=_band(stored.get("default_band")),
             kernels={name: str(digest) for name, digest in stored.get("kernels", {}).items()},
             estimates={name: float(total) for name, total in stored.get("estimates", {}).items()},

@@ -13,7 +13,8 @@ from algosel.workloads.layer import family_of
 
 ALL, EXHAUSTIVE, IN_FULL = "all", "timed exhaustively", "timed in full"
 WORST_CASES = 5
-_FEWEST_EXHAUSTIVE = 30  # problems that can stand for the rest, unless they are most of them anyway
+_MOST = 0.8  # with fewer of the problems timed exhaustively, those are no fair sample of them
+_FEWEST_IN_FULL = 30
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class Miss:
 class Evaluation:
     """Where only some candidates were timed, a chooser has fewer ways to go wrong.
 
-    So the kinds of layer and the worst cases are those of the group `headline`, which is EXHAUSTIVE if that
-    differs from ALL and is large enough.
+    So the kinds of layer and the worst cases are those of the group `headline`: EXHAUSTIVE where that is
+    most problems, or else IN_FULL, which a sweep draws at random. It is ALL if all were timed exhaustively,
+    or too few.
     """
 
     groups: dict[str, Comparison]  # ALL, then EXHAUSTIVE, IN_FULL and the kinds of layer, where they occur
@@ -98,10 +100,12 @@ def evaluate(
 
     members = {ALL: scored}
     exhaustive = [each for each in scored if each[0].exhaustive]
-    if min(_FEWEST_EXHAUSTIVE, len(scored) / 2) <= len(exhaustive) < len(scored):
-        members[EXHAUSTIVE] = exhaustive
-    headline = list(members)[-1]
-    members[IN_FULL] = [each for each in members[headline] if each[0].in_full]
+    headline, in_full = ALL, [each for each in exhaustive if each[0].in_full]
+    if _MOST * len(scored) <= len(exhaustive) < len(scored):
+        headline, members[EXHAUSTIVE] = EXHAUSTIVE, exhaustive
+    elif len(exhaustive) < len(scored) and len(in_full) >= _FEWEST_IN_FULL:
+        headline = IN_FULL
+    members[IN_FULL] = in_full
     for each in sorted(members[headline], key=lambda each: family_of(each[0].problem)):
         members.setdefault(family_of(each[0].problem), []).append(each)
     groups = {name: _compare(*zip(*group, strict=True)) for name, group in members.items() if group}

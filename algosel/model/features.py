@@ -36,6 +36,8 @@ _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     "dilation": lambda p: p.dilation[0] * p.dilation[1],
     "padding": lambda p: p.pad[0] + p.pad[1],
     "intensity": lambda p: p.flops / p.least_bytes,
+    "input_per_output": lambda p: p.input_bytes / p.output_bytes,
+    "weight_share": lambda p: p.weight_bytes / p.least_bytes,
     "precision": lambda p: PRECISIONS.index(p.precision),
     "activation": lambda p: ACTIVATIONS.index(p.activation),
     "nhwc": lambda p: p.layout == "nhwc",
@@ -45,7 +47,7 @@ _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     "row_alignment": lambda p: _alignment(p.w * p.element_bytes),
     "plane_alignment": lambda p: _alignment(p.p * p.q * p.element_bytes),
 }
-_OF_COST = ("time_us", "launches", "tiles", "waves", "fill", "workspace_bytes")
+_OF_COST = ("time_us", "launches", "tiles", "waves", "fill", "workspace_bytes", "bytes")
 # Trees cannot divide, so the other terms of a cost come as the ratios that say what bounds a kernel.
 _RATIOS = {
     "compute_share": ("compute_us", "time_us"),
@@ -59,23 +61,32 @@ _RATIOS = {
     "cache_pressure": ("bytes", "cache_bytes"),
     "wave_fill": ("waves", "whole_waves"),
     "processor_fill": ("tiles", "whole_rounds"),
+    "tiles_per_processor": ("tiles", "processors"),
+    "compute_per_memory": ("compute_us", "memory_us"),
+    "compute_per_latency": ("compute_us", "latency_us"),
+    "wave_us": ("compute_us", "whole_waves"),
+    "bytes_per_us": ("least_bytes", "time_us"),
+    "flops_per_us": ("flops", "time_us"),
+    # Most configurations begin with a tile's two sides.
+    "tile_aspect": ("config_0", "config_1"),
+    "plane_per_tile": ("plane", "config_0"),
+    "filters_per_tile": ("group_k", "config_1"),
 }
-_COST_TERMS = (*_OF_COST, "flops", "bytes", "compute_us", "memory_us", "latency_us")
-_TERMS = (*_COST_TERMS, "least_flops", "least_bytes", "cache_bytes", "whole_waves", "whole_rounds")
-_ABOVE, _BELOW = (np.array([_TERMS.index(pair[side]) for pair in _RATIOS.values()]) for side in (0, 1))
-_TILES, _WAVES = _TERMS.index("tiles"), _TERMS.index("waves")
-_cost_terms = attrgetter(*_COST_TERMS)
-
-_SLOTS = CONFIG_SLOTS + DETAIL_SLOTS
-_NO_DETAILS = [(0,) * (DETAIL_SLOTS - used) for used in range(DETAIL_SLOTS + 1)]
-
-NAMES = (
-    *_OF_PROBLEM,
-    *_OF_COST,
-    *_RATIOS,
+_SLOTS = (
     *(f"config_{slot}" for slot in range(CONFIG_SLOTS)),
     *(f"detail_{slot}" for slot in range(DETAIL_SLOTS)),
 )
+NAMES = (*_OF_PROBLEM, *_OF_COST, *_RATIOS, *_SLOTS)
+
+_COST_TERMS = (*_OF_COST, "flops", "compute_us", "memory_us", "latency_us")
+_STATED = (*_COST_TERMS, *_SLOTS)
+_SHARED = ("least_flops", "least_bytes", "cache_bytes", "processors", *_OF_PROBLEM)
+_TERMS = ("whole_waves", "whole_rounds", *_STATED, *_SHARED)
+_ABOVE, _BELOW = (np.array([_TERMS.index(pair[side]) for pair in _RATIOS.values()]) for side in (0, 1))
+_COLUMNS = np.array([(*_TERMS, *_RATIOS).index(name) for name in NAMES])
+_TILES, _WAVES = _TERMS.index("tiles"), _TERMS.index("waves")
+_NO_DETAILS = [(0,) * (DETAIL_SLOTS - used) for used in range(DETAIL_SLOTS + 1)]
+_cost_terms = attrgetter(*_COST_TERMS)
 
 
 class Signature(NamedTuple):
@@ -120,18 +131,14 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
         values += _config_reader(each.config.__class__)(each.config)
         values += each.cost.details
         values += _NO_DETAILS[len(each.cost.details)]
-    stated = np.fromiter(values, np.float64, len(values)).reshape(count, len(_COST_TERMS) + _SLOTS)
+    shared = [problem.flops, problem.least_bytes, device.cache_bytes, device.processors]
+    shared += [read(problem) for read in _OF_PROBLEM.values()]
 
-    terms = np.empty((len(_TERMS), count))
-    terms[:-5] = stated[:, :-_SLOTS].T
-    terms[-5], terms[-4], terms[-3] = problem.flops, problem.least_bytes, device.cache_bytes
-    terms[-2] = np.ceil(terms[_WAVES])
-    terms[-1] = np.ceil(terms[_TILES] / device.processors) * device.processors
-
-    rows = np.empty((count, len(NAMES)), np.float32)
-    costs_at, ratios_at = len(_OF_PROBLEM), len(_OF_PROBLEM) + len(_OF_COST)
-    rows[:, :costs_at] = [float(read(problem)) for read in _OF_PROBLEM.values()]
-    rows[:, costs_at:ratios_at] = stated[:, : len(_OF_COST)]
-    rows[:, ratios_at:-_SLOTS] = (terms[_ABOVE] / np.maximum(terms[_BELOW], 1e-9)).T
-    rows[:, -_SLOTS:] = stated[:, -_SLOTS:]
-    return rows
+    terms = np.empty((len(_TERMS) + len(_RATIOS), count))
+    shared_at = len(_TERMS) - len(_SHARED)
+    terms[2:shared_at] = np.fromiter(values, np.float64, len(values)).reshape(count, len(_STATED)).T
+    terms[shared_at : len(_TERMS)] = np.fromiter(shared, np.float64, len(shared))[:, None]
+    terms[0] = np.ceil(terms[_WAVES])
+    terms[1] = np.ceil(terms[_TILES] / device.processors) * device.processors
+    terms[len(_TERMS) :] = terms.take(_ABOVE, axis=0) / np.maximum(terms.take(_BELOW, axis=0), 1e-9)
+    return np.ascontiguousarray(terms.take(_COLUMNS, axis=0).T, np.float32)

@@ -187,6 +187,7 @@ def _assemble(grown: dict[Signature, _Grown], device: Device, base: Model | None
         device_key=device.key,
         device_name=device.name,
         device_kind=device.kind,
+        device_processors=device.processors,
         features=features.NAMES,
         algorithms=tuple(algorithms),
         default_offset=offset,

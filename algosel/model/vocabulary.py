@@ -64,6 +64,18 @@ FEATURES: dict[str, Words] = {
     "cache_pressure": "traffic {share} of the cache",
     "wave_fill": "waves {share} full",
     "processor_fill": "processors {share} occupied",
+    "input_per_output": "input {n}x the output",
+    "weight_share": "weights {share} of the data",
+    "bytes": "{size} moved",
+    "tiles_per_processor": "{n} tile{s} a processor",
+    "compute_per_memory": "compute {n}x memory time",
+    "compute_per_latency": "compute {n}x waiting time",
+    "wave_us": "{n} us a wave",
+    "bytes_per_us": "{size} a microsecond",
+    "flops_per_us": "{flops} a microsecond",
+    "tile_aspect": "tile's sides {n} to 1",
+    "plane_per_tile": "image {n}x the tile's side",
+    "filters_per_tile": "filters {n}x the tile's side",
 }
 
 # By the name of a configuration's field.

@@ -102,13 +102,7 @@ def test_a_dispatch_predicts_what_the_stored_lightgbm_models_do(trained):
 def test_the_cards_files_hold_the_figures(trained):
     card, model = trained
     stored = json.loads((model.folder / "model_card.json").read_text())
-    assert list(stored["validation"]["groups"]) == [
-        "all",
-        "timed exhaustively",
-        "timed in full",
-        "pointwise",
-        "spatial",
-    ]
+    assert list(stored["validation"]["groups"]) == ["all", "timed in full", "pointwise", "spatial"]
     assert stored["cut_rows"] == card.cut_rows > 0
     mean = stored["validation"]["groups"]["spatial"]["model"]["mean"]
     assert f"| {mean:.3f} |" in (model.folder / "model_card.md").read_text()
