@@ -143,7 +143,8 @@ class _Tuning:
             nonlocal report_at_s
             if summary.seconds >= report_at_s:
                 report_at_s += _PROGRESS_EVERY_S
-                self._progress(f"{title}: {summary.measured:,} timings, {max(0, clock.left_s):.0f} s left")
+                timings = outcome.measured + summary.measured
+                self._progress(f"{title}: {timings:,} timings, {max(0, clock.left_s):.0f} s left")
             is_due = clock.must_train(problems + summary.problems, rows + summary.measured)
             if is_due and summary.seconds > _SHORTEST_SWEEP_S:
                 summary.ended = summary.ended or "budget"
