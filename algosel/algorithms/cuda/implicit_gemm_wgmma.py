@@ -9,7 +9,7 @@ from algosel.algorithms.cuda.common import divisor, is_pointwise
 from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
 from algosel.algorithms.cuda.wgmma_tiles import HALO_BYTES, Tile
-from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap
+from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap, Work
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -103,10 +103,13 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         return [tile for tile, _ in self.costed_tiles(gemm, device)]
 
     def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
-        return wgmma_costs.fastest(gemm, wgmma_tiles.only(tile, gemm), device, 1)[0][1]
+        return wgmma_costs.fastest(gemm, wgmma_tiles.only(tile, gemm.precision, gemm.planar), device, 1)[0][1]
+
+    def counted_launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
+        return self.launch(gemm, tile, operands, device)  # which counts its work without an estimate
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
-        spread = wgmma_tiles.spread(gemm, wgmma_tiles.only(tile, gemm), device)
+        spread = wgmma_tiles.spread(gemm, wgmma_tiles.only(tile, gemm.precision, gemm.planar), device)
         tiles, steps, stages = int(spread.tiles[0]) // tile.team, int(spread.steps[0]), int(spread.stages[0])
         if tile.taps > 1:
             gemm = replace(gemm, line_rows=wgmma_tiles.halo_line_rows(gemm))
@@ -137,4 +140,5 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
             shared_bytes=int(spread.shared_bytes[0]),
             cluster=tile.split * tile.team,
+            work=Work(tiles * tile.team * steps * tile.step_flops(gemm), gemm.bytes, tensor_cores=True),
         )

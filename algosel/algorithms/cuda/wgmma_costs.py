@@ -119,14 +119,13 @@ def fastest(gemm: Gemm, tiles: Tiles, device: Device, count: int) -> list[tuple[
     best = terms[0].argsort(kind="stable")[:count]
     chosen = np.array((*tiles[:8], *spread, *terms)).take(best, axis=1).T
     moved, useful_flops, memory_us = gemm.bytes, gemm.useful_flops * gemm.products, _memory_us(gemm, device)
-    step_flops = 2 * gemm.products / gemm.element_bytes
 
     costed = []
     for fields, values in zip(chosen[:, :8].astype(int).tolist(), chosen[:, 8:].tolist(), strict=True):
         tile = Tile(*fields)
         tile_count, _, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes = values[:9]
         time_us, compute_us, latency_us, fitting, fill, tensor, store, copy, cache, crowding = values[9:]
-        flops = tile_count * steps * tile.bm * tile.bn * tile.taps * tile.row_bytes * step_flops
+        flops = tile_count * steps * tile.step_flops(gemm)
         jobs = int(tile_count) * tile.split
         cost = Cost(
             flops=flops, bytes=moved, workspace_bytes=0, launches=1, tiles=jobs,

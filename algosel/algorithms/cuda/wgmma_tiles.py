@@ -50,6 +50,9 @@ class Tile:
         marks = "-halo" * (self.taps > 1) + "-paired" * (self.team > 1) + "-resident" * self.resident
         return f"{self.bm}x{self.bn}x{self.row_bytes}B-{self.blocks}up{split}{marks}"
 
+    def step_flops(self, gemm: Gemm) -> int:
+        return 2 * gemm.products * self.bm * self.bn * self.taps * self.row_bytes // gemm.element_bytes
+
 
 class Tiles(NamedTuple):
     """The fields of `Tile`, and what follows from them whatever the job's size."""
@@ -139,8 +142,9 @@ def _table(tiles: Sequence[Tile], precision: str, planar: bool) -> Floats:
     return np.array(columns, np.float64).T.copy()
 
 
-def only(tile: Tile, gemm: Gemm) -> Tiles:
-    return Tiles(*_table([tile], gemm.precision, gemm.planar))
+@lru_cache(maxsize=4096)
+def only(tile: Tile, precision: str, planar: bool) -> Tiles:
+    return Tiles(*_table([tile], precision, planar))
 
 
 def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> Iterator[Tile]:
