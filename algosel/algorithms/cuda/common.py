@@ -75,6 +75,11 @@ def transfer_us(moved_bytes: float, device: Device) -> float:
     return moved_bytes * (1 - 0.4 * kept / (kept + moved_bytes)) / device.bytes_per_us
 
 
+def cache_rate(device: Device) -> float:
+    """Bytes a microsecond, for costs in L2, which faster main memory does not lower."""
+    return 13 * device.processors * device.clock_mhz
+
+
 def overlapped(*times_us: float) -> float:
     """The time of activities that run at once: the longest, and a little more when others come close."""
     cubes = 0.0

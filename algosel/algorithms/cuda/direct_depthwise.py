@@ -43,6 +43,7 @@ MOST_ROLLED_TAPS = 2048
 MOST_FILTER_WIDTH = 51
 BUSY_THREADS = 48  # per multiprocessor: with fewer, a smaller tile is faster
 MOST_CONFIGS = 5
+_DISPATCH_CYCLES = 240  # a multiprocessor is handed blocks no faster than this
 
 
 class _Demand(NamedTuple):
@@ -60,19 +61,19 @@ def _late_rows_us(thread: Thread) -> float:
 def _nhwc_demand(problem: Problem, tile: Tile, thread: Thread) -> _Demand:
     size, terms, rolled = problem.element_bytes, problem.terms, is_rolled(problem)
     loads, vector_bytes = thread.down.window * thread.across.window, tile.vector * size
-    arithmetic = thread.products + (size == 2) * 0.71 * (loads * thread.inputs + terms * thread.filters)
+    arithmetic = thread.products + (size == 2) * 0.81 * (loads * thread.inputs + terms * thread.filters)
     if rolled:  # skips the rows in the padding
         arithmetic *= 1 - min(problem.pad[0] ** 2 / (problem.r * problem.p), 0.6)
 
     # A warp's access costs far more when its pixels' runs of channels are not whole cache lines.
     lanes, pixel_bytes = slab_of(problem, tile)[0], problem.k * size
     in_pieces = lanes * vector_bytes % 128 or pixel_bytes % 128
-    access = 32 / lanes + 2.6 * vector_bytes if in_pieces else vector_bytes / 4
+    access = 32 / lanes + 2.7 * vector_bytes if in_pieces else vector_bytes / 4
     tap_reads = terms * (thread.filters if rolled else max(1, vector_bytes / 4))
-    store = 0.64 * access + (77 / lanes if pixel_bytes % 32 else 0)
+    store = 0.62 * access + (77 / lanes if pixel_bytes % 32 else 0)
     return _Demand(
-        86 + 3.1 * loads + 1.3 * terms + arithmetic,
-        loads * (0.75 + 0.48 * access * thread.inputs / thread.filters) + 3.7 * tap_reads,
+        74 + 4 * loads + 0.6 * terms + arithmetic,
+        loads * (0.81 + 0.42 * access * thread.inputs / thread.filters) + 3.8 * tap_reads,
         1.9 * loads * thread.inputs * size + tile.height * tile.width * store,
         0.06 * problem.r + terms * lanes / 6800 if rolled else _late_rows_us(thread),
     )
@@ -102,9 +103,9 @@ def _nchw_demand(problem: Problem, tile: Tile, thread: Thread) -> _Demand:
     tap_lines = (1 + 32 / plane_tiles) * min(1, terms * size / 128)  # a warp may span several filters
     stores = problem.p * problem.q / (plane_tiles * _stored(problem, tile, thread))
     return _Demand(
-        91 + 2.3 * loads + 2.8 * terms + thread.products + 0.11 * conversions,
-        loads * (6.2 + 1.5 * load_lines) + terms * (2.8 + 0.39 * tap_lines),
-        stores * (13.4 * store_lines + 0.96 * step_bytes),
+        53 + 4 * loads + 2.8 * terms + thread.products + 0.22 * conversions,
+        loads * (4.9 + 1.56 * load_lines) + terms * (4.1 + 0.44 * tap_lines),
+        stores * (13.2 * store_lines + step_bytes),
         _late_rows_us(thread),
     )
 
@@ -117,14 +118,15 @@ def _cost(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cost:
     resident = resident_blocks(device, THREADS, shared_bytes, registers)
     turns, clock_mhz = ceil_div(blocks, device.processors), device.clock_mhz
 
-    issue = 1.37 * instructions  # each of a block's four warps has a scheduler
-    compute_us, cache_us = turns * max(issue, l1_cycles) / clock_mhz, turns * l2_cycles / clock_mhz
+    issue = 1.33 * instructions  # each of a block's four warps has a scheduler
+    compute_us = turns * max(issue, l1_cycles, _DISPATCH_CYCLES) / clock_mhz
+    cache_us = turns * l2_cycles / clock_mhz
     read_bytes = problem.input_bytes * min(1, problem.r / problem.stride[0])
     moved = read_bytes + problem.weight_bytes + problem.output_bytes
-    memory_us = 0.97 * transfer_us(moved, device) + 0.1 * cache_us
-    block_us = 0.27 + waits_us + (0.5 * instructions + 0.26 * l1_cycles) / clock_mhz
+    memory_us = 0.97 * transfer_us(moved, device) + 0.12 * cache_us
+    block_us = 0.28 + waits_us + (0.43 * instructions + 0.26 * l1_cycles) / clock_mhz
     chain_us = max(1, turns / resident) * block_us
-    latency_us = 0.17 + 0.44 * crowding(blocks, resident, device) + 1.17 * block_us
+    latency_us = 0.16 + 0.43 * crowding(blocks, resident, device) + 1.19 * block_us
     time_us = latency_us + overlapped(compute_us, memory_us, cache_us, chain_us)
     flops = 2 * blocks * THREADS * thread.products
     return Cost(

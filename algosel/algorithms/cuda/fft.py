@@ -1,17 +1,24 @@
 """Overlap-save convolution: cuFFT transforms tiles, and a kernel multiplies their spectra by the filters'."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
-from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
     CudaAlgorithm,
     cuda_core_defines,
     divisor,
     shape_argument,
+)
+from algosel.algorithms.cuda.fft_tiling import (
+    SIZES,
+    Chunks,
+    FftTile,
+    axes_of,
+    chunks_of,
+    padded_batch,
+    sizes_of,
 )
 from algosel.backends.cuda.program import (
     BIAS,
@@ -27,112 +34,16 @@ from algosel.backends.cuda.program import (
     Program,
     Step,
     Work,
-    aligned,
-    workspace_bytes,
 )
 from algosel.backends.cuda.transforms import Transforms
 from algosel.device import Device
 from algosel.problem import Problem
 
 THREADS = 256
-SIZES = 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096  # few, because each costs cuFFT plans
 _MOST_FILTER_BYTES = 2 << 30  # keeps thread indices and cuFFT's sizes within 32 bits
 _CACHED_MIB, _LARGE_MIB = 16, 256
 _MOST_CACHED_CHUNKS = 64
-_CHEAP_PADDING_BYTES = 2 << 20  # transforming this much takes about as long as another batch's launches
 _OWN_LAUNCH_US, _LIBRARY_LAUNCH_US = 1.2, 2.3
-
-
-@dataclass(frozen=True, slots=True)
-class FftTile:
-    height: int
-    width: int
-    chunk_mib: int  # the planes in flight: few enough to stay in L2, or enough to need few launches
-
-    @property
-    def id(self) -> str:
-        return f"{self.height}x{self.width}-{self.chunk_mib}m"
-
-
-class _Axis(NamedTuple):
-    outputs: int
-    stride: int
-    span: int
-    whole: int  # the shortest transform that yields every output
-
-    def per_tile(self, size: int) -> int:
-        return self.outputs if size >= self.whole else (size - self.span) // self.stride + 1
-
-    def tiles(self, size: int) -> int:
-        return ceil_div(self.outputs, self.per_tile(size))
-
-
-@lru_cache(maxsize=16)
-def _axes(problem: Problem) -> tuple[_Axis, _Axis]:
-    def axis(length: int, outputs: int, stride: int, span: int, pad: int) -> _Axis:
-        # Windows that run off the end wrap around into the zeros at the start, which saves one padding.
-        last = (outputs - 1) * stride
-        whole = max(span, last + 1, last + span - pad, min(last + span, length + pad))
-        return _Axis(outputs, stride, span, whole)
-
-    down, across = map(
-        axis, (problem.h, problem.w), (problem.p, problem.q), problem.stride, problem.span, problem.pad
-    )
-    return down, across
-
-
-def _sizes(problem: Problem) -> list[tuple[int, int]]:
-    """From the smallest tile that holds the filter to the smallest that holds the image."""
-    down, across = _axes(problem)
-    tallest = next((size for size in (1, *SIZES) if size >= down.whole), SIZES[-1])
-    widest = next((size for size in SIZES if size >= across.whole), SIZES[-1])
-    least, most = max(problem.span), max(tallest, widest)
-    return [(min(size, tallest), min(size, widest)) for size in SIZES if least <= size <= most]
-
-
-def _padded(planes: int, plane_bytes: int) -> int:
-    """Rounds a batch up to a sum of few powers of two. What lies in the extra planes is never used."""
-    ceiling = 1 << (planes - 1).bit_length()
-    cheap = 1 << (_CHEAP_PADDING_BYTES // plane_bytes).bit_length() >> 1
-    return round_up(planes, min(ceiling, max(1, ceiling // 8, cheap)))
-
-
-class _Chunks(NamedTuple):
-    """The scratch holds a chunk's input planes, then its output planes, then cuFFT's work area."""
-
-    tiles: int
-    per_chunk: int
-    outputs_at: int
-    work_at: int
-    work_bytes: int
-    filter_bytes: int
-
-    @property
-    def workspace_bytes(self) -> int:
-        return workspace_bytes(self.work_at + self.work_bytes, self.filter_bytes)
-
-
-@lru_cache(maxsize=16)
-def _chunks(problem: Problem, tile: FftTile, limit_bytes: int) -> _Chunks:
-    down, across = _axes(problem)
-    tiles = problem.n * down.tiles(tile.height) * across.tiles(tile.width)
-    plane_bytes = 4 * tile.height * tile.width
-    filter_bytes = _padded(problem.k * problem.group_c, plane_bytes) * plane_bytes
-    in_place = problem.c == problem.k == problem.groups
-    tile_bytes = plane_bytes * (problem.c if in_place else problem.c + problem.k)
-    # A power of two, so that the batches of the usual channel counts need no padding.
-    most = 1 << max(1, (tile.chunk_mib << 20) // tile_bytes).bit_length() - 1
-    while True:
-        per_chunk = min(tiles, most)
-        input_bytes = aligned(_padded(per_chunk * problem.c, plane_bytes) * plane_bytes)
-        output_bytes = aligned(_padded(per_chunk * problem.k, plane_bytes) * plane_bytes)
-        outputs_at = 0 if in_place else input_bytes
-        # cuFFT seldom wants more than the data's size, and documents at most eight times that.
-        work_bytes = max(input_bytes, output_bytes, filter_bytes // 8, 8 * plane_bytes)
-        chunks = _Chunks(tiles, per_chunk, outputs_at, outputs_at + output_bytes, work_bytes, filter_bytes)
-        if per_chunk == 1 or chunks.workspace_bytes <= limit_bytes:
-            return chunks
-        most = 1 << (per_chunk - 1).bit_length() - 1
 
 
 def _register_tile(problem: Problem, tiles: int) -> tuple[int, int]:
@@ -149,9 +60,9 @@ def _launch(kernel: Kernel, threads: int, work: Work, *arguments: Argument) -> L
 
 
 class _Planner:
-    def __init__(self, problem: Problem, tile: FftTile, chunks: _Chunks) -> None:
+    def __init__(self, problem: Problem, tile: FftTile, chunks: Chunks) -> None:
         self.problem, self.tile, self.chunks = problem, tile, chunks
-        down, across = _axes(problem)
+        down, across = axes_of(problem)
         self.outputs = down.per_tile(tile.height), across.per_tile(tile.width)
         counts = *divisor(down.tiles(tile.height)), *divisor(across.tiles(tile.width))
         self.geometry = shape_argument(problem), (tile.height, tile.width, *self.outputs, *counts)
@@ -201,7 +112,7 @@ class _Planner:
     def _transform(self, data: Pointer, planes: int, inverse: bool) -> Transforms:
         height, width = self.tile.height, self.tile.width
         shape = (height, width // 2) if height > 1 else (width // 2,)
-        count = _padded(planes, 4 * height * width)
+        count = padded_batch(planes, 4 * height * width)
         return Transforms(data, shape, count, inverse, SCRATCH + self.chunks.work_at, self.chunks.work_bytes)
 
     def _multiply(self, tiles: int, results: Pointer) -> Launch:
@@ -241,7 +152,7 @@ class Fft(CudaAlgorithm[FftTile]):
         ]
         for tile in tiles[: 2 if large_filter else 0]:
             cached = FftTile(tile.height, tile.width, _CACHED_MIB)
-            small, large = (_chunks(problem, each, device.workspace_limit) for each in (cached, tile))
+            small, large = (chunks_of(problem, each, device.workspace_limit) for each in (cached, tile))
             if small.tiles / _MOST_CACHED_CHUNKS <= small.per_chunk < large.per_chunk:
                 tiles.append(cached)
         return tiles
@@ -250,9 +161,9 @@ class Fft(CudaAlgorithm[FftTile]):
     @lru_cache(maxsize=16)
     def _ranked(problem: Problem, device: Device) -> list[tuple[float, int, int, int]]:
         """Work, plane bytes, height and width of the tiles that fit the workspace, or of the smallest."""
-        down, across = _axes(problem)
+        down, across = axes_of(problem)
         filters, ranked = problem.k * problem.group_c, []
-        for height, width in _sizes(problem):
+        for height, width in sizes_of(problem):
             tiles, plane_bytes = problem.n * down.tiles(height) * across.tiles(width), 4 * height * width
             if filters * plane_bytes <= _MOST_FILTER_BYTES and tiles <= INT32_MAX:
                 planes = tiles * (problem.c + problem.k + filters / 20) + filters
@@ -263,10 +174,12 @@ class Fft(CudaAlgorithm[FftTile]):
         )
 
     def cost(self, problem: Problem, config: FftTile, device: Device) -> Cost:
-        chunks = _chunks(problem, config, device.workspace_limit)
+        chunks = chunks_of(problem, config, device.workspace_limit)
         count, points = ceil_div(chunks.tiles, chunks.per_chunk), config.height * config.width
         plane_bytes, passes = 4 * points, 2 if config.height > 1 else 1
-        inputs, outputs = (_padded(chunks.per_chunk * size, plane_bytes) for size in (problem.c, problem.k))
+        inputs, outputs = (
+            padded_batch(chunks.per_chunk * size, plane_bytes) for size in (problem.c, problem.k)
+        )
         filters = chunks.filter_bytes // plane_bytes
         planes = (inputs + outputs) * chunks.tiles / chunks.per_chunk
 
@@ -308,7 +221,7 @@ class Fft(CudaAlgorithm[FftTile]):
         )
 
     def plan(self, problem: Problem, config: FftTile, device: Device) -> Program:
-        chunks = _chunks(problem, config, device.workspace_limit)
+        chunks = chunks_of(problem, config, device.workspace_limit)
         planner = _Planner(problem, config, chunks)
         firsts = range(0, chunks.tiles, chunks.per_chunk)
         return Program(

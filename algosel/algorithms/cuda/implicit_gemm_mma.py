@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import hypot
+from operator import itemgetter
 from typing import NamedTuple
 
 from algosel.algorithms.contract import Cost, ceil_div
@@ -102,10 +103,11 @@ def _fastest(gemm: Gemm, paces: Sequence[_Pace], count: int, device: Device) -> 
         latency_us = 0.61 + 1.39 * crowding(tiles, most_resident, device)
         details = steps, turns, resident, busy / step, wait / step, ends / (steps * step + ends)
         time_us = latency_us + hypot(compute_us, memory_us)
-        timed.append((time_us, len(timed), tile, tiles, most_resident, compute_us, latency_us, details))
+        timed.append((time_us, tile, tiles, most_resident, compute_us, latency_us, details))
 
+    timed.sort(key=itemgetter(0))
     fastest = []
-    for time_us, _, tile, tiles, most_resident, compute_us, latency_us, details in sorted(timed)[:count]:
+    for time_us, tile, tiles, most_resident, compute_us, latency_us, details in timed[:count]:
         flops = 2 * tiles * steps * tile.bm * tile.bn * _ROW_BYTES // size
         cost = Cost(
             flops=flops * gemm.products,

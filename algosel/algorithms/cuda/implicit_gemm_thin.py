@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import accumulate
 from math import gcd
 
-from algosel.algorithms.contract import Cost, ceil_div
+from algosel.algorithms.contract import Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     SHARED_RESERVED_BYTES,
     CudaAlgorithm,
@@ -79,6 +79,54 @@ def _fits(tiling: Tiling, device: Device) -> bool:
     return countable and tiling.shared_bytes <= device.shared_bytes
 
 
+def _first_choices(problem: Problem, device: Device) -> list[ThinConfig]:
+    best, *others = _shifts(problem, device)
+    widths = _block_filters(problem, device)
+    plans = [
+        (widths[0], best),
+        *((widths[0], shifts) for shifts in others),
+        *((w, best) for w in widths[1:]),
+    ]
+    found: list[ThinConfig] = []
+    shares, tilings = set(), set()
+    for filters, shifts in plans:
+        least = 16 // shifts
+        filters = 1 << (max(min(filters, problem.k, MOST_FILTERS), least) - 1).bit_length()
+        share = share_of(problem, filters, shifts)
+        while filters > least and 3 * share.filter_bytes > 2 * device.shared_bytes:
+            filters //= 2
+            share = share_of(problem, filters, shifts)
+        if (share, shifts) in shares:
+            continue
+        shares.add((share, shifts))
+        for pixels, warps in _tiles(problem, share, shifts, device)[: (4, 2, 1, 1)[len(shares) - 1]]:
+            while pixels >= 8 * shifts:
+                config = ThinConfig(pixels, filters, shifts, warps)
+                tiling = tiling_of(problem, config)
+                if _fits(tiling, device):
+                    if (tiling, warps) not in tilings:
+                        tilings.add((tiling, warps))
+                        found.append(config)
+                    break
+                pixels //= 2
+    return found or [SMALLEST]
+
+
+def _shortlist(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]]:
+    """Tiles of powers of two, and the best of them half as large again if that looks as good."""
+    tilings = {config: tiling_of(problem, config) for config in _first_choices(problem, device)}
+    costed = [(config, cost_of(problem, config, tiling, device)) for config, tiling in tilings.items()]
+    best, least = min(costed, key=lambda pair: pair[1].time_us)
+    if best.pixels >= 32:
+        larger = ThinConfig(best.pixels * 3 // 2, best.filters, best.shifts, warps=8)
+        tiling = tiling_of(problem, larger)
+        if _fits(tiling, device) and tiling not in tilings.values():
+            cost = cost_of(problem, larger, tiling, device)
+            if cost.time_us < 1.03 * least.time_us:
+                costed.append((larger, cost))
+    return costed
+
+
 class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
     name = "implicit_gemm_thin"
     family = "implicit_gemm"
@@ -101,36 +149,10 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
         return None
 
     def configs(self, problem: Problem, device: Device) -> list[ThinConfig]:
-        best, *others = _shifts(problem, device)
-        widths = _block_filters(problem, device)
-        plans = [
-            (widths[0], best),
-            *((widths[0], shifts) for shifts in others),
-            *((w, best) for w in widths[1:]),
-        ]
-        found: list[ThinConfig] = []
-        shares, tilings = set(), set()
-        for filters, shifts in plans:
-            least = 16 // shifts
-            filters = 1 << (max(min(filters, problem.k, MOST_FILTERS), least) - 1).bit_length()
-            share = share_of(problem, filters, shifts)
-            while filters > least and 3 * share.filter_bytes > 2 * device.shared_bytes:
-                filters //= 2
-                share = share_of(problem, filters, shifts)
-            if (share, shifts) in shares:
-                continue
-            shares.add((share, shifts))
-            for pixels, warps in _tiles(problem, share, shifts, device)[: (4, 2, 1, 1)[len(shares) - 1]]:
-                while pixels >= 8 * shifts:
-                    config = ThinConfig(pixels, filters, shifts, warps)
-                    tiling = tiling_of(problem, config)
-                    if _fits(tiling, device):
-                        if (tiling, warps) not in tilings:
-                            tilings.add((tiling, warps))
-                            found.append(config)
-                        break
-                    pixels //= 2
-        return found or [SMALLEST]
+        return [config for config, _ in _shortlist(problem, device)]
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        return [Candidate(self, config, cost) for config, cost in _shortlist(problem, device)]
 
     def cost(self, problem: Problem, config: ThinConfig, device: Device) -> Cost:
         return cost_of(problem, config, tiling_of(problem, config), device)

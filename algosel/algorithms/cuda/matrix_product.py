@@ -4,6 +4,7 @@ from math import hypot
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import Config, Cost, ceil_div, round_up
+from algosel.algorithms.cuda.common import cache_rate
 from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
@@ -44,7 +45,7 @@ def product_cost(gemm: Gemm, device: Device) -> Cost:
     cache_us = 1.9 * groups * steps * step_lines / (device.processors * device.clock_mhz)
     split = min(_MOST_SPLIT, max(1, device.processors / slabs)) if device.uses_wgmma else 1
     chain_us = steps / split * (0.28 if strict else 0.17)
-    store_us = rows * groups * gemm.group_k * gemm.result_bytes / device.bytes_per_us
+    store_us = rows * groups * gemm.group_k * gemm.result_bytes / cache_rate(device)
     store_us *= 0.56 if gemm.store_vector * gemm.result_bytes < 8 else 0.17
 
     compute_us, moved = hypot(tensor_us, cache_us, chain_us) + store_us, gemm.bytes
