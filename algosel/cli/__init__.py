@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import algosel
-from algosel.cli import bench, explain, info, profile, sweep, train, tune, warmup
+from algosel.cli import bench, evaluate, explain, info, profile, sweep, train, tune, warmup
 from algosel.cli.output import note
 from algosel.errors import AlgoselError
 
@@ -17,6 +17,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command("explain")(explain.command)
 app.command("sweep")(sweep.command)
 app.command("train")(train.command)
+app.command("evaluate")(evaluate.command)
 app.command("tune")(tune.command)
 app.command("bench")(bench.command)
 app.command("profile")(profile.command)

@@ -14,9 +14,13 @@ from algosel.model.store import Part
 
 Values = NDArray[np.float64]
 
-SURVIVORS = (8, 4)  # of the first stage, and of the second
-FAR_WEIGHT = 0.05  # of a candidate with no chance, whose time is still reported
+SHORTLIST = 5
+FAR_WEIGHT = 0.1  # of a candidate with no chance, whose time is still reported
 LEVEL_WEIGHT = 0.2  # of an error that all of a problem's candidates share, and that so changes no order
+
+_SHARPNESS = 4  # a candidate's chance falls with this power of its predicted time
+_ROWS_PER_LEAF = 150
+_ROWS_PER_TREE = 5  # as weighted, so that an algorithm which seldom leads gets few
 
 _COMMON = {
     "max_depth": 7,  # a dispatch pays for every level
@@ -31,10 +35,9 @@ _COMMON = {
     "verbosity": -1,
 }
 # Huber's loss is linear beyond `alpha`, so that one disturbed timing does not bend its neighbours.
-_COARSE = {"objective": "huber", "alpha": 0.4, "learning_rate": 0.25}
-_FINE = {"learning_rate": 0.2, "feature_fraction": 0.35, "lambda_l2": 100.0}
-_SHARPNESS = 4
-_FINE_ALPHA = 0.1
+_PLAIN = {"objective": "huber", "alpha": 0.4, "learning_rate": 0.25, "feature_fraction": 0.35}
+_ORDERING = {"learning_rate": 0.2, "feature_fraction": 0.35, "lambda_l2": 100.0}
+_ORDERING_ALPHA = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,44 +55,45 @@ class Rows:
 
 @dataclass(frozen=True)
 class Effort:
-    """The most trees in each stage."""
+    """Numbers of trees."""
 
-    coarse: int
-    middle: int
-    last: int
+    plain: int  # that weigh all rows alike
+    coarse: int  # those and the first of the ordering ones, which every candidate goes through
+    most: int
 
 
-FROM_SCRATCH = Effort(40, 120, 400)
-QUICK = Effort(40, 120, 140)
-ON_TOP = Effort(12, 80, 0)  # a dispatch walks the base's trees too
+FROM_SCRATCH = Effort(30, 70, 600)
+QUICK = Effort(30, 70, 300)
+ON_TOP = Effort(12, 12, 130)  # a dispatch walks the base's trees too
 
 
 def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
-    """Coarse trees over all rows alike, then fine trees that attend to the candidates that might win."""
+    """Plain trees over all rows alike, then trees that put in order the candidates that might win."""
     count = len(rows.targets)
     varying = np.flatnonzero(np.ptp(rows.features, axis=0) > 0)
     common = {
         **_COMMON,
         "num_threads": threads,
-        "num_leaves": 64 if count >= 8000 else 32,
+        "num_leaves": int(np.clip(count // _ROWS_PER_LEAF, 24, 96)),
         "min_data_in_leaf": 3,
     }
     if not varying.size:
         return []
     names, matrix = [features.NAMES[column] for column in varying], rows.features[:, varying]
     dataset = lightgbm.Dataset(matrix, rows.targets, feature_name=names, params=common)
-    coarse = lightgbm.train({**common, **_COARSE}, dataset, effort.coarse)
-    parts = [Part(0, _compact(coarse.model_to_string()))]
-    if coarse.num_trees() < effort.coarse:  # nothing is left to split
+    plain = lightgbm.train({**common, **_PLAIN}, dataset, effort.plain)
+    parts = [Part(0, _compact(plain.model_to_string()))]
+    if plain.num_trees() < effort.plain:  # nothing is left to split
         return parts
     # Weights follow the predicted time. Following the measured one would favour the lucky rows, and so
     # make every prediction optimistic.
-    so_far = np.asarray(coarse.predict(matrix, num_threads=threads))
-    weights = FAR_WEIGHT + np.exp(-_SHARPNESS * np.maximum(rows.gaps + so_far, 0))
+    so_far = np.asarray(plain.predict(matrix, num_threads=threads))
+    chances = np.exp(-_SHARPNESS * np.maximum(rows.gaps + so_far, 0))
+    weights = FAR_WEIGHT + chances
     objective = _ordering_loss(rows.targets - so_far, weights / weights.mean(), rows.problems)
-    trees = int(np.clip(count // 8, 20, effort.middle + effort.last))
-    fine = lightgbm.train({**common, **_FINE, "objective": objective}, dataset, trees)
-    return parts + Part(1, _compact(fine.model_to_string())).split(effort.middle)
+    trees = int(min(max(60, weights.sum() / _ROWS_PER_TREE), effort.most - effort.plain))
+    ordering = lightgbm.train({**common, **_ORDERING, "objective": objective}, dataset, trees)
+    return parts + Part(0, _compact(ordering.model_to_string())).split(effort.coarse - effort.plain)
 
 
 def _ordering_loss(
@@ -105,8 +109,8 @@ def _ordering_loss(
     def gradients(predictions: Any, _: Any) -> tuple[Values, Values]:
         errors = predictions - targets
         level = means(errors)
-        apart = np.clip(errors - level[problems], -_FINE_ALPHA, _FINE_ALPHA)
-        shared = LEVEL_WEIGHT * np.clip(level, -_FINE_ALPHA, _FINE_ALPHA) - means(apart)
+        apart = np.clip(errors - level[problems], -_ORDERING_ALPHA, _ORDERING_ALPHA)
+        shared = LEVEL_WEIGHT * np.clip(level, -_ORDERING_ALPHA, _ORDERING_ALPHA) - means(apart)
         return weights * (apart + shared[problems]), weights
 
     return gradients

@@ -13,13 +13,6 @@ class Band(NamedTuple):
     high: float
 
 
-class Cut(NamedTuple):
-    """After this many trees, only so many of the fastest candidates go on."""
-
-    trees: int
-    candidates: int
-
-
 @dataclass(frozen=True)
 class Learned:
     """An algorithm that the model has seen. Its trees predict log(measured / estimated) - offset."""
@@ -42,7 +35,8 @@ class Description:
     features: tuple[str, ...]
     algorithms: tuple[Learned, ...]
     default_offset: float  # for algorithms that the model has not seen
-    cuts: tuple[Cut, ...]
+    coarse_trees: int  # every candidate goes through this many trees,
+    shortlist: int  # and this many of the fastest through the rest
     device_processors: int = 0  # 0 where format 1 does not say
     default_band: Band | None = None  # where no trees apply; None if the model has no intervals
     kernels: Mapping[str, str] = field(default_factory=dict, hash=False)  # by algorithm; see staleness.py
@@ -51,7 +45,6 @@ class Description:
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Description":
         """Of any format so far. Raises KeyError for a missing entry, and the like for a senseless one."""
-        cuts = stored["cuts"] if stored["version"] > 1 else [(stored["coarse_trees"], stored["shortlist"])]
         return Description(
             device_key=str(stored["device_key"]),
             device_name=str(stored["device_name"]),
@@ -59,8 +52,9 @@ class Description:
             features=tuple(map(str, stored["features"])),
             algorithms=tuple(map(_learned, stored["algorithms"])),
             default_offset=_logarithm(stored["default_offset"]),
-            cuts=_cuts(cuts),
-            device_processors=max(0, int(stored.get("device_processors", 0))),
+            coarse_trees=_count(stored["coarse_trees"]),
+            shortlist=_count(stored["shortlist"]),
+            device_processors=_count(stored.get("device_processors", 0)),
             default_band=_band(stored.get("default_band")),
             kernels={name: str(digest) for name, digest in stored.get("kernels", {}).items()},
             estimates={name: float(total) for name, total in stored.get("estimates", {}).items()},
@@ -78,15 +72,10 @@ def _learned(stored: Mapping[str, Any]) -> Learned:
     )
 
 
-def _cuts(stored: Any) -> tuple[Cut, ...]:
-    cuts = tuple(Cut(*map(int, each)) for each in stored)
-    if (
-        not cuts
-        or min(map(min, cuts)) < 0
-        or [each.trees for each in cuts] != sorted(each.trees for each in cuts)
-    ):
-        raise ValueError(f"its cuts are {stored}")
-    return cuts
+def _count(value: Any) -> int:
+    if int(value) < 0:
+        raise ValueError(f"a count is {value}")
+    return int(value)
 
 
 def _band(stored: Any) -> Band | None:

@@ -73,7 +73,7 @@ class _Choice:
 
 
 def predict(model: Model, samples: Sequence[Sample]) -> list[Times]:
-    """By the very path of a dispatch, cuts included, so that the figures describe what users get."""
+    """By the very path of a dispatch, shortlist included, so that the figures describe what users get."""
     return [model.predict_rows_us(each.features, each.signatures, each.estimates_us) for each in samples]
 
 

@@ -21,7 +21,7 @@ from algosel.errors import FileError
 from algosel.model import boosting, features, staleness, store
 from algosel.model.boosting import Effort, Rows
 from algosel.model.calibration import Errors, calibrated
-from algosel.model.description import Cut, Description, Learned
+from algosel.model.description import Description, Learned
 from algosel.model.evaluation import predict
 from algosel.model.features import Signature
 from algosel.model.forest import Forest, export, join
@@ -173,13 +173,11 @@ def _inherited(base: Model | None, grown: dict[Signature, _Grown]) -> list[Signa
 
 
 def _assemble(grown: dict[Signature, _Grown], device: Device, base: Model | None, offset: float) -> Fit:
-    survivors = [cut.candidates for cut in base.description.cuts] if base else []
-    survivors += boosting.SURVIVORS[len(survivors) :]
     algorithms, grid = [], []
     for signature in sorted([*grown, *_inherited(base, grown)]):
         own = grown.get(signature, _Grown(0.0, [], []))
         trees = [*enumerate(base.trees_of(signature) if base else ()), *own.trees]
-        grid.append([[each for at, each in trees if at == stage] for stage in range(len(survivors) + 1)])
+        grid.append([[each for at, each in trees if at == stage] for stage in (0, 1)])
         total = own.offset + (base.route(signature).offset if base else 0)
         algorithms.append(Learned(signature.algorithm, signature.config_fields, total, signature.details))
     forest, starts = join(grid)
@@ -191,7 +189,8 @@ def _assemble(grown: dict[Signature, _Grown], device: Device, base: Model | None
         features=features.NAMES,
         algorithms=tuple(algorithms),
         default_offset=offset,
-        cuts=tuple(map(Cut, starts[1:], survivors)),
+        coarse_trees=starts[1],
+        shortlist=base.description.shortlist if base else boosting.SHORTLIST,
     )
     return Fit(description, forest, None, None)
 

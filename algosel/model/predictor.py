@@ -42,8 +42,7 @@ class Model:
         self._forest, self._unusable = forest.reading([today.get(name) for name in description.features])
         self._empty = len(description.algorithms)
         self._routes: dict[Signature, Route] = {}
-        edges = [0, *(cut.trees for cut in description.cuts), forest.roots.shape[1]]
-        self._stages = list(map(slice, edges, edges[1:]))
+        self._coarse, self._fine = slice(description.coarse_trees), slice(description.coarse_trees, None)
 
     def predict_us(self, problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Times:
         """The time of each candidate; finest for those that may be the fastest."""
@@ -81,17 +80,17 @@ class Model:
     def stages_passed(
         self, problem: Problem, device: Device, candidates: Sequence[Candidate]
     ) -> NDArray[np.intp]:
-        """How many stages of trees each prediction holds; 0 where no trees apply."""
+        """2 where a prediction holds the coarse and the fine trees, 1 where the coarse ones, or else 0."""
         passed = np.ones(len(candidates), np.intp)
-        for survivors in self._walk_candidates(problem, device, candidates)[1]:
-            passed[survivors] += 1
+        passed[self._walk_candidates(problem, device, candidates)[1]] = 2
         passed[[self.route(each).ensemble == self._empty for each in features.signatures(candidates)]] = 0
         return passed
 
     def trees_of(self, signature: Signature) -> list[Forest]:
-        """For each stage, over today's features; none if no trees apply."""
+        """The coarse ones and the fine ones, over today's features; none if no trees apply."""
         ensemble = self.route(signature).ensemble
-        return [self._forest.part(ensemble, stage) for stage in self._stages if ensemble != self._empty]
+        stages = () if ensemble == self._empty else (self._coarse, self._fine)
+        return [self._forest.part(ensemble, stage) for stage in stages]
 
     def route(self, signature: Signature) -> Route:
         return self._routes.get(signature) or self._routes.setdefault(signature, self._find_route(signature))
@@ -110,23 +109,20 @@ class Model:
 
     def _walk_candidates(
         self, problem: Problem, device: Device, candidates: Sequence[Candidate]
-    ) -> tuple[Times, list[NDArray[np.intp]]]:
+    ) -> tuple[Times, NDArray[np.intp]]:
         if not candidates:
-            return np.empty(0), []
+            return np.empty(0), np.empty(0, np.intp)
         estimates_us = np.array([each.cost.time_us for each in candidates])
         rows = features.matrix(problem, device, candidates)
         return self._walk(rows, features.signatures(candidates), estimates_us)
 
     def _walk(
         self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times
-    ) -> tuple[Times, list[NDArray[np.intp]]]:
-        """The times, and the candidates that went on after each cut."""
+    ) -> tuple[Times, NDArray[np.intp]]:
+        """The times, and the shortlist."""
         indexes, offsets = zip(*map(self.route, signatures), strict=True)
         ensembles = np.array(indexes, np.intp)
-        log_us = np.log(estimates_us) + offsets + self._forest.predict(rows, ensembles, self._stages[0])
-        best, survivors = np.arange(len(rows)), []
-        for cut, stage in zip(self.description.cuts, self._stages[1:], strict=True):
-            best = best[log_us[best].argsort(kind="stable")[: cut.candidates]]
-            log_us[best] += self._forest.predict(rows[best], ensembles[best], stage)
-            survivors.append(best)
-        return np.exp(log_us), survivors
+        log_us = np.log(estimates_us) + offsets + self._forest.predict(rows, ensembles, self._coarse)
+        best = log_us.argsort(kind="stable")[: self.description.shortlist]
+        log_us[best] += self._forest.predict(rows[best], ensembles[best], self._fine)
+        return np.exp(log_us), best

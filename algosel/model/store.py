@@ -32,7 +32,7 @@ LIGHTGBM = "lightgbm.json.gz"
 
 
 class Part(NamedTuple):
-    """One of LightGBM's text models, and the stage of a choice in which its trees are walked."""
+    """One of LightGBM's text models, and the stage of its trees: 0 for coarse ones, 1 for fine ones."""
 
     stage: int
     text: str
@@ -71,10 +71,10 @@ def read(folder: Path) -> Model:
 
 def lightgbm_texts(folder: Path) -> dict[str, list[Part]]:
     """By algorithm. The raw predictions of its parts add up to those of its ensemble."""
-    path, cuts = folder / LIGHTGBM, load(folder).description.cuts
+    path, coarse_trees = folder / LIGHTGBM, load(folder).description.coarse_trees
     try:
         return {
-            name: Part(0, stored).split(cuts[0].trees)  # format 1
+            name: Part(0, stored).split(coarse_trees)  # format 1
             if isinstance(stored, str)
             else [Part(int(stage), str(text)) for stage, text in stored]
             for name, stored in json.loads(gzip.decompress(_read(path))).items()

@@ -22,6 +22,7 @@ def test_each_column_is_what_its_name_says():
         "pixels": 180, "stride": 2, "nhwc": 1, "c_alignment": 8, "k_alignment": 16, "tiles": 9,
         "time_us": cost.time_us, "latency_share": 2 / cost.time_us, "extra_flops": 1 / cost.fill,
         "extra_bytes": 1, "wave_fill": 9 / 132, "config_0": 64, "config_1": 16, "config_2": 0,
+        "tile_aspect": 4, "filters_per_tile": 2.5, "tiles_per_processor": 9 / 132, "detail_0": 0,
     }  # fmt: skip
     assert {name: row[name] for name in expected} == pytest.approx(expected)
 
@@ -40,3 +41,6 @@ def test_every_algorithm_gives_the_model_what_it_needs(device_name, precision, l
             assert each.cost.time_us > 0, each.id
             assert len(fields(each.config)) <= features.CONFIG_SLOTS, each.id
             assert all(isinstance(value, int) for value in astuple(each.config)), each.id
+            assert len(each.cost.details) == len(each.algorithm.detail_names) <= features.DETAIL_SLOTS, (
+                each.id
+            )

@@ -4,7 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 
-from algosel.model.forest import Forest, export
+from algosel.model.forest import Forest, export, join
 
 PARAMETERS = {"verbosity": -1, "num_threads": 1, "use_missing": False, "min_data_in_leaf": 2}
 
@@ -82,3 +82,16 @@ def test_arrays_that_are_no_forest_are_refused(forest, name, spoil):
     arrays = forest.to_arrays()
     with pytest.raises(ValueError, match=r"^its? "):
         Forest.from_arrays({**arrays, name: spoil(arrays[name])})
+
+
+def test_joined_forests_add_up_stage_by_stage(rows, forest):
+    early, late, other = forest.part(0, slice(7)), forest.part(0, slice(7, None)), forest.part(1, slice(None))
+    joined, starts = join([[[early, other], [late]], [[], [other]]])
+    first = np.zeros(len(rows), np.intp)
+    assert starts == [0, 12]
+    np.testing.assert_allclose(
+        joined.predict(rows, first, slice(12)), early.predict(rows, first) + other.predict(rows, first)
+    )
+    np.testing.assert_allclose(joined.predict(rows, first, slice(12, None)), late.predict(rows, first))
+    np.testing.assert_allclose(joined.predict(rows, first + 1), other.predict(rows, first))
+    assert joined.reading([None, 1, 2, 3])[1] == {0}

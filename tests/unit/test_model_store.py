@@ -1,5 +1,6 @@
-"""Finding and reading models. The sample is a model of format 1, which later releases must still read."""
+"""Finding and reading models. There is a sample of each format, which later releases must still read."""
 
+import gzip
 import hashlib
 import io
 import json
@@ -7,6 +8,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import lightgbm
 import numpy as np
 import pytest
 
@@ -19,6 +21,7 @@ from tests.support import toy_gpu
 from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL
 
 PROBLEM = Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3)
+SAMPLE_2 = SAMPLE_MODEL.with_name("model_v2")
 
 
 @pytest.fixture
@@ -160,3 +163,51 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
     (tmp_path / "model.json").write_text('{"learner": 1}')
     with pytest.raises(FileError, match="does not describe an algosel model"):
         store.check_destination(tmp_path)
+
+
+def test_the_sample_of_format_2_still_gives_what_was_recorded_with_it(offered):
+    recorded, model = json.loads((SAMPLE_2 / "predictions.json").read_text()), store.load(SAMPLE_2)
+    predicted = model.predict_us(PROBLEM, DEVICE, offered)
+    low, high = model.intervals_us(PROBLEM, DEVICE, offered, predicted)
+    np.testing.assert_allclose(np.transpose([low, predicted, high]), [recorded[each.id] for each in offered])
+    assert "fp16" in model.novelty(Problem(**PROBLEM.to_dict() | {"precision": "fp16"}))[0]
+    assert (
+        set(model.description.kernels)
+        == set(store.lightgbm_texts(SAMPLE_2))
+        == {each.family for each in offered}
+    )
+
+
+def test_format_1_claims_no_intervals_and_no_novelty(offered):
+    model = store.load(SAMPLE_MODEL)
+    assert model.intervals_us(PROBLEM, DEVICE, offered, model.predict_us(PROBLEM, DEVICE, offered)) is None
+    assert model.novelty(PROBLEM) == ()
+
+
+def test_format_1s_single_lightgbm_text_is_read_as_its_two_stages(folder):
+    rows = np.random.default_rng(0).normal(size=(100, 2))
+    booster = lightgbm.train(
+        {"verbosity": -1, "num_threads": 1}, lightgbm.Dataset(rows, rows.sum(axis=1)), 30
+    )
+    text = booster.model_to_string().replace("tree_sizes=", "unused=")
+    (folder / store.LIGHTGBM).write_bytes(gzip.compress(json.dumps({"direct": text}).encode()))
+    parts = store.lightgbm_texts(folder)["direct"]
+    coarse, fine = (lightgbm.Booster(model_str=part.text) for part in parts)
+    assert ([part.stage for part in parts], coarse.num_trees()) == ([0, 1], 24)
+    np.testing.assert_allclose(coarse.predict(rows) + fine.predict(rows), booster.predict(rows))
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"text", gzip.compress(b"{}")[:-4], gzip.compress(b'{"direct": 1}')]
+)
+def test_damaged_lightgbm_texts_are_named(folder, content):
+    (folder / store.LIGHTGBM).write_bytes(content)
+    with pytest.raises(FileError, match=r"mine/lightgbm\.json\.gz"):
+        store.lightgbm_texts(folder)
+
+
+def test_trees_are_not_used_on_details_that_mean_something_else(tmp_path, offered):
+    folder = Path(shutil.copytree(SAMPLE_2, tmp_path / "two"))
+    algorithms = json.loads((folder / "model.json").read_text())["algorithms"]
+    edit_manifest(folder, algorithms=[each | {"details": ["gone"]} for each in algorithms])
+    assert corrections(folder, offered[:1]) == pytest.approx([algorithms[0]["offset"]])

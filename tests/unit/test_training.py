@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import lightgbm
@@ -10,13 +11,14 @@ import pytest
 
 from algosel import measurements
 from algosel.algorithms import registry
+from algosel.cli import run
 from algosel.errors import FileError
-from algosel.model import features, store, training
-from algosel.model.evaluation import evaluate
+from algosel.model import evaluation, features, store, training
 from algosel.model.samples import collect
+from algosel.problem import Problem
 from algosel.workloads import layer_key
 from tests.support import toy_gpu
-from tests.support.toy_gpu import DEVICE, measure, problems, true_us, write
+from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL, measure, problems, true_us, write
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -169,10 +171,100 @@ def test_scores_worked_out_by_hand(tmp_path):
     samples = collect(measurements.read(write(tmp_path, rows))).samples
     guesses = {first: [11, 22, 44], second: [25, 40, 1]}
     predicted = [np.array(guesses[each.problem] + [99.0] * (len(each.ids) - 3)) for each in samples]
-    evaluation = evaluate(samples, predicted)
+    scores = evaluation.evaluate(samples, predicted)
 
-    model, single = evaluation.groups["all"].model, evaluation.groups["all"].single
+    model, single = scores.groups["all"].model, scores.groups["all"].single
     assert (model.mean, model.tenth_percentile, model.worst) == pytest.approx((0.9, 0.82, 0.8))
     assert (model.median_error, model.untimed_choices) == pytest.approx((0.1, 1))
-    assert (evaluation.groups["all"].single_id, single.mean) == ("direct:32x16", pytest.approx(0.9))
-    assert [(miss.problem, miss.best) for miss in evaluation.worst_cases] == [(str(second), "direct:64x16")]
+    assert (scores.groups["all"].single_id, single.mean) == ("direct:32x16", pytest.approx(0.9))
+    assert [(miss.problem, miss.best) for miss in scores.worst_cases] == [(str(second), "direct:64x16")]
+
+
+def samples_of(folder, rows):
+    return collect(measurements.read(write(folder, rows))).samples
+
+
+def on_another_gpu(rows):
+    """Where everything is slower, and wide tiles more so on small filters."""
+    slow = [row.candidate.endswith("x128") and row.problem.r < 5 for row in rows]
+    return [
+        replace(row, time_us=row.time_us * (2.4 if each else 1.3))
+        for row, each in zip(rows, slow, strict=True)
+    ]
+
+
+def test_intervals_hold_nine_in_ten_times_of_unseen_layers_as_the_card_says(tmp_path):
+    def noisy(seed):
+        rows, noise = measure(problems(100, seed)), np.random.default_rng(seed)
+        spread = {"direct": 0.2, "implicit_gemm": 0.03, "winograd": 0.03}
+        return [replace(row, time_us=row.time_us * noise.lognormal(0, spread[row.family])) for row in rows]
+
+    card = training.train([write(tmp_path / "data", noisy(7))], tmp_path / "model")
+    model, inside, widths = store.load(tmp_path / "model"), [], {}
+    for sample in samples_of(tmp_path / "test", noisy(8)):
+        offered = registry.candidates(sample.problem, DEVICE)[0]
+        predicted = model.predict_us(sample.problem, DEVICE, offered)
+        low, high = model.intervals_us(sample.problem, DEVICE, offered, predicted)
+        assert (low <= predicted).all() and (predicted <= high).all()
+        inside += list((low <= sample.times_us) & (sample.times_us <= high))
+        widths |= {each.family: width for each, width in zip(offered, np.log(high / low), strict=True)}
+    assert np.mean(inside) == pytest.approx(0.9, abs=0.03)
+    assert card.validation.groups["all"].model.coverage == pytest.approx(np.mean(inside), abs=0.03)
+    assert widths["direct"] > 2 * widths["implicit_gemm"]
+
+
+def test_a_layer_is_validated_by_a_fit_that_never_saw_it(tmp_path):
+    drawn = problems(12, seed=9)
+    rows = measure(drawn)
+    spoilt = [replace(row, time_us=row.time_us * 9) if row.problem == drawn[0] else row for row in rows]
+    samples = samples_of(tmp_path / "a", rows)
+    before = training.adapt(samples, DEVICE, None).out_of_fold_us
+    after = training.adapt(samples_of(tmp_path / "b", spoilt), DEVICE, None).out_of_fold_us
+    same = {each.problem for each, a, b in zip(samples, before, after, strict=True) if np.array_equal(a, b)}
+    assert set(drawn[:2]) <= same < set(drawn)
+
+
+def test_a_few_measurements_adapt_a_model_to_another_gpu(trained, tmp_path, capsys):
+    base = trained[1]
+    few = write(tmp_path / "few", on_another_gpu(measure(problems(40, seed=10))))
+    assert run(["train", str(few), "--base", str(base.folder), "--out", str(tmp_path / "out"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["base"] == "Toy GPU"
+    adapted = store.load(tmp_path / "out")
+
+    test = samples_of(tmp_path / "test", on_another_gpu(measure(problems(60, seed=11))))
+    before, after = (evaluation.score(model, test).groups["all"].model for model in (base, adapted))
+    assert before.mean < 0.97 and after.mean > 0.99
+    assert after.median_error < 0.03
+    assert adapted.seen.layers > base.seen.layers
+    assert_lightgbm_agrees(adapted)
+
+
+def test_adapting_keeps_what_the_base_knows_of_algorithms_that_were_not_measured(trained, tmp_path):
+    base = trained[1]
+    rows = [row for row in measure(problems(6, seed=12)) if row.family == "direct"]
+    adapted = training.adapt(samples_of(tmp_path, on_another_gpu(rows)), DEVICE, base, folds=0).model()
+    problem = Problem(n=8, c=64, h=20, w=20, k=64, r=3, s=3)
+    others = [each for each in registry.candidates(problem, DEVICE)[0] if each.family != "direct"]
+    np.testing.assert_allclose(*(model.predict_us(problem, DEVICE, others) for model in (adapted, base)))
+
+
+def test_a_model_of_format_1_without_lightgbms_files_is_a_base_too(trained, tmp_path):
+    out = shutil.copytree(trained[1].folder, tmp_path / "out")
+    samples = samples_of(tmp_path / "data", on_another_gpu(measure(problems(30, seed=13))))
+    training.save(out, training.adapt(samples, DEVICE, store.load(SAMPLE_MODEL)))
+    assert evaluation.score(store.load(out), samples).groups["all"].model.median_error < 0.03
+    assert {each.name for each in out.iterdir()} == {
+        "model.json",
+        "forest.npz",
+    }  # nothing of the model before
+
+
+def test_problems_with_only_their_leaders_timed_do_not_make_the_headline(tmp_path):
+    rows = measure(problems(100, seed=14))
+    leaders = [row for row in rows if row.full or row.candidate in ("direct:32x16", "direct:64x16")]
+    samples = samples_of(tmp_path, leaders)
+    scores = evaluation.evaluate(samples, [each.estimates_us for each in samples])
+    in_full = len({row.problem for row in rows if row.full})
+    assert scores.groups[scores.headline].model.problems == in_full
+    assert scores.groups["pointwise"].model.problems + scores.groups["spatial"].model.problems == in_full
+    assert scores.partly_timed > in_full

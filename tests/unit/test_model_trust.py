@@ -1,0 +1,122 @@
+"""When a model says that it should not be trusted: for unfamiliar shapes, and once the code has changed."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from algosel import measurements
+from algosel.algorithms import registry
+from algosel.algorithms.fingerprint import fingerprint
+from algosel.backends.cuda import compiler
+from algosel.device import H100
+from algosel.model import staleness, store, training
+from algosel.model.novelty import Seen
+from algosel.model.samples import collect
+from algosel.problem import Problem
+from tests.support import toy_gpu
+
+USUAL = {"n": 8, "c": 64, "h": 56, "w": 56, "k": 64, "r": 3, "s": 3}
+SEEN = Seen.of(
+    Problem(**USUAL | change) for change in ({}, {"n": 256}, {"c": 2048, "k": 2048}, {"h": 512, "w": 512})
+)
+
+
+@pytest.mark.parametrize("change", [{}, {"n": 12, "c": 96, "h": 40}, {"bias": True, "padding": 1}])
+def test_a_shape_like_those_in_training_is_not_flagged(change):
+    assert SEEN.novelty(Problem(**USUAL | change)) == ()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"precision": "bf16"}, "no bf16 problem in nchw"),
+        ({"layout": "nhwc"}, "no fp32 problem in nhwc"),
+        ({"n": 4000}, "the batch size, 4,000, is outside the model's training data (8 to 256)"),
+        ({"c": 3}, "channels in a group, 3,"),
+        ({"r": 11}, "filter height, 11,"),
+        ({"n": 64, "c": 512}, "combines sizes"),
+    ],
+)
+def test_an_unfamiliar_shape_is_flagged_with_its_reason(change, reason):
+    assert reason in SEEN.novelty(Problem(**USUAL | change))[0]
+
+
+def forget_digests():
+    for cached in (staleness._digests, staleness._estimates):
+        cached.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    yield
+    forget_digests()
+
+
+def real_rows(**changes):
+    problem = Problem(**USUAL, precision="fp16", layout="nhwc")
+    return [
+        measurements.Measurement(
+            problem=problem, candidate=each.id, family=each.family, status="ok", time_us=each.cost.time_us,
+            full=True, fingerprint=changes.get(each.algorithm.name) or fingerprint(each, problem, H100),
+        )
+        for each in registry.candidates(problem, H100)[0]
+    ]  # fmt: skip
+
+
+@pytest.fixture
+def description(tmp_path):
+    samples = collect(measurements.read(toy_gpu.write(tmp_path, real_rows()))).samples
+    return training.adapt(samples, H100, None).description
+
+
+def test_an_edited_kernel_outdates_the_algorithms_that_launch_it(description, monkeypatch):
+    assert staleness.changed(description, H100) == ()
+    real = compiler.source_digest
+    monkeypatch.setattr(
+        compiler, "source_digest", lambda name: real(name) + "!" * (name == "implicit_gemm_wgmma")
+    )
+    forget_digests()
+    changed = set(staleness.changed(description, H100))
+    assert {"implicit_gemm_wgmma", "winograd", "unroll_gemm"} <= changed
+    assert "direct" not in changed
+
+
+@pytest.mark.parametrize("problem", staleness._PROBES, ids=str)
+def test_an_algorithms_digest_covers_every_kernel_that_it_launches(problem, monkeypatch):
+    launched = {
+        (each.algorithm.name, kernel.source)
+        for each in registry.candidates(problem, H100)[0]
+        for kernel in each.plan(problem, H100).kernels
+    }
+    monkeypatch.setattr(compiler, "source_digest", str)
+    monkeypatch.setattr(staleness.fingerprint, "digest", list)
+    forget_digests()
+    assert [
+        (name, source) for name, source in launched if source not in staleness.digests("cuda")[name]
+    ] == []
+
+
+@pytest.mark.parametrize("kind", ["cuda", "cpu"])
+def test_the_probes_reach_every_algorithms_estimate(kind):
+    assert all(staleness.estimates(kind).values())
+
+
+def test_a_changed_estimate_and_a_new_algorithm_are_noticed(tmp_path):
+    class Newer(toy_gpu.Direct):
+        name = "direct_newer"
+
+    with toy_gpu.registered():
+        training.train([toy_gpu.write(tmp_path / "data", toy_gpu.measure(toy_gpu.problems(1, 0)))], tmp_path)
+        trained = store.load(tmp_path).description
+        assert staleness.changed(trained, H100) == ()
+        registry.ALGORITHMS["cuda"] += (Newer(),)
+        with mock.patch.object(toy_gpu.Winograd, "flops_per_us", 5e6):
+            assert staleness.changed(trained, H100) == ("winograd", "direct_newer")
+            assert staleness.changed(replace(trained, kernels={}), H100) == ()  # format 1 cannot tell
+
+
+def test_a_model_trained_on_measurements_of_older_kernels_predates_them_too(tmp_path):
+    with pytest.warns(RuntimeWarning, match="predate today's winograd;"):
+        card = training.train([toy_gpu.write(tmp_path / "data", real_rows(winograd="0ld"))], tmp_path)
+    assert staleness.changed(store.load(tmp_path).description, H100) == card.outdated == ("winograd",)
