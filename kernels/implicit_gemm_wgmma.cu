@@ -311,15 +311,15 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
       barrier_init(ring.base + 16 * threadIdx.x, 1);
       barrier_init(ring.base + 16 * threadIdx.x + 8, TEAM * CONSUMERS * 4);
     }
-    if (SPLIT && threadIdx.x == 0) {
-      const int owned = work.split.divide(UNITS - share.rank + work.split.value - 1);
-      barrier_init(arrived, 1);
-      barrier_expect(arrived, owned * work.split.value * UNIT_BYTES);
-    }
+    if (SPLIT && threadIdx.x == 0) barrier_init(arrived, 1);
     publish_barriers();
   }
   __syncthreads();
-  if (SPLIT || PAIRED) sync_cluster();
+  if (SPLIT && threadIdx.x == 0) {
+    const int owned = work.split.divide(UNITS - share.rank + work.split.value - 1);
+    barrier_expect(arrived, owned * work.split.value * UNIT_BYTES);
+  }
+  if (SPLIT || PAIRED) __syncwarp(), sync_cluster();
 
   if (warpgroup == CONSUMERS) {
     if (SPARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

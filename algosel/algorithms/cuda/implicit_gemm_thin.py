@@ -69,6 +69,8 @@ def _tiles(problem: Problem, share: Share, shifts: int, device: Device) -> tuple
     most = room / (halo_bytes + share.groups * share.group_filters * problem.element_bytes + 4 / shifts)
     spread = 1.5 * problem.n * problem.p * problem.q * share.per_group * share.per_tile / device.processors
     pixels = 1 << int(max(8 * shifts, min(most, max(spread, 32), 1024 * shifts))).bit_length() - 1
+    if most < spread and problem.precision == "fp32":  # small blocks feed its products best
+        return (pixels, 8), (pixels // 2, 4), (pixels, 4), (pixels // 4, 4)
     if most < spread:
         return (pixels, 8), (pixels // 2, 4), (pixels, 4), (pixels // 2, 8)
     return (pixels, 8), (pixels // 2, 8), (pixels // 2, 4)
