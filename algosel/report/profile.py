@@ -13,7 +13,7 @@ _ONE_OFFS = {
     "context": "Start the driver and a context",
     "choice": "Load the model and choose",
     "compile": "Compile kernels",
-    "load": "Load kernels from the cache",
+    "load": "Load NVRTC and cached kernels",
     "fft_plans": "Load cuFFT and plan",
     "allocate": "Allocate on the GPU",
     "copy_in": "Copy operands to the GPU",
@@ -38,7 +38,7 @@ def profile_report(profile: Profile) -> RenderableType:
     limits = {step.limit for layer in ranked for step in layer.steps}
     notes = [f"{limit}: {meaning}" for limit, meaning in _LIMITS.items() if limit in limits]
     if any(len(layer.steps) > 1 for layer in ranked):
-        notes.append("Steps are timed apart, so they may add up to more than a call, in which they overlap.")
+        notes.append("Steps are timed apart, so their sum is near a call's time but not equal to it.")
     if device.kind == "cpu":
         notes.append(f"The ceilings are nominal ones, for {counted(device.processors, 'thread')}.")
     parts += [Text(each, style="dim") for each in notes]

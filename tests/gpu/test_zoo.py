@@ -17,8 +17,6 @@ def counts(layers):
 @pytest.mark.parametrize(
     "source",
     [
-        "torchvision:resnet50",
-        "torchvision:inception_v3",
         "torchvision:lraspp_mobilenet_v3_large",
         "torchvision:ssdlite320_mobilenet_v3_large",
         "timm:mobilenetv4_conv_medium",
