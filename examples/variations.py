@@ -6,13 +6,12 @@ Needs a GPU. Each variation is timed right after the plain problem, both on the 
 import os
 import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import geometric_mean
 from typing import Any
 
 from algosel import selection, workloads
-from algosel.backends.cuda import compiler
+from algosel.dispatch.warmup import fill_cache
 from algosel.problem import Problem
 from algosel.sweep.meter import Meter
 
@@ -35,10 +34,9 @@ def main() -> None:
         if name != "bf16" or plain.precision == "fp16"
     ]
     problems = {*dense, *(varied for _, _, varied in cases)}
-    chosen = {problem: selection.decide(problem, device).candidates[0].candidate for problem in problems}
+    chosen = {problem: selection.decide(problem, device).best for problem in problems}
     kernels = set().union(*(each.plan(problem, device).kernels for problem, each in chosen.items()))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda kernel: compiler.cubin(kernel, device.arch), kernels))
+    list(fill_cache(kernels, device))
 
     meter = Meter(device)
 
