@@ -32,7 +32,7 @@ class Factor:
 
 
 class Attribution:
-    """For the candidates that a model ranks together: how far each gets through its trees depends on the rest."""
+    """For candidates that are ranked together: how many trees each goes through depends on the others."""
 
     def __init__(self, model: Model, problem: Problem, device: Device, ids: Collection[str]) -> None:
         # In the registry's order, as in a choice, since that settles ties between stages.

@@ -58,7 +58,7 @@ def toy(toy_models, tmp_path):
 def test_the_feature_that_the_estimate_ignores_is_named(toy_models, name):
     with toy_gpu.registered():
         found = accounts(PROBLEM, toy_gpu.DEVICE, toy_models / name)
-    assert_they_add_up(found)
+        assert_they_add_up(found)
     baseline, strongest, *_ = next(each for each in found if each.algorithm == "direct").factors
     assert baseline.feature == "baseline" and "NHWC" in strongest.text and strongest.factor > 1.2
 
