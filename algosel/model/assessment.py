@@ -47,7 +47,7 @@ def assess(
     model_device: Device | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Assessment:
-    """Of the model in `model_folder`, or else the one in use for `model_device` or for the measured device."""
+    """Of the model in `model_folder`, or else the one in use for `model_device` or the measured one."""
     dataset = measurements.read(folders)
     model = _model(dataset.device, model_folder, model_device)
     device = lookup.locate(dataset.device, model.folder).device  # as a dispatch with this model sees it

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import lightgbm
@@ -35,9 +36,10 @@ _COMMON = {
     "verbosity": -1,
 }
 # Huber's loss is linear beyond `alpha`, so that one disturbed timing does not bend its neighbours.
-_PLAIN = {"objective": "huber", "alpha": 0.4, "learning_rate": 0.25, "feature_fraction": 0.35}
-_ORDERING = {"learning_rate": 0.2, "feature_fraction": 0.35, "lambda_l2": 100.0}
+_PLAIN = {"objective": "huber", "alpha": 0.4, "feature_fraction": 0.35}
+_ORDERING = {"feature_fraction": 0.35, "lambda_l2": 100.0}
 _ORDERING_ALPHA = 0.1
+_PLAIN_RATE, _ORDERING_RATE = 0.25, 0.2
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,12 @@ class Effort:
     plain: int  # that weigh all rows alike
     coarse: int  # those and the first of the ordering ones, which every candidate goes through
     most: int
+    pace: float = 1.0  # multiplies the learning rates
 
 
-FROM_SCRATCH = Effort(30, 70, 600)
+FROM_SCRATCH = Effort(30, 70, 560)
 QUICK = Effort(30, 70, 300)
-ON_TOP = Effort(12, 12, 130)  # a dispatch walks the base's trees too
+ON_TOP = Effort(12, 12, 100, 0.5)  # a dispatch walks the base's trees too, and most of what is left is noise
 
 
 def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
@@ -81,7 +84,8 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
         return []
     names, matrix = [features.NAMES[column] for column in varying], rows.features[:, varying]
     dataset = lightgbm.Dataset(matrix, rows.targets, feature_name=names, params=common)
-    plain = lightgbm.train({**common, **_PLAIN}, dataset, effort.plain)
+    settings = {**common, **_PLAIN, "learning_rate": _PLAIN_RATE * effort.pace}
+    plain = lightgbm.train(settings, dataset, effort.plain, keep_training_booster=True)
     parts = [Part(0, _compact(plain.model_to_string()))]
     if plain.num_trees() < effort.plain:  # nothing is left to split
         return parts
@@ -92,7 +96,8 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
     weights = FAR_WEIGHT + chances
     objective = _ordering_loss(rows.targets - so_far, weights / weights.mean(), rows.problems)
     trees = int(min(max(60, weights.sum() / _ROWS_PER_TREE), effort.most - effort.plain))
-    ordering = lightgbm.train({**common, **_ORDERING, "objective": objective}, dataset, trees)
+    settings = {**common, **_ORDERING, "objective": objective, "learning_rate": _ORDERING_RATE * effort.pace}
+    ordering = lightgbm.train(settings, dataset, trees, keep_training_booster=True)
     return parts + Part(0, _compact(ordering.model_to_string())).split(effort.coarse - effort.plain)
 
 
@@ -121,9 +126,10 @@ def _compact(text: str) -> str:
     text = text[: text.index("end of trees")] + "end of trees\n"
     unused = "tree_sizes|split_gain|leaf_weight|internal_value|internal_weight"
     text = re.sub(rf"^({unused})=.*\n", "", text, flags=re.MULTILINE)
-    return re.sub(
-        r"^leaf_value=(.*)$",
-        lambda line: "leaf_value=" + " ".join(f"{float(value):.4f}" for value in line[1].split()),
-        text,
-        flags=re.MULTILINE,
-    )
+    for name, digits in (("leaf_value", ".4f"), ("threshold", ".7g")):
+        text = re.sub(rf"(?<=\n{name}=).*", partial(_rounded, digits), text)
+    return text
+
+
+def _rounded(digits: str, line: re.Match[str]) -> str:
+    return " ".join([format(float(value), digits) for value in line[0].split()])

@@ -131,7 +131,7 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
         values += _config_reader(each.config.__class__)(each.config)
         values += each.cost.details
         values += _NO_DETAILS[len(each.cost.details)]
-    shared = [problem.flops, problem.least_bytes, device.cache_bytes, device.processors]
+    shared: list[float] = [problem.flops, problem.least_bytes, device.cache_bytes, device.processors]
     shared += [read(problem) for read in _OF_PROBLEM.values()]
 
     terms = np.empty((len(_TERMS) + len(_RATIOS), count))

@@ -34,13 +34,13 @@ class Forest:
         self, rows: NDArray[np.float32], ensembles: NDArray[np.intp], trees: slice = slice(None)
     ) -> NDArray[np.float64]:
         """For each row of features, the sum of these trees of its ensemble."""
-        nodes = self.roots[ensembles, trees]
-        flat = rows.ravel()
-        starts = np.arange(0, rows.size, rows.shape[1]).repeat(nodes.shape[1]).reshape(nodes.shape)
+        roots = self.roots[ensembles, trees]
+        nodes, flat = roots.ravel(), rows.ravel()
+        starts = np.arange(0, rows.size, rows.shape[1]).repeat(roots.shape[1])
         for _ in range(self.depth):
             goes_right = flat.take(starts + self.feature.take(nodes)) > self.threshold.take(nodes)
             nodes += self.step.take(nodes) + goes_right.view(np.uint8)
-        total: NDArray[np.float64] = self.value.take(nodes).sum(axis=1, dtype=np.float64)
+        total: NDArray[np.float64] = self.value.take(nodes).reshape(roots.shape).sum(axis=1, dtype=np.float64)
         return total
 
     def reading(self, columns: Sequence[int | None]) -> tuple["Forest", set[int]]:
@@ -105,7 +105,7 @@ def join(grid: Sequence[Sequence[Sequence[Forest]]]) -> tuple[Forest, list[int]]
     Each stage starts in the same column for all ensembles; those columns are returned too.
     """
     used = [[[part for part in parts if part.roots[0].any()] for parts in row] for row in grid]
-    counts = [[sum(np.count_nonzero(part.roots[0]) for part in parts) for parts in row] for row in used]
+    counts = [[sum(int((part.roots[0] > 0).sum()) for part in parts) for parts in row] for row in used]
     starts = [0, *np.max(counts, axis=0).cumsum().tolist()]
     roots = np.zeros((len(grid) + 1, max(1, starts[-1])), np.intp)
     pieces, size, depth = [_LEAF], 1, 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from algosel.algorithms import registry
 from algosel.device import Device
 from algosel.model import store
-from algosel.problem import Problem
+from algosel.problem import LARGEST_SIZE, Problem
 
 _PROBLEMS = 200
 _LOADS = 3
@@ -31,7 +31,9 @@ def measure(folder: Path, problems: Sequence[Problem], device: Device) -> HostTi
         model = store.read(folder)
         loads.append(time.perf_counter() - start)
     for known in problems[:: -(-len(problems) // _PROBLEMS)]:
-        problem = Problem(**known.to_dict() | {"n": known.n + 1})  # which no cache holds
+        fields = known.to_dict()
+        fields["n"] = known.n % LARGEST_SIZE + 1  # so that no cache holds it
+        problem = Problem(**fields)
         start = time.perf_counter()
         candidates = registry.candidates(problem, device)[0]
         costed = time.perf_counter()
