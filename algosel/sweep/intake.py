@@ -64,7 +64,7 @@ class Intake:
         chosen: Collection[int] = range(len(candidates))
         if self._guide:
             shortlist = triage.shortlist(problem, self._device, candidates, self._guide, self._novelty)
-            if shortlist.is_settled and self._is_sampled and not full and not rows:
+            if self._is_sampled and not rows and (shortlist.is_dear or (shortlist.is_settled and not full)):
                 summary.passed_over += 1
                 return None
             ids = (each.id for each in candidates)

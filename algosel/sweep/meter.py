@@ -27,6 +27,7 @@ _SLOW_LOAD_SHARE = 0.15
 _TIE_RATIO = 1.05  # ... is no longer in a tie with the best
 SURE_RATIO = 4.0  # of the least prediction, within which a candidate is timed in full whatever it turns out
 
+_GUIDED_ROUNDS = 2  # more problems teach a model more than finer times
 _ENOUGH_OUTPUTS = 1024
 _ENOUGH_OPERANDS = 64
 _USUAL_PEAK = 3.0  # of 1,024 outputs, as the timers scale them
@@ -225,6 +226,8 @@ class _Contest:
         if index not in self._loaded:
             self._loaded[index] = self._timer.load(self._uncalled[index])
         calls, rounds = self._timer.repetitions(self._results[index].time_us, best_us)
+        if self._sure and not self._full:
+            rounds = min(rounds, _GUIDED_ROUNDS)
         self._start(index, self._timer.prepare(self._loaded[index], calls, rounds))
 
     def _start(self, index: int, run: Run) -> None:

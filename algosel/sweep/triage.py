@@ -17,12 +17,14 @@ Guide = Callable[[Problem, Device, Sequence[Candidate]], ArrayLike]  # the predi
 Novelty = Callable[[Problem], object]  # true if the guide has seen nothing like the problem
 
 _FULL_SHARE = 0.1
-_GUIDED_FULL_SHARE = 0.04
+_GUIDED_FULL_SHARE = 0.03
 _USUAL, _NOVEL = (1.25, 8), (1.6, 14)  # contenders: within this multiple of the best, and at most so many
 # The share of problems on which one more is drawn from between these multiples, the nearer more often.
 _EXPLORATION = {(1.0, SURE_RATIO): 0.7, (SURE_RATIO, 12.0): 0.25}
 _CLEAR_LEAD = 1.15
 _CLEAR_SHARE = 0.2  # of the problems with such a lead, that are measured all the same
+# Problems whose chosen candidates take longer together are thinned, so that they cost no more on average.
+_AFFORDABLE_US = {"cuda": 2000.0, "cpu": 8000.0}
 
 
 def is_timed_in_full(problem: Problem, *, guided: bool = False) -> bool:
@@ -35,6 +37,7 @@ class Shortlist:
     predicted_us: NDArray[np.float64]  # of every candidate
     chosen: frozenset[int]
     is_settled: bool  # the winner is so clear that another problem would teach more
+    is_dear: bool  # several other problems would fit in its time
 
 
 def shortlist(
@@ -53,12 +56,13 @@ def shortlist(
     draws = random.Random(str(problem))
     is_clear = not is_novel and (len(order) == 1 or ratios[order[1]] > _CLEAR_LEAD)
     is_settled = bool(is_clear) and draws.random() >= _CLEAR_SHARE
+    is_dear = bool(draws.random() * predicted_us[list(chosen)].sum() > _AFFORDABLE_US[device.kind])
     rest = [index for index in order if index not in chosen and not _loads_slowly(candidates[index], device)]
     for (least, greatest), share in _EXPLORATION.items():
         band = [index for index in rest if least <= ratios[index] < greatest]
         if band and draws.random() < share:
             chosen.update(draws.choices(band, (1 / ratios[band]).tolist()))
-    return Shortlist(predicted_us, frozenset(chosen), is_settled)
+    return Shortlist(predicted_us, frozenset(chosen), is_settled, is_dear)
 
 
 def _loads_slowly(candidate: Candidate, device: Device) -> bool:

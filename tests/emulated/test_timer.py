@@ -149,7 +149,7 @@ def test_predicted_contenders_are_never_cut_and_need_no_first_call(gpu):
     assert statuses(results) == ["ok", "ok", "ok", "wrong", "cut"]
     assert [each.time_us for each in results[:3]] == pytest.approx([100, 110, 900])
     # Predictions that are all ten times too low do not change the calls of a round.
-    assert calls_of(gpu, candidates) == [2 + 3 * 2, 3 * 2, 3 * 2, 3 * 2, 0]
+    assert calls_of(gpu, candidates) == [2 + 2 * 2, 2 * 2, 2 * 2, 2 * 2, 0]
     assert not gpu.executables
 
 

@@ -55,9 +55,14 @@ def test_most_clear_winners_are_taken_for_granted_unless_the_shape_is_novel():
     assert not any(each.is_settled for each in shortlists(clear, lambda problem: True))
 
 
+def test_slow_problems_are_thinned_in_proportion():
+    assert not any(each.is_dear for each in shortlists(Toy("toy", "900", "901")))
+    assert 345 < sum(each.is_dear for each in shortlists(Toy("toy", "4000", "4001"))) < 405
+
+
 def test_a_guided_sweeps_full_share_lies_within_the_usual_one():
     full = [each for each in PROBLEMS if triage.is_timed_in_full(each, guided=True)]
-    assert 10 < len(full) < 32
+    assert 6 < len(full) < 26
     assert all(map(triage.is_timed_in_full, full))
 
 
