@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -62,12 +63,12 @@ class Station(Protocol):
     def close(self) -> None: ...
 
 
-def _serve(connection: Connection, device: Device, gpu: str | None, parent: int) -> None:
+def _serve(connection: Connection, device: Device, gpu: str | None, lock: str | None, parent: int) -> None:
     processes.follow(parent)
     if gpu is not None:  # so that libraries with a notion of their own of the current GPU agree
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     try:
-        meter = Meter(device)
+        meter = Meter(device, import_module("algosel.sweep.turns").SharingTimer(lock) if lock else None)
         gc.freeze()  # or a full collection walks the imported libraries in the middle of a timing
         connection.send(("ready", None))
         while True:
@@ -87,8 +88,8 @@ def _serve(connection: Connection, device: Device, gpu: str | None, parent: int)
 class Worker:
     """A `Station` on this machine, started again after a crash. `gpu` is its CUDA_VISIBLE_DEVICES."""
 
-    def __init__(self, device: Device, gpu: str | None = None) -> None:
-        self._device, self._gpu = device, gpu
+    def __init__(self, device: Device, gpu: str | None = None, lock: str | None = None) -> None:
+        self._device, self._gpu, self._lock = device, gpu, lock
         self._requests: deque[Request] = deque()
         self._start_s = 0.0
         self._start()
@@ -128,7 +129,7 @@ class Worker:
         # Unlike the standard library's contexts, loky's does not run the caller's script again.
         context = get_context("loky")
         self._connection, theirs = context.Pipe()
-        arguments = theirs, self._device, self._gpu, os.getpid()
+        arguments = theirs, self._device, self._gpu, self._lock, os.getpid()
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         with processes.starting():
             self._process.start()

@@ -9,7 +9,7 @@ from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem, check_choice
-from algosel.workloads import fields
+from algosel.workloads import columns, fields
 from algosel.workloads.layer import LayerKey, layer_key
 
 LARGEST_GRID = 1_000_000
@@ -24,7 +24,7 @@ Axis = list[dict[str, Any]]  # each step's changes to a problem
 def parse_axis(text: str) -> Axis:
     """`n=1..512` doubles, `n=8..32:8` adds 8, `layout=nchw,nhwc` lists; `h,w=7,14` sets both."""
     left, _, right = text.partition("=")
-    names = [fields.field_named(name) or name for name in left.split(",")]
+    names = [columns.field_named(name) or name for name in left.split(",")]
     try:
         for name in names:
             check_choice("the name before '='", name, _NAMES)
