@@ -51,7 +51,7 @@ def command(
     html: Annotated[Path | None, option("FILE", "Also write one self-contained page with plots.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show which candidate runs a convolution, why, and what limits it.
+    """Show what runs a convolution, why, and what limits it.
 
     \b
     Examples:

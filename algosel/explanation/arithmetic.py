@@ -25,7 +25,7 @@ def describe(candidate: Candidate, problem: Problem, device: Device) -> str:
 
 def _product(problem: Problem) -> str:
     shape = f"{problem.n * problem.p * problem.q:,} x {problem.group_k:,} x {problem.terms:,}"
-    return f"a {shape} product" if problem.groups == 1 else f"{problem.groups:,} products of {shape}"
+    return f"a product of {shape}" if problem.groups == 1 else f"{problem.groups:,} products of {shape}"
 
 
 def _direct(candidate: Candidate, problem: Problem, device: Device) -> str:

@@ -11,6 +11,7 @@ from algosel.units import counted, microseconds, scaled, size
 Fact = tuple[str, str]  # a label and its text
 
 _NOTABLE_FACTOR = 0.005
+_NEGLIGIBLE_US = 0.01
 
 
 def origin(explanation: Explanation) -> Iterator[Fact]:
@@ -26,7 +27,7 @@ def problem(explanation: Explanation) -> str:
     if not explanation.is_product:
         return str(explanation.problem)
     shape = " x ".join(f"{value:,}" for value in matrix_product.sizes(explanation.problem).values())
-    return f"a {shape} product, as {explanation.problem}"
+    return f"a product of {shape}, as {explanation.problem}"
 
 
 def headline(explanation: Explanation) -> Iterator[Fact]:
@@ -66,6 +67,8 @@ def _floor(explanation: Explanation) -> str:
         work = f"{scaled(roofline.flops, 'FLOP')} at {scaled(1e6 * roofline.peak_flops_per_us, 'FLOP/s')}"
     else:
         work = f"{size(roofline.bytes)} at {scaled(1e6 * roofline.peak_bytes_per_us, 'B/s')}"
+    if roofline.floor_us < _NEGLIGIBLE_US:
+        return f"under {_NEGLIGIBLE_US} us for {work}"
     over = explanation.chosen.time_us / roofline.floor_us
     means = ""
     if over < 1 and roofline.limit == "memory":

@@ -96,7 +96,7 @@ def test_the_json_is_the_decision_and_more(data):
         # A transform of 16 yields 14 outputs, so an image is 4 x 4 tiles.
         ("--algorithm fft:16x16-256m", "16x16 transforms: 8,192 inputs, 4,096 filters, 8,192 outputs"),
         ("--algorithm fft:patch16 --device cpu", "16x16 transforms: 8,192 inputs, 4,096 filters"),
-        ("--algorithm implicit_gemm", "a 25,088 x 64 x 576 product"),
+        ("--algorithm implicit_gemm", "a product of 25,088 x 64 x 576"),
         ("--algorithm direct", "576 multiplications for each output"),
     ],
 )
@@ -124,7 +124,8 @@ def test_the_interval_and_the_cautions_are_shown(text, monkeypatch):
 
     monkeypatch.setattr(Model, "intervals_us", intervals_us)
     monkeypatch.setattr(Model, "novelty", lambda self, problem: ("an odd size",) * (problem.h == 56))
-    assert "(90%: 1.25 to 777.0)" in text(LAYER)
+    assert "(90%: 1.25 to 777.0)" in text(f"{LAYER} --html page.html")
+    assert all(each in Path("page.html").read_text() for each in ("90% interval", "an odd size"))
     for arguments in (LAYER, f"{LAYER} --vary h=28,56", "--workload layers.csv --device h100"):
         assert text(arguments).count("an odd size") == 1
 
