@@ -1,5 +1,6 @@
 """`algosel.torch` on CUDA tensors, beside cuDNN. Few shapes, because each compiles kernels."""
 
+import gc
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -126,12 +127,13 @@ def test_plain_calls_skip_the_dispatcher_and_still_follow_the_settings(model, x,
 
 @torch.no_grad()
 def test_out_of_memory_in_pytorchs_allocator_runs_a_candidate_that_fits(model):
-    x, w = torch.randn(64, 32, 112, 112, device="cuda"), model[0].weight
-    expected = F.conv2d(x, w, padding=1)
-    out, candidates = torch.empty_like(expected), algosel.explain(x, w, padding=1).candidates
-    hungry = next(each for each in candidates if each.workspace_bytes > 64 << 20)
+    gc.collect()
+    torch.cuda.empty_cache()  # so that these get blocks of their own, with no free remainder to lend
+    x, out = (torch.randn(64, 32, 112, 112, device="cuda") for _ in range(2))
+    w = model[0].weight
+    candidates = algosel.explain(x, w, padding=1).candidates
     frugal = next(each for each in reversed(candidates) if not each.workspace_bytes)
-    torch.cuda.empty_cache()
+    hungry = max(candidates[: candidates.index(frugal)], key=lambda each: each.workspace_bytes)
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (8 << 20)) / total)
     try:
@@ -139,7 +141,7 @@ def test_out_of_memory_in_pytorchs_allocator_runs_a_candidate_that_fits(model):
             algosel.conv2d(x, w, padding=1, algorithm=[hungry.id, frugal.id], out=out)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_close(out, expected)
+    assert_close(out, F.conv2d(x, w, padding=1))
 
 
 @torch.no_grad()
