@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -18,7 +17,7 @@ from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.errors import BackendError
 from algosel.problem import Problem
-from algosel.sweep import processes
+from algosel.sweep import processes, turns
 from algosel.sweep.meter import Meter, Result
 
 # A worker is taken to hang after this much silence, plus a multiple of the estimate of what it runs.
@@ -26,6 +25,7 @@ RUN_PATIENCE_S = {"cuda": 4.0, "cpu": 20.0}
 QUEUED = {"cuda": 6, "cpu": 1}  # requests that a worker holds, so that it never waits for the next
 _SETUP_PATIENCE_S = 60.0
 _PATIENCE_ESTIMATES = 200
+_SUSPICIOUS_S = 1.0
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 
@@ -68,7 +68,7 @@ def _serve(connection: Connection, device: Device, gpu: str | None, lock: str | 
     if gpu is not None:  # so that libraries with a notion of their own of the current GPU agree
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     try:
-        meter = Meter(device, import_module("algosel.sweep.turns").SharingTimer(lock) if lock else None)
+        meter = Meter(device, turns.SharingTimer(lock) if lock else None)
         gc.freeze()  # or a full collection walks the imported libraries in the middle of a timing
         connection.send(("ready", None))
         while True:
@@ -86,7 +86,10 @@ def _serve(connection: Connection, device: Device, gpu: str | None, lock: str | 
 
 
 class Worker:
-    """A `Station` on this machine, started again after a crash. `gpu` is its CUDA_VISIBLE_DEVICES."""
+    """A `Station` on this machine, started again after a crash.
+
+    `gpu` is its CUDA_VISIBLE_DEVICES, and `lock` the file by which it takes turns with others there.
+    """
 
     def __init__(self, device: Device, gpu: str | None = None, lock: str | None = None) -> None:
         self._device, self._gpu, self._lock = device, gpu, lock
@@ -114,7 +117,10 @@ class Worker:
             return self._crashed(
                 f"the worker ended with status {status}", status in (-_KILL, -signal.SIGTERM)
             )
-        if (self._requests or not self.is_ready) and time.monotonic() - self._heard > self._patience_s:
+        silence_s = time.monotonic() - self._heard if self._requests or not self.is_ready else 0.0
+        if self._lock and silence_s > _SUSPICIOUS_S and turns.is_kept_waiting(self._lock, self._process.pid):
+            self._heard = time.monotonic()
+        elif silence_s > self._patience_s:
             return self._crashed(f"no answer in {self._patience_s:.0f} s")
         return None
 
