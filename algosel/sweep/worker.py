@@ -17,7 +17,7 @@ from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.errors import BackendError
 from algosel.problem import Problem
-from algosel.sweep import processes, turns
+from algosel.sweep import processes
 from algosel.sweep.meter import Meter, Result
 
 # A worker is taken to hang after this much silence, plus a multiple of the estimate of what it runs.
@@ -25,7 +25,6 @@ RUN_PATIENCE_S = {"cuda": 4.0, "cpu": 20.0}
 QUEUED = {"cuda": 6, "cpu": 1}  # requests that a worker holds, so that it never waits for the next
 _SETUP_PATIENCE_S = 60.0
 _PATIENCE_ESTIMATES = 200
-_SUSPICIOUS_S = 1.0
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 
@@ -63,12 +62,12 @@ class Station(Protocol):
     def close(self) -> None: ...
 
 
-def _serve(connection: Connection, device: Device, gpu: str | None, lock: str | None, parent: int) -> None:
+def _serve(connection: Connection, device: Device, gpu: str | None, parent: int) -> None:
     processes.follow(parent)
     if gpu is not None:  # so that libraries with a notion of their own of the current GPU agree
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     try:
-        meter = Meter(device, turns.SharingTimer(lock) if lock else None)
+        meter = Meter(device)
         gc.freeze()  # or a full collection walks the imported libraries in the middle of a timing
         connection.send(("ready", None))
         while True:
@@ -86,13 +85,10 @@ def _serve(connection: Connection, device: Device, gpu: str | None, lock: str | 
 
 
 class Worker:
-    """A `Station` on this machine, started again after a crash.
+    """A `Station` on this machine, started again after a crash. `gpu` is its CUDA_VISIBLE_DEVICES."""
 
-    `gpu` is its CUDA_VISIBLE_DEVICES, and `lock` the file by which it takes turns with others there.
-    """
-
-    def __init__(self, device: Device, gpu: str | None = None, lock: str | None = None) -> None:
-        self._device, self._gpu, self._lock = device, gpu, lock
+    def __init__(self, device: Device, gpu: str | None = None) -> None:
+        self._device, self._gpu = device, gpu
         self._requests: deque[Request] = deque()
         self._start_s = 0.0
         self._start()
@@ -117,10 +113,7 @@ class Worker:
             return self._crashed(
                 f"the worker ended with status {status}", status in (-_KILL, -signal.SIGTERM)
             )
-        silence_s = time.monotonic() - self._heard if self._requests or not self.is_ready else 0.0
-        if self._lock and silence_s > _SUSPICIOUS_S and turns.is_kept_waiting(self._lock, self._process.pid):
-            self._heard = time.monotonic()
-        elif silence_s > self._patience_s:
+        if (self._requests or not self.is_ready) and time.monotonic() - self._heard > self._patience_s:
             return self._crashed(f"no answer in {self._patience_s:.0f} s")
         return None
 
@@ -135,7 +128,7 @@ class Worker:
         # Unlike the standard library's contexts, loky's does not run the caller's script again.
         context = get_context("loky")
         self._connection, theirs = context.Pipe()
-        arguments = theirs, self._device, self._gpu, self._lock, os.getpid()
+        arguments = theirs, self._device, self._gpu, os.getpid()
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         with processes.starting():
             self._process.start()
