@@ -7,30 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from algosel import reference
 from algosel.algorithms.contract import Candidate
 from algosel.backends.cuda.timer import GpuTimer
 from algosel.backends.timing import Run, Timer, Trial
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.cpu_timer import CpuTimer
+from algosel.sweep.verdict import judge
 
 # Multiples of the best time so far, past which a candidate ...
 _CUT_RATIO = 2.5  # ... is not timed again after its first call
 _CLOSE_RATIO = 1.5  # ... is left out of further passes
 _SKIP_RATIO = 12.0  # ... is not run, going by its estimate
 _SLOW_LOAD_SKIP_RATIO = 3.0  # ... is not run if it loads slowly; halved while such loads exceed their share
-_SLOW_LOAD_SHARE = 0.15
+_SLOW_LOAD_SHARE, _GUIDED_SLOW_LOAD_SHARE = 0.15, 0.05
 _TIE_RATIO = 1.05  # ... is no longer in a tie with the best
 SURE_RATIO = 4.0  # of the least prediction, within which a candidate is timed in full whatever it turns out
 
 _GUIDED_ROUNDS = 2  # more problems teach a model more than finer times
-_ENOUGH_OUTPUTS = 1024
-_ENOUGH_OPERANDS = 64
-_USUAL_PEAK = 3.0  # of 1,024 outputs, as the timers scale them
+_DOUBT = 1.25  # the factor by which a prediction may well be off
 _NOTE_LENGTH = 300
 
 
@@ -47,21 +42,6 @@ class Result:
 
 # Told a candidate's index before it is run, or (with True) before its slow load.
 Watcher = Callable[[int, bool], None]
-
-
-def judge(problem: Problem, family: str, trial: Trial, expected: NDArray[np.float64]) -> str:
-    """What is wrong with a trial's output, or "" if it is within the family's bound."""
-    if trial.flaw:
-        return trial.flaw
-    errors, bound = reference.errors(trial.values, expected), reference.error_bound(problem, family)
-    operands = min(problem.input_bytes, problem.weight_bytes) // problem.element_bytes
-    if np.count_nonzero(expected) < _ENOUGH_OUTPUTS or operands < _ENOUGH_OPERANDS:
-        # Among so few, one cancelling sum or one badly rounded weight would decide the relative error.
-        scale = max(_USUAL_PEAK, np.abs(expected).max())
-        errors = reference.Errors(l2=0.0, peak=float(np.abs(trial.values - expected).max() / scale))
-    return (
-        "" if errors.within(bound) else f"L2 error {errors.l2:.2g}, peak {errors.peak:.2g}, bound {bound:.2g}"
-    )
 
 
 class Meter:
@@ -92,8 +72,9 @@ class Meter:
             return []
         return _Contest(self, problem, candidates, full, best_us, predicted_us, watcher).hold()
 
-    def affords_slow_loads(self) -> bool:
-        return self.slow_loads_s <= _SLOW_LOAD_SHARE * (time.monotonic() - self._began)
+    def affords_slow_loads(self, is_guided: bool) -> bool:
+        share = _GUIDED_SLOW_LOAD_SHARE if is_guided else _SLOW_LOAD_SHARE
+        return self.slow_loads_s <= share * (time.monotonic() - self._began)
 
 
 class _Contest:
@@ -111,7 +92,7 @@ class _Contest:
         self._results: dict[int, Result] = {}
         self._loaded: dict[int, Any] = {}
         self._repeated: dict[int, list[float]] = {}  # the times of each pass
-        self._uncalled: dict[int, Any] = {}  # the plans of those that go without a first call
+        self._uncalled: list[int] = []  # those that go without a first call
         self._families: set[str] = set()  # those with a candidate loaded
         self._running: tuple[int, Run] | None = None
 
@@ -152,13 +133,13 @@ class _Contest:
 
     def _first_call(self, index: int) -> None:
         candidate, meter = self._candidates[index], self._meter
-        plan = candidate.plan(self._problem, meter.device)
-        slow_load, is_warm = self._timer.loads_slowly(plan), candidate.algorithm.name in meter.warm
-        is_short = self._guesses_us[index] < self._timer.long_call_us / 2
-        if index in self._sure and self._loaded and is_warm and is_short and not slow_load:
-            self._uncalled[index] = plan
+        is_warm = candidate.algorithm.name in meter.warm
+        if index in self._sure and is_warm and not self._needs_first_call(index):
+            self._uncalled.append(index)
             self._families.add(candidate.family)
             return
+        plan = candidate.plan(self._problem, meter.device)
+        slow_load = self._timer.loads_slowly(plan)
         if slow_load or (self._sure and len(self._loaded) == 1):  # the favourite sets the time to beat
             self._collect()
         if index not in self._sure and self._is_hopeless(candidate, slow_load):
@@ -174,10 +155,18 @@ class _Contest:
         meter.warm.add(candidate.algorithm.name)
         self._start(index, run)
 
+    def _needs_first_call(self, index: int) -> bool:
+        """A long call is its own measurement, and the favourite's may decide what the others do."""
+        guess_us, long_us = self._guesses_us[index], self._timer.long_call_us / 2
+        if self._loaded or self._uncalled:
+            return guess_us >= long_us
+        fewest, most = (self._timer.repetitions(us, us)[0] for us in (guess_us * _DOUBT, guess_us / _DOUBT))
+        return self._full or fewest != most or max(self._guesses_us) >= long_us
+
     def _guess_first_calls(self, favourite: int) -> None:
         """The favourite's call tells how far off the predictions are, and so how often to repeat the rest."""
-        first = self._results[favourite]
-        scale = first.time_us / self._guesses_us[favourite] if first.status == "ok" else 1.0
+        first = self._results.get(favourite)
+        scale = first.time_us / self._guesses_us[favourite] if first and first.status == "ok" else 1.0
         for index in self._uncalled:
             self._results[index] = Result("ok", scale * self._guesses_us[index])
 
@@ -186,7 +175,7 @@ class _Contest:
         to_beat_us = max(self._best_us, self._best_estimate_us)  # on this device all estimates may be high
         is_owed = self._full and candidate.family not in self._families
         if slow_load:
-            if not self._meter.affords_slow_loads():
+            if not self._meter.affords_slow_loads(bool(self._sure)):
                 return estimate_us > _SLOW_LOAD_SKIP_RATIO / 2 * to_beat_us
             return not is_owed and estimate_us > _SLOW_LOAD_SKIP_RATIO * to_beat_us
         cheap_us = self._timer.long_call_us if self._full else 4 * self._timer.noise_us
@@ -223,29 +212,43 @@ class _Contest:
 
     def _repeat(self, index: int, best_us: float) -> None:
         self._repeated.setdefault(index, [])
-        if index not in self._loaded:
-            self._loaded[index] = self._timer.load(self._uncalled[index])
+        if index not in self._loaded:  # only now, while the device is busy with the one before
+            plan = self._candidates[index].plan(self._problem, self._meter.device)
+            if self._timer.loads_slowly(plan):
+                self._collect()
+                self._watcher(index, True)
+            self._loaded[index] = self._timer.load(plan)
         calls, rounds = self._timer.repetitions(self._results[index].time_us, best_us)
         if self._sure and not self._full:
             rounds = min(rounds, _GUIDED_ROUNDS)
         self._start(index, self._timer.prepare(self._loaded[index], calls, rounds))
 
     def _start(self, index: int, run: Run) -> None:
-        """The host prepared this run while the device was busy with the one before."""
-        self._collect()
-        self._watcher(index, False)
-        run.start()
-        self._running = index, run
+        """The host prepared this run during the one before, and judges that during this."""
+        finished = self._finish()
+        try:
+            self._watcher(index, False)
+            run.start()
+            self._running = index, run
+        finally:
+            if finished:
+                self._judge(*finished)
 
     def _collect(self) -> None:
+        if finished := self._finish():
+            self._judge(*finished)
+
+    def _finish(self) -> tuple[int, Trial] | None:
         if self._running is None:
-            return
+            return None
         (index, run), self._running = self._running, None
         try:
-            trial = run.finish()
+            return index, run.finish()
         except Exception as error:
             self._fail(index, error)
-            return
+            return None
+
+    def _judge(self, index: int, trial: Trial) -> None:
         candidate, time_us = self._candidates[index], statistics.median_low(trial.times_us)
         if flaw := judge(self._problem, candidate.family, trial, self._expected):
             self._results[index] = Result("wrong", note=flaw)

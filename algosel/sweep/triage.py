@@ -17,7 +17,7 @@ Guide = Callable[[Problem, Device, Sequence[Candidate]], ArrayLike]  # the predi
 Novelty = Callable[[Problem], object]  # true if the guide has seen nothing like the problem
 
 _FULL_SHARE = 0.1
-_GUIDED_FULL_SHARE = 0.03
+_GUIDED_FULL_SHARE = 0.02
 _USUAL, _NOVEL = (1.25, 8), (1.6, 14)  # contenders: within this multiple of the best, and at most so many
 # The share of problems on which one more is drawn from between these multiples, the nearer more often.
 _EXPLORATION = {(1.0, SURE_RATIO): 0.7, (SURE_RATIO, 12.0): 0.25}

@@ -145,12 +145,29 @@ def test_predicted_contenders_are_never_cut_and_need_no_first_call(gpu):
     candidates = [
         scripted(100.0), scripted(110.0), scripted(900.0), scripted(120.0, "corner"), scripted(9000.0),
     ]  # fmt: skip
-    results = Meter(DEVICE).measure(SMALL, candidates, full=False, predicted_us=[10, 11, 12, 13, 900])
+    results = Meter(DEVICE).measure(SMALL, candidates, full=False, predicted_us=[20, 21, 22, 23, 900])
     assert statuses(results) == ["ok", "ok", "ok", "wrong", "cut"]
     assert [each.time_us for each in results[:3]] == pytest.approx([100, 110, 900])
-    # Predictions that are all ten times too low do not change the calls of a round.
+    # Predictions that are all five times too low do not change the calls of a round.
     assert calls_of(gpu, candidates) == [2 + 2 * 2, 2 * 2, 2 * 2, 2 * 2, 0]
     assert not gpu.executables
+
+
+def test_a_favourite_needs_no_first_call_where_it_could_not_change_the_calls_of_a_round(gpu):
+    meter, loads, watched = Meter(DEVICE), [], []
+    meter.measure(SMALL, [scripted(300.0)])
+    candidates = [scripted(2.0), scripted(2.1, "corner"), scripted(2.2, loads=loads), scripted(90.0)]
+    results = meter.measure(
+        SMALL,
+        candidates,
+        full=False,
+        predicted_us=[3, 3.1, 3.2, 30],
+        watcher=lambda *told: watched.append(told),
+    )
+    assert statuses(results) == ["ok", "wrong", "ok", "cut"]
+    assert [results[index].time_us for index in (0, 2, 3)] == pytest.approx([2, 2.2, 90])
+    assert calls_of(gpu, candidates) == [32, 32, 32, 1]
+    assert (len(loads), (2, True) in watched, gpu.executables) == (1, True, {})
 
 
 def test_a_favourite_that_fails_leaves_the_other_contenders_their_times(gpu):

@@ -62,7 +62,7 @@ def test_slow_problems_are_thinned_in_proportion():
 
 def test_a_guided_sweeps_full_share_lies_within_the_usual_one():
     full = [each for each in PROBLEMS if triage.is_timed_in_full(each, guided=True)]
-    assert 6 < len(full) < 26
+    assert 3 < len(full) < 20
     assert all(map(triage.is_timed_in_full, full))
 
 
