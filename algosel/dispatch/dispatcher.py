@@ -47,11 +47,8 @@ class Dispatcher:
             return torch.compiler.disable(self.run)(x, w, bias, arguments, active, out)
         call = None
         try:
-            library = LIBRARY_BY_TYPE[type(x)]
-            if not library.needs_care(x, w, bias):
-                call = self.calls[
-                    library.signature(x, w, bias), marshal.dumps(arguments, _MARSHAL_VERSION), active
-                ]
+            if signature := LIBRARY_BY_TYPE[type(x)].plain_signature(x, w, bias):
+                call = self.calls[signature, marshal.dumps(arguments, _MARSHAL_VERSION), active]
         except (KeyError, AttributeError, RuntimeError, TypeError, ValueError):
             pass  # a new call, or a wrong one that the checks will put into words
         if call is None:

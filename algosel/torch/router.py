@@ -8,6 +8,7 @@ import torch
 
 from algosel import dispatch
 from algosel.backends.arrays.library import Array
+from algosel.backends.arrays.torch_guards import PLAIN_TYPES
 from algosel.backends.arrays.torch_library import LIBRARY, fp32_precision
 from algosel.dispatch.bounded import Bounded
 from algosel.dispatch.call import Call
@@ -17,7 +18,6 @@ from algosel.errors import AlgoselError, BackendError, FileError, warn
 from algosel.problem import Problem
 
 _KINDS = 4096  # of call that a router remembers
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _FLOAT32 = torch.float32
 _DTYPES = (_FLOAT32, torch.float16, torch.bfloat16)
 

@@ -5,27 +5,25 @@ nothing on the way would act: no gradient, autocast, mode, transform, tracer, pr
 call goes PyTorch's way and meets the router in the operator's kernel, as all do if a private name is missing.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, update_wrapper
+from functools import update_wrapper
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from algosel.backends.arrays.library import Array
+from algosel.backends.arrays.torch_guards import Guard, guard_of, guards_work
 from algosel.backends.arrays.torch_library import fp32_precision
 from algosel.dispatch.bounded import Bounded
 from algosel.dispatch.settings import ACTIVE
 from algosel.torch.override import hide_from_dynamo
-from algosel.torch.router import PLAIN_TYPES, Kind, Router
+from algosel.torch.router import Kind, Router
 
 _LAYERS = 16384  # pairs of a layer and an input shape that are remembered
 
 _internals: Any = torch._C
 _layer_class: Any = torch.nn.Conv2d
-
-Guard = Callable[..., bool]  # whether tensors are like those that it was made from
 
 
 class Shortcut:
@@ -35,14 +33,12 @@ class Shortcut:
         self.router: Router | None = None
         self.known: Bounded[tuple[Guard, Kind]] = Bounded(_LAYERS)
         self._stock: Any = None
-        self._method: Any = (
-            None  # made once, so that compiled graphs stay valid from one `enable` to the next
-        )
+        self._method: Any = None  # made once, so that compiled graphs outlast a `disable`
 
     def install(self, router: Router) -> None:
         found = vars(_layer_class).get("_conv_forward")
         with suppress(AttributeError, RuntimeError, TypeError):  # a private name has gone or changed
-            if self._method is None and _is_pytorchs(found) and _guards_work():
+            if self._method is None and _is_pytorchs(found) and guards_work():
                 self._stock, self._method = found, _method(self, found)
         self.known.clear()
         self.router = router
@@ -66,12 +62,12 @@ class Shortcut:
             or layer.padding_mode != "zeros"
             or not all(type(pair) is tuple and list(map(type, pair)) == [int, int] for pair in geometry)
             or type(layer.groups) is not int
-            or not all(map(_goes_straight_to_a_kernel, tensors))
+            or (guard := guard_of(*tensors)) is None
             or x.ndim != 4
         ):
             return None
         kind = router.kind(x, w, bias, *geometry, False, (0, 0), layer.groups)
-        self.known.put(key, (_guard(*tensors), kind))
+        self.known.put(key, (guard, kind))
         if self.router is not router:  # switched meanwhile, in another thread
             self.known.pop(key, None)
         return kind
@@ -137,36 +133,3 @@ def _is_pytorchs(method: Any) -> bool:
         and method.__code__.co_filename == torch.nn.modules.conv.__file__
         and not hasattr(method, "__wrapped__")
     )
-
-
-def _guard(*tensors: Array) -> Guard:
-    """One call compares types, dtypes, devices, sizes, strides, and the dispatch keys in this thread."""
-    guards = _internals._dynamo.guards.TensorGuards
-    check: Guard = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return check
-
-
-def _goes_straight_to_a_kernel(tensor: Array) -> bool:
-    if type(tensor) not in PLAIN_TYPES:
-        return False
-    keys = _internals._dispatch_keys(tensor) | _internals._dispatch_tls_local_include_set()
-    return not (keys - _internals._dispatch_tls_local_exclude_set()).raw_repr() & ~_idle_keys()
-
-
-@cache
-def _idle_keys() -> int:
-    """The kernels' own keys, and those that do nothing to a convolution that needs no gradient."""
-    bits = 0
-    for name in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"):
-        bits |= _internals.DispatchKeySet(getattr(_internals.DispatchKey, name)).raw_repr()
-    return bits
-
-
-def _guards_work() -> bool:
-    """Whether this PyTorch's guards notice what they are relied on to notice."""
-    with _internals.DisableTorchFunction(), _internals._DisableTorchDispatch():
-        x = torch.empty((2, 2), dtype=torch.float32, device="cpu")
-        guard = _guard(x)
-        with _internals._IncludeDispatchKeyGuard(_internals.DispatchKey.FuncTorchDynamicLayerFrontMode):
-            missed = _goes_straight_to_a_kernel(x) or guard(x)
-        return guard(x) and not (missed or guard(x.t()) or guard(x[:1]) or guard(x.int()))

@@ -184,3 +184,22 @@ def test_out_and_autograd():
         algosel.conv2d(x, w, out=product)
     with pytest.raises(algosel.ArgumentError, match="out cannot be used"):
         algosel.conv2d(x, w.requires_grad_(), out=out)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_a_guarded_call_does_not_stand_in_for_other_tensors_of_its_shapes(which):
+    plain = operands(x=(3, 4, 5, 5), w=(7, 4, 2, 2))
+    for _ in range(3):
+        algosel.conv2d(*plain)
+
+    def replaced(tensor):
+        return [*plain[:which], tensor, *plain[which + 1 :]]
+
+    strided = replaced(torch.randn(*plain[which].shape, 2)[..., 0])
+    assert_close(algosel.conv2d(*strided), F.conv2d(*strided))
+    assert algosel.conv2d(*replaced(plain[which].clone().requires_grad_())).requires_grad
+    with torch.autocast("cpu"):
+        assert algosel.conv2d(*plain).dtype == torch.bfloat16
+    for wrong in (plain[which].double(), plain[which].to("meta")):
+        with pytest.raises(algosel.AlgoselError):
+            algosel.conv2d(*replaced(wrong))

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.overrides import TorchFunctionMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
+from algosel.backends.arrays import torch_guards  # noqa: E402
 from algosel.torch import shortcut  # noqa: E402
 from algosel.torch.router import Router  # noqa: E402
 
@@ -279,11 +280,14 @@ def test_another_librarys_method_is_neither_skipped_nor_removed(layer, x, monkey
 @pytest.mark.parametrize("fault", ["missing", "blind"])
 def test_without_working_guards_calls_go_through_the_dispatcher(dispatched, layer, x, monkeypatch, fault):
     monkeypatch.setattr(algosel.torch, "_shortcut", shortcut.Shortcut())
+    uncached = torch_guards.guards_work.__wrapped__
+    monkeypatch.setattr(torch_guards, "guards_work", uncached)
+    monkeypatch.setattr(shortcut, "guards_work", uncached)
     if fault == "missing":
         for name in ("TensorGuards", "_empty_strided_cpu"):
             monkeypatch.delattr(torch._C._dynamo.guards, name)
     else:
-        monkeypatch.setattr(shortcut, "_guard", lambda *tensors: lambda *others: True)
+        monkeypatch.setattr(torch_guards, "_guard", lambda *tensors: lambda *others: True)
     x = x[:1, :, :5, :3]
     expected = layer(x)
     with algosel.torch.enable() as routing:

@@ -1,7 +1,7 @@
 """What dispatch needs of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -37,14 +37,14 @@ def view_of_ndarray(array: Array, gpu: int | None) -> View:
 
 
 class Library(ABC):
-    """`needs_care`, `signature`, `address`, `stream` and allocators run on every call, and must be quick."""
+    """`plain_signature`, `address`, `stream` and allocators run on every call, and must be quick."""
 
     noun: str
     special_functions: str  # the module with `expit` and `ndtr` for its arrays
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
 
     @abstractmethod
-    def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
+    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
         """Equal only for calls that one plan can serve. May raise on anything but this library's arrays."""
 
     @abstractmethod
@@ -81,9 +81,9 @@ class Library(ABC):
     def claim(self, out: Array) -> None:  # noqa: B027 - most libraries have nothing to do
         """Called before `out` is overwritten. Raises if it must not be."""
 
-    def needs_care(self, x: Array, w: Array, bias: Array | None) -> bool:
-        """False only if `admit` would do nothing and `wants_gradient` is false."""
-        return False
+    def plain_signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+        """`signature`, or None unless `admit` would do nothing and `wants_gradient` is false."""
+        return self.signature(x, w, bias)
 
     def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
         """The operands as the library's own convolution would see them. Refuses what cannot be served."""

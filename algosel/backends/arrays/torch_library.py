@@ -3,13 +3,15 @@
 Several names below are private to PyTorch. Their public forms are missing or cost microseconds a call.
 """
 
+from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from algosel.backends.arrays.library import Allocator, Array, Convolve, Library, Operands, Shape, View
 from algosel.backends.arrays.torch_gradient import Convolution
+from algosel.backends.arrays.torch_guards import Guard, guard_of
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
@@ -21,6 +23,10 @@ _dispatch_modes = _internals._len_torch_dispatch_stack
 _grad_enabled = torch.is_grad_enabled
 _FLOAT32 = torch.float32
 _OPERANDS = ("input", "weight", "bias")
+_MOST_REMEMBERED = 4096
+_UNSEEN = None, None
+
+ValueT = TypeVar("ValueT")
 
 
 def _public_stream(gpu: int) -> int:
@@ -49,14 +55,51 @@ class TorchLibrary(Library):
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
     stream = staticmethod(getattr(_internals, "_cuda_getCurrentRawStream", _public_stream))
 
-    def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
+    def __init__(self) -> None:
+        self._signatures: dict[Hashable, Hashable] = {}
+        self._guarded: dict[Hashable, tuple[Guard | None, Hashable]] = {}
+
+    def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+        """A set keeps its hash, and the same object needs no comparing."""
         dtype = x.dtype
-        return (
+        fields: tuple[Any, ...] = (
             type(x), x.shape, x.stride(), dtype, x.device,
             type(w), w.shape, w.stride(), w.dtype, w.device,
             None if bias is None else (type(bias), bias.shape, bias.stride(), bias.dtype, bias.device),
             dtype is _FLOAT32 and fp32_precision(),
         )  # fmt: skip
+        return self._signatures.get(fields) or _remember(self._signatures, fields, frozenset([fields]))
+
+    def plain_signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
+        """The first tensors of some shapes get a guard, which knows their like in half the time."""
+        if (
+            _forward_ad._current_level >= 0
+            or _dispatch_modes()
+            or (
+                _grad_enabled()
+                and (x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad))
+            )
+        ):
+            return None
+        dtype = x.dtype
+        outline = x.shape, w.shape, dtype, bias is None, dtype is _FLOAT32 and fp32_precision()
+        guard, signature = self._guarded.get(outline, _UNSEEN)
+        if guard and (guard(x, w) if bias is None else guard(x, w, bias)):
+            return signature
+        if (
+            _any_autocast()
+            or _any_transform()
+            or x.is_neg()
+            or w.is_neg()
+            or (bias is not None and bias.is_neg())
+        ):
+            return None
+        found = self.signature(x, w, bias)
+        if signature is None:
+            _remember(
+                self._guarded, outline, (guard_of(x, w) if bias is None else guard_of(x, w, bias), found)
+            )
+        return found
 
     def view(self, name: str, array: Array) -> View:
         _check_plain(name, array)
@@ -91,18 +134,6 @@ class TorchLibrary(Library):
             raise ArgumentError("out requires a gradient, and writing to it is not differentiable")
         torch.autograd.graph.increment_version(out)  # so that a graph that saved it notices the change
 
-    def needs_care(self, x: Array, w: Array, bias: Array | None) -> bool:
-        return bool(
-            _any_autocast()
-            or _any_transform()
-            or _forward_ad._current_level >= 0
-            or _dispatch_modes()
-            or x.is_neg()
-            or w.is_neg()
-            or (bias is not None and bias.is_neg())
-            or (_grad_enabled() and self.wants_gradient(x, w, bias))
-        )
-
     def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
         if _internals._get_tracing_state():
             raise ArgumentTypeError("torch.jit.trace cannot record algosel's kernels")
@@ -120,6 +151,13 @@ class TorchLibrary(Library):
 
     def record_gradient(self, problem: Problem, fused: Convolve, linear: Convolve, *operands: Array) -> Array:
         return Convolution.apply(*operands, problem, fused, linear)  # type: ignore[no-untyped-call]
+
+
+def _remember(known: dict[Hashable, ValueT], key: Hashable, value: ValueT) -> ValueT:
+    if len(known) >= _MOST_REMEMBERED:
+        known.clear()
+    known[key] = value
+    return value
 
 
 def _check_plain(name: str, tensor: Array) -> None:
