@@ -24,6 +24,7 @@ class Errors:
     of_model: NDArray[np.float64]  # log(measured / predicted)
     of_estimate: NDArray[np.float64]
     samples: NDArray[np.intp]  # the index of each one's sample
+    in_full: NDArray[np.bool_]  # for each sample
 
     @staticmethod
     def of(samples: Sequence[Sample], predictions_us: Sequence[Times]) -> "Errors":
@@ -35,6 +36,7 @@ class Errors:
             np.log(times_us / np.concatenate(predictions_us))[timed],
             np.log(times_us / np.concatenate([each.estimates_us for each in samples]))[timed],
             np.arange(len(samples)).repeat([len(each.ids) for each in samples])[timed],
+            np.array([each.in_full for each in samples]),
         )
 
 
@@ -46,7 +48,10 @@ def calibrated(description: Description, errors: Errors, used: NDArray[np.bool_]
     for learned in description.algorithms:
         own = rows & (errors.algorithms == learned.name)
         either = _band(errors.of_model[own])
-        near, far = (_band(errors.of_model[own & side]) or either for side in (errors.near, ~errors.near))
+        near = _band(errors.of_model[own & errors.near]) or either
+        # Elsewhere a sweep times few of the hopeless candidates, whose errors are the largest.
+        far = _band(errors.of_model[own & ~errors.near & errors.in_full[errors.samples]])
+        far = far or _band(errors.of_model[own & ~errors.near]) or either
         algorithms.append(replace(learned, near=near, far=far))
     return replace(description, algorithms=tuple(algorithms), default_band=default)
 
