@@ -23,7 +23,8 @@ class Config(Protocol):
 class Cost:
     """The work that a candidate really does, and the time that this implies.
 
-    Nothing changes one. It is not frozen because a choice builds dozens, and that would triple their price.
+    Nothing changes one that an algorithm has returned. It is not frozen because a choice builds dozens,
+    and that would triple their price.
     """
 
     flops: float  # with padding and transforms

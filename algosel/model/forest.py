@@ -5,12 +5,15 @@ Importing LightGBM takes seconds, and a process that has loaded one of its model
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _LIGHTGBM_ZERO = np.float32(1e-35)  # it reads values up to this size as 0
+_FIELDS = "threshold", "step", "feature"
+_RECORD = np.dtype(list(zip(_FIELDS, (np.float32, np.uint16, np.uint16), strict=True)))
 _LEAF = np.zeros(1, np.uint8), np.zeros(1, np.uint8), np.full(1, np.inf, np.float32), np.zeros(1, np.float32)
 
 
@@ -24,7 +27,7 @@ class Forest:
     """
 
     roots: NDArray[np.intp]
-    step: NDArray[np.uint8]  # narrow, since a new shape finds the processor's caches cold
+    step: NDArray[np.uint8]
     feature: NDArray[np.uint8]
     threshold: NDArray[np.float32]
     value: NDArray[np.float32]
@@ -37,11 +40,21 @@ class Forest:
         roots = self.roots[ensembles, trees]
         nodes, flat = roots.ravel(), rows.ravel()
         starts = np.arange(0, rows.size, rows.shape[1]).repeat(roots.shape[1])
+        records, visited = self._records, np.empty(nodes.size, _RECORD)
+        words, threshold, step, feature = visited.view(np.uint64), *(visited[name] for name in _FIELDS)
         for _ in range(self.depth):
-            goes_right = flat.take(starts + self.feature.take(nodes)) > self.threshold.take(nodes)
-            nodes += self.step.take(nodes) + goes_right.view(np.uint8)
+            records.take(nodes, out=words, mode="wrap")  # unlike the default mode, this needs no buffer
+            nodes += step + (flat.take(starts + feature, mode="wrap") > threshold)
         total: NDArray[np.float64] = self.value.take(nodes).reshape(roots.shape).sum(axis=1, dtype=np.float64)
         return total
+
+    @cached_property
+    def _records(self) -> NDArray[np.uint64]:
+        """A word for each node, so that a visit misses the processor's cache once."""
+        records = np.empty(self.step.size, _RECORD)
+        for name in _FIELDS:
+            records[name] = getattr(self, name)
+        return records.view(np.uint64)
 
     def reading(self, columns: Sequence[int | None]) -> tuple["Forest", set[int]]:
         """The forest for rows that hold its feature `i` in `columns[i]`, or not at all where that is None.

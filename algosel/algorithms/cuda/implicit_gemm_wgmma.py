@@ -97,19 +97,19 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         )
 
     def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
-        return wgmma_costs.fastest(gemm, wgmma_tiles.plausible(gemm, device), device, _SHORTLIST)
+        return wgmma_costs.fastest(gemm, *wgmma_tiles.plausible(gemm, device), device, _SHORTLIST)
 
     def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
         return [tile for tile, _ in self.costed_tiles(gemm, device)]
 
     def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
-        return wgmma_costs.fastest(gemm, wgmma_tiles.only(tile, gemm.precision, gemm.planar), device, 1)[0][1]
+        return wgmma_costs.fastest(gemm, *wgmma_tiles.only(tile, gemm, device), device, 1)[0][1]
 
     def counted_launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
         return self.launch(gemm, tile, operands, device)  # which counts its work without an estimate
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
-        spread = wgmma_tiles.spread(gemm, wgmma_tiles.only(tile, gemm.precision, gemm.planar), device)
+        _, spread = wgmma_tiles.only(tile, gemm, device)
         tiles, steps, stages = int(spread.tiles[0]) // tile.team, int(spread.steps[0]), int(spread.stages[0])
         if tile.taps > 1:
             gemm = replace(gemm, line_rows=wgmma_tiles.halo_line_rows(gemm))

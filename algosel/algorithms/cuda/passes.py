@@ -18,20 +18,14 @@ class Passes(NamedTuple):
 
 
 def with_passes(product: Cost, chunks: int, passes: Passes) -> Cost:
-    """`chunks` times the product, and the passes."""
-    launches, moved, busy_us, latency_us, workspace_bytes = passes
-    time_us = chunks * product.time_us + busy_us + latency_us
-    return Cost(
-        flops=chunks * product.flops,
-        bytes=chunks * product.bytes + moved,
-        workspace_bytes=workspace_bytes,
-        launches=chunks + launches,
-        tiles=product.tiles,
-        waves=product.waves,
-        fill=product.fill,
-        compute_us=chunks * product.compute_us,
-        memory_us=chunks * product.memory_us + busy_us,
-        latency_us=chunks * product.latency_us + latency_us,
-        time_us=time_us,
-        details=((busy_us + latency_us) / time_us, *product.details),
-    )
+    """Changes `product` to `chunks` times itself plus the passes. A new Cost would take twice as long."""
+    launches, moved, busy_us, latency_us, product.workspace_bytes = passes
+    product.flops *= chunks
+    product.bytes = chunks * product.bytes + moved
+    product.launches = chunks + launches
+    product.compute_us *= chunks
+    product.memory_us = chunks * product.memory_us + busy_us
+    product.latency_us = chunks * product.latency_us + latency_us
+    product.time_us = time_us = chunks * product.time_us + busy_us + latency_us
+    product.details = ((busy_us + latency_us) / time_us, *product.details)
+    return product

@@ -17,6 +17,7 @@ DETAILS = (
     "stages", "steps", "turns", "block_tiles", "grid", "shared_bytes", "fitting_blocks", "filter_fill",
     "tensor_share", "store_share", "copy_share", "cache_share", "crowding",
 )  # fmt: skip
+_HOPELESS = 1.4  # times the best estimate
 
 
 def _step_cycles(gemm: Gemm, tiles: Tiles) -> tuple[Floats, Floats]:
@@ -112,11 +113,11 @@ def _terms(gemm: Gemm, tiles: Tiles, spread: Spread, device: Device) -> tuple[Fl
     )  # fmt: skip
 
 
-def fastest(gemm: Gemm, tiles: Tiles, device: Device, count: int) -> list[tuple[Tile, Cost]]:
-    """The `count` best of `tiles`, in order."""
-    spread = wgmma_tiles.spread(gemm, tiles, device)
+def fastest(gemm: Gemm, tiles: Tiles, spread: Spread, device: Device, count: int) -> list[tuple[Tile, Cost]]:
+    """The `count` best of `tiles`, in order, less those that have no chance."""
     terms = _terms(gemm, tiles, spread, device)
     best = terms[0].argsort(kind="stable")[:count]
+    best = best[terms[0][best] <= _HOPELESS * terms[0][best[0]]]
     chosen = np.array((*tiles[:8], *spread, *terms)).take(best, axis=1).T
     moved, useful_flops, memory_us = gemm.bytes, gemm.useful_flops * gemm.products, _memory_us(gemm, device)
 

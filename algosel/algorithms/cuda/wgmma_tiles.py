@@ -70,6 +70,8 @@ class Tiles(NamedTuple):
     x_bytes: Floats  # of one step
     w_bytes: Floats
     other_bytes: Floats  # of shared memory: barriers, biases, and results on their way out
+    room_bytes: Floats  # what that leaves for operands
+    crowded_stages: Floats  # how many would fit with one more block on the multiprocessor
     usable: Floats  # multiprocessors, as a share
     splittable: Floats  # 1 for the shapes that small jobs use
 
@@ -125,7 +127,7 @@ def _halo_pays(gemm: Gemm) -> bool:
     return legal and gemm.s in (2, 3, 5) and gemm.q >= 6 * reach and gemm.precision != "fp32"
 
 
-def _table(tiles: Sequence[Tile], precision: str, planar: bool) -> Floats:
+def _table(tiles: Sequence[Tile], precision: str, planar: bool, shared_bytes: int) -> Floats:
     """A row for each field of `Tiles`."""
     columns = []
     for tile in tiles:
@@ -134,17 +136,23 @@ def _table(tiles: Sequence[Tile], precision: str, planar: bool) -> Floats:
         w_bytes = (2 if precision == "fp32" else tile.taps) * bn * tile.row_bytes
         head = round_up(_BARRIER_BYTES + warpgroups * 2 * 4 * bn, 1024)  # with two tiles' biases
         results = round_up(bn // 8, split) * bm * 32 if split > 1 else warpgroups * STAGING_BYTES
+        room, crowded = (
+            (shared_bytes + SHARED_RESERVED_BYTES) / blocks - SHARED_RESERVED_BYTES - head - results
+            for blocks in (tile.blocks, tile.blocks + 1)
+        )
+        most = most_blocks(bm, bn, precision, planar)
+        crowded_stages = crowded // (x_bytes + w_bytes) * (tile.blocks < most)
         columns.append((
             bm, bn, tile.row_bytes, split, tile.blocks, tile.taps, tile.team, tile.resident, warpgroups,
-            most_blocks(bm, bn, precision, planar), x_bytes, w_bytes, head + results, _USABLE[split],
+            most, x_bytes, w_bytes, head + results, room, crowded_stages, _USABLE[split],
             (bm, bn) in _SPLIT_SHAPES,
         ))  # fmt: skip
     return np.array(columns, np.float64).T.copy()
 
 
 @lru_cache(maxsize=4096)
-def only(tile: Tile, precision: str, planar: bool) -> Tiles:
-    return Tiles(*_table([tile], precision, planar))
+def _only(tile: Tile, precision: str, planar: bool, shared_bytes: int) -> Tiles:
+    return Tiles(*_table([tile], precision, planar, shared_bytes))
 
 
 def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> Iterator[Tile]:
@@ -158,7 +166,7 @@ def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> 
 
 
 @lru_cache(maxsize=64)
-def _all_tiles(precision: str, planar: bool, halo_taps: int, narrow: bool) -> Floats:
+def _all_tiles(precision: str, planar: bool, halo_taps: int, narrow: bool, shared_bytes: int) -> Floats:
     """Short steps serve `narrow` jobs, and wide halo tiles, whose long steps leave few stages."""
     tiles = [
         tile
@@ -168,23 +176,17 @@ def _all_tiles(precision: str, planar: bool, halo_taps: int, narrow: bool) -> Fl
         for tile in _variants(bm, bn, row_bytes, blocks, halo_taps)
         if row_bytes == 128 or narrow or (tile.taps > 1 and bn >= 64)
     ]
-    return _table(tiles, precision, planar)
+    return _table(tiles, precision, planar, shared_bytes)
 
 
 def _counts(gemm: Gemm, tiles: Tiles) -> tuple[Floats, Floats, Floats]:
     """`tiles`, `columns` and `steps` of a `Spread`."""
     rows: Floats | int = gemm.rows
-    if gemm.s > 1:
+    if gemm.s > 1 and gemm.stride[1] == 1:
         rows = np.where(tiles.taps > 1, gemm.n * gemm.p * halo_line_rows(gemm), rows)
     columns = gemm.groups * np.ceil(gemm.group_k / tiles.bn)
     steps = gemm.r * gemm.s / tiles.taps * np.ceil(gemm.group_c * gemm.element_bytes / tiles.row_bytes)
     return tiles.team * np.ceil(rows / (tiles.team * tiles.bm)) * columns, columns, steps
-
-
-def _room_bytes(tiles: Tiles, blocks: Floats, device: Device) -> Floats:
-    """What is left for operands when `blocks` share a multiprocessor."""
-    share = (device.shared_bytes + SHARED_RESERVED_BYTES) / blocks
-    return share - (SHARED_RESERVED_BYTES + tiles.other_bytes)
 
 
 def _turns(count: Floats, grid: Floats, processors: Floats | int) -> Floats:
@@ -193,44 +195,46 @@ def _turns(count: Floats, grid: Floats, processors: Floats | int) -> Floats:
     return turns
 
 
-def plausible(gemm: Gemm, device: Device) -> Tiles:
+def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
     """Those that are legal and of a fitting size. Weights stay resident where that costs nothing."""
     processors, channel_bytes = device.processors, gemm.group_c * gemm.element_bytes
     narrow = ceil_div(channel_bytes, 64) <= 1.7 * ceil_div(channel_bytes, 128)  # long steps hold padding
-    table = _all_tiles(gemm.precision, gemm.planar, gemm.s * _halo_pays(gemm), narrow)
+    table = _all_tiles(gemm.precision, gemm.planar, gemm.s * _halo_pays(gemm), narrow, device.shared_bytes)
     tiles = Tiles(*table)
     count, columns, steps = _counts(gemm, tiles)
     jobs, stage_bytes = count * tiles.split, tiles.x_bytes + tiles.w_bytes
     wanted = np.ceil(steps / tiles.split) * np.ceil(count / (processors * tiles.blocks))  # stages
     useful_blocks = np.maximum(np.ceil(jobs / processors), 2)  # the second is the next kernel's
-    room_bytes = _room_bytes(tiles, tiles.blocks, device)
 
     keep = tiles.bn < max(17, 2 * gemm.group_k)
-    keep &= (count <= 8 * processors) | (
-        (3 * tiles.bn >= min(gemm.group_k, 192)) & (tiles.bm + tiles.bn > 96)
-    )
+    if (is_many := count > 8 * processors).any():
+        keep &= ~is_many | ((tiles.bn >= min(gemm.group_k, 192) / 3) & (tiles.bm + tiles.bn > 96))
     keep &= (count >= processors / 4) | (tiles.splittable > 0)
     keep &= (tiles.split == 1) | ((2 * tiles.split <= steps) & (jobs <= 2 * processors))
     keep &= (tiles.team == 1) | ((wanted >= 12) & (count >= 64))
-    keep &= (tiles.blocks <= useful_blocks) & (room_bytes >= stage_bytes * (2 + (wanted > 2)))
+    keep &= (tiles.blocks <= useful_blocks) & (tiles.room_bytes >= stage_bytes * (2 + (wanted > 2)))
     # Fewer blocks than are of use serve only to get a deeper ring.
-    is_most = tiles.blocks >= np.minimum(useful_blocks, tiles.most_blocks)
-    keep &= is_most | (_room_bytes(tiles, tiles.blocks + 1, device) < stage_bytes * np.minimum(wanted, 8))
+    keep &= (tiles.blocks == useful_blocks) | (tiles.crowded_stages < np.minimum(wanted, 8))
 
     index = keep.nonzero()[0]
-    tiles, count, columns = Tiles(*table.take(index, axis=1)), count[index], columns[index]
+    tiles = Tiles(*table.take(index, axis=1))
+    count, columns, steps = count[index], columns[index], steps[index]
     places = processors * tiles.blocks
     if (count > 2 * places).any() and (gemm.groups == 1 or gemm.groups_first(device)):
         grid = np.maximum(places - places % columns, 1)
         resident = (tiles.team * tiles.split == 1) & (count > 2 * places) & (columns <= places)
-        resident &= room_bytes[index] - steps[index] * tiles.w_bytes >= 4 * tiles.x_bytes
+        resident &= tiles.room_bytes - steps * tiles.w_bytes >= 4 * tiles.x_bytes
         resident &= _turns(count, grid, processors) <= 1.03 * np.ceil(count / processors)
         tiles.resident[:] = resident
-    return tiles
+    return tiles, _spread(tiles, count, columns, steps, device)
 
 
-def spread(gemm: Gemm, tiles: Tiles, device: Device) -> Spread:
-    count, columns, steps = _counts(gemm, tiles)
+def only(tile: Tile, gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
+    tiles = _only(tile, gemm.precision, gemm.planar, device.shared_bytes)
+    return tiles, _spread(tiles, *_counts(gemm, tiles), device)
+
+
+def _spread(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, device: Device) -> Spread:
     jobs, block_steps = count * tiles.split, np.ceil(steps / tiles.split)
     places = device.processors * tiles.blocks
     # A block's tiles lie a grid apart, so they have the same weights if that is a multiple of the columns.
@@ -240,7 +244,7 @@ def spread(gemm: Gemm, tiles: Tiles, device: Device) -> Spread:
 
     kept_bytes = tiles.resident * tiles.w_bytes
     stage_bytes, kept_bytes = tiles.x_bytes + tiles.w_bytes - kept_bytes, kept_bytes * steps
-    stages = np.floor((_room_bytes(tiles, tiles.blocks, device) - kept_bytes) / stage_bytes)
+    stages = np.floor((tiles.room_bytes - kept_bytes) / stage_bytes)
     stages = np.minimum(np.minimum(stages, _MOST_STAGES), np.maximum(block_steps * block_tiles, 2))
     turns = _turns(jobs, grid, device.processors * tiles.usable)
     shared_bytes = stages * stage_bytes + kept_bytes + tiles.other_bytes
