@@ -15,7 +15,7 @@ from algosel.model.store import Part
 
 Values = NDArray[np.float64]
 
-SHORTLIST = 4
+SHORTLIST = 5
 FAR_WEIGHT = 0.1  # of a candidate with no chance, whose time is still reported
 LEVEL_WEIGHT = 0.2  # of an error that all of a problem's candidates share, and that so changes no order
 
