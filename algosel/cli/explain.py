@@ -41,7 +41,7 @@ def command(
     algorithm: flags.Algorithm = None,
     workspace_limit: problems.WorkspaceLimit = None,
     model: flags.Model = None,
-    everything: Annotated[bool, typer.Option("--all", help="List every candidate.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List every candidate and refusal.")] = False,
     measure: Annotated[
         bool, typer.Option("--measure", help="Time the candidates, and say what the choice costs.")
     ] = False,
@@ -159,8 +159,9 @@ def _lines(
     width: int,
 ) -> Iterator[Text]:
     explained = [point.explanation for each in series for point in each.points] or explained
-    yield from screens.facts(sentences.origin(explained[0]), width)
-    if not series and not is_workload:
+    alone = not series and not is_workload
+    yield from screens.facts(sentences.origin(explained[0], in_brief=alone and not everything), width)
+    if alone:
         yield from screens.decision_report(explained[0], width, everything=everything)
         return
     for each in explained if everything else ():

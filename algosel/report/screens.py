@@ -8,7 +8,7 @@ from algosel.explanation.account import Account, Explanation, slowest_first, tot
 from algosel.explanation.variation import Point, Series, label
 from algosel.report import rows, sentences
 from algosel.report.rows import Row
-from algosel.units import microseconds, size
+from algosel.units import counted, microseconds, size
 
 _FACTORS, _FACTORS_IN_FULL = 3, 5
 
@@ -19,61 +19,78 @@ def facts(found: Iterable[sentences.Fact], width: int) -> Iterator[Text]:
 
 
 def decision_report(explanation: Explanation, width: int, *, everything: bool = False) -> Iterator[Text]:
-    """The choice, its runner-up and the best of each family, or else `everything`; then the refusals."""
+    """The choice, its runner-up and the best of each family on one screen, or else `everything`."""
     shown = explanation.accounts if everything else explanation.highlights
-    yield from facts(sentences.headline(explanation), width)
-    yield Text()
-    titles, lines = _candidates(shown, width, everything, compact=False)
-    if not rows.fits(titles, lines, width):
-        titles, lines = _candidates(shown, width, everything, compact=True)
-    yield from rows.table(titles, lines, 2, width)
-    if len(shown) < len(explanation.accounts):
-        yield Text(f"{len(shown)} of {len(explanation.accounts)} candidates; --all lists every one.", "dim")
-    for place, each in enumerate(sentences.refusals(explanation)):
+    yield from facts(sentences.headline(explanation, with_bound=everything), width)
+    if everything:
+        yield Text()
+    yield from _candidates(shown, width, everything)
+    families = {each.ranked.family for each in shown}
+    refused = [
+        each
+        for each in explanation.decision.refused
+        if everything or not each.algorithm.startswith(tuple(families))
+    ]
+    for place, each in enumerate(sentences.refusals(refused)):
         yield from rows.labelled("" if place else "Refused", each, width)
+    if not everything:
+        of = counted(len(explanation.accounts), "candidate")
+        yield Text(f"{len(shown)} of {of}; --all lists every one in full, and every refusal.", "dim")
 
 
-def _candidates(
-    shown: Sequence[Account], width: int, in_full: bool, compact: bool
-) -> tuple[list[str], list[Row]]:
-    """A compact table has the floor, the launches and the workspace in a note."""
-    lines, explanation = [], shown[0].explanation
-    above: Sequence[str] = ()  # a runner-up of the same algorithm would repeat the choice's notes
-    for each in shown:
-        cost, floor = each.ranked.candidate.cost, microseconds(each.roofline.floor_us)
-        cells = {
-            "#": str(each.place + 1),
-            "Candidate": each.ranked.id,
-            "Predicted us": microseconds(each.ranked.predicted_us),
-            "Ratio": f"{each.ratio:,.2f}x",
-            "Measured": sentences.measured(each),
-            "Bound": each.bound,
-            "Floor us": floor,
-            "Launches" if explanation.device.kind == "cuda" else "Steps": f"{cost.launches:,}",
-            "Workspace": size(cost.workspace_bytes),
-        }
-        notes = [each.arithmetic, _correction(each, width, in_full)]
-        if compact:
-            cells = dict(list(cells.items())[: 5 if explanation.measurement else 6])
-            launches = sentences.launches(cost.launches, explanation.device)
-            workspace = f"{size(cost.workspace_bytes)} of" if cost.workspace_bytes else "no"
-            bound = "" if "Bound" in cells else f"{each.bound}-bound; "
-            notes.insert(0, f"{bound}floor {floor} us; {launches}; {workspace} workspace")
-        if not explanation.measurement:
-            del cells["Measured"]
-        fresh = [note for note in notes if note and note not in above]
-        lines.append(Row(list(cells.values()), fresh, bold=not each.place))
-        above = () if in_full else notes
-    return list(cells), lines
+def _candidates(shown: Sequence[Account], width: int, in_full: bool) -> Iterator[Text]:
+    """Columns give way until the table fits. Those that the others do not imply move into a note."""
+    figures = [_figures(each) for each in shown]
+    titles = list(figures[0])
+    for title in ("Ratio", "#", "Workspace", "Launches", "Steps", "Floor"):
+        if rows.fits(titles, [Row([each[name] for name in titles]) for each in figures], width):
+            break
+        titles = [each for each in titles if each != title]
+    lines, above = [], ""
+    for each, cells in zip(shown, figures, strict=True):
+        moved = [text for title, text in _in_words(each).items() if title in cells and title not in titles]
+        if in_full:
+            notes = ["; ".join(moved), each.arithmetic, sentences.correction(each, _FACTORS_IN_FULL)]
+        else:  # a runner-up of the same algorithm would repeat the choice's arithmetic
+            notes = [each.arithmetic * (each.arithmetic != above), _one_line(moved, each, width)]
+        lines.append(Row([cells[title] for title in titles], list(filter(None, notes)), bold=not each.place))
+        above = each.arithmetic
+    return rows.table(titles, lines, titles.index("Candidate") + 1, width)
 
 
-def _correction(account: Account, width: int, in_full: bool) -> str:
-    """On one line, if that takes no more than leaving factors out."""
-    if in_full:
-        return sentences.correction(account, _FACTORS_IN_FULL)
-    versions = [sentences.correction(account, most) for most in range(_FACTORS, 0, -1)]
-    # The choice deserves a second line, rather than fewer factors.
-    return next((each for each in versions if not account.place or rows.note_fits(each, width)), versions[-1])
+def _figures(account: Account) -> dict[str, str]:
+    cost, explanation = account.ranked.candidate.cost, account.explanation
+    return {
+        "#": str(account.place + 1),
+        "Candidate": account.ranked.id,
+        "us": microseconds(account.ranked.predicted_us),
+        "Ratio": f"{account.ratio:,.2f}x",
+        **({"Measured": sentences.measured(account)} if explanation.measurement else {}),
+        "Floor": microseconds(account.roofline.floor_us),
+        "Bound": account.bound,
+        "Launches" if explanation.device.kind == "cuda" else "Steps": f"{cost.launches:,}",
+        "Workspace": size(cost.workspace_bytes),
+    }
+
+
+def _in_words(account: Account) -> dict[str, str]:
+    """The columns that can move into a note."""
+    cost = account.ranked.candidate.cost
+    launches = sentences.launches(cost.launches, account.explanation.device)
+    return {
+        "Floor": f"floor {microseconds(account.roofline.floor_us)} us",
+        "Launches": launches,
+        "Steps": launches,
+        "Workspace": f"{size(cost.workspace_bytes) if cost.workspace_bytes else 'no'} workspace",
+    }
+
+
+def _one_line(moved: Sequence[str], account: Account, width: int) -> str:
+    """With as many factors as fit, and at least the strongest feature."""
+    corrections = [sentences.correction(account, most) for most in range(_FACTORS, 0, -1)]
+    corrections.append(sentences.correction(account, 1, with_baseline=False))
+    versions = ["; ".join(filter(None, [*moved, each])) for each in corrections]
+    return next((each for each in versions if rows.note_fits(each, width)), versions[-1])
 
 
 def workload_report(layers: Sequence[Explanation], width: int) -> Iterator[Text]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from algosel.algorithms.contract import Refusal
 from algosel.device import Device
 from algosel.explanation import matrix_product
 from algosel.explanation.account import Account, Explanation, total_us
@@ -14,11 +15,12 @@ _NOTABLE_FACTOR = 0.005
 _NEGLIGIBLE_US = 0.01
 
 
-def origin(explanation: Explanation) -> Iterator[Fact]:
+def origin(explanation: Explanation, *, in_brief: bool = False) -> Iterator[Fact]:
     device, model = explanation.device, explanation.decision.model
-    yield "Device", f"{device.key} ({device.name})"
+    if not in_brief:
+        yield "Device", f"{device.key} ({device.name})"
     if model:
-        yield "Times", f"from the model in {model.folder}"
+        yield "Times", f"for {device.key}, " * in_brief + f"from the model in {model.folder}"
     else:
         yield "Times", f"bare estimates: there is no model for {device.key}"
 
@@ -30,7 +32,7 @@ def problem(explanation: Explanation) -> str:
     return f"a product of {shape}, as {explanation.problem}"
 
 
-def headline(explanation: Explanation) -> Iterator[Fact]:
+def headline(explanation: Explanation, *, with_bound: bool = True) -> Iterator[Fact]:
     """The problem, the choice, and how far that is from its rival and from the hardware."""
     decision, chosen = explanation.decision, explanation.chosen
     how = {"pinned": " (pinned)", "measured": " (a stored measurement)"}.get(decision.source, "")
@@ -38,7 +40,8 @@ def headline(explanation: Explanation) -> Iterator[Fact]:
     yield "Chosen", decision.chosen + how
     yield "Time", f"{predicted(chosen)}; {_margin(explanation)}"
     yield "Floor", _floor(explanation)
-    yield "Bound", bound(chosen)
+    if with_bound:
+        yield "Bound", bound(chosen)
     if explanation.measurement:
         yield "Measured", cost_of_choice(explanation)
     for caution in decision.cautions:
@@ -114,11 +117,12 @@ def launches(count: int, device: Device) -> str:
     return counted(count, "launch", "launches") if device.kind == "cuda" else counted(count, "step")
 
 
-def correction(account: Account, most: int) -> str:
+def correction(account: Account, most: int, *, with_baseline: bool = True) -> str:
     """The way from the estimate to the prediction, by the `most` strongest features; "" if there is none."""
     if not account.factors:
         return ""
-    named = [each for each in account.factors[: 1 + most] if abs(each.factor - 1) >= _NOTABLE_FACTOR]
+    first = 0 if with_baseline or len(account.factors) == 1 else 1
+    named = [each for each in account.factors[first : 1 + most] if abs(each.factor - 1) >= _NOTABLE_FACTOR]
     parts = [f"{each.text} ({_change(each.factor)})" for each in named]
     estimate_us = account.ranked.candidate.cost.time_us
     rest = account.ranked.predicted_us / estimate_us
@@ -133,10 +137,10 @@ def _change(factor: float) -> str:
     return f"{factor - 1:+.0%}" if factor < 2 else f"x{factor:,.1f}"
 
 
-def refusals(explanation: Explanation) -> list[str]:
+def refusals(refused: Sequence[Refusal]) -> list[str]:
     """Algorithms that give the same reason share a sentence."""
     by_reason: dict[str, list[str]] = {}
-    for each in explanation.decision.refused:
+    for each in refused:
         by_reason.setdefault(each.reason, []).append(each.algorithm)
     return [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]
 

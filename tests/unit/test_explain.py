@@ -18,6 +18,7 @@ from algosel.explanation import measuring
 from algosel.model.predictor import Model
 from algosel.problem import Problem
 from algosel.sweep.meter import Result
+from algosel.units import microseconds, size
 from tests.support import toy_cpu, toy_gpu
 
 LAYER = "--input 8x64x56x56 --weight 64x64x3x3 --padding 1 --device h100"
@@ -63,14 +64,33 @@ def toy_meter(monkeypatch, no_model):
         yield meter
 
 
-@pytest.mark.parametrize(("columns", "most_lines"), [(80, 40), (120, 32)])
+@pytest.mark.parametrize(("columns", "most_lines"), [(80, 26), (100, 24)])
 @pytest.mark.parametrize("layer", [LAYER, f"{LAYER} --precision fp16", f"{LAYER} --device cpu"])
 def test_one_screen_holds_all_five_families(text, monkeypatch, layer, columns, most_lines):
     monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.setattr(algosel.Decision, "cautions", ())
     lines = text(layer).splitlines()
     assert all(len(line) <= columns or "/" in line for line in lines) and len(lines) <= most_lines
-    assert all(any(f" {family}" in line for line in lines) for family in FAMILIES)
+    assert all(any(f" {family}" in f" {line}" for line in lines) for family in FAMILIES)
+
+
+@pytest.mark.parametrize("columns", [40, 60, 80, 200])
+@pytest.mark.parametrize("more", ["", "--all"])
+def test_a_narrow_screen_loses_no_figure(text, data, monkeypatch, columns, more):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    arguments = f"{LAYER} --algorithm winograd:f2x2 {more}"
+    record, screen = data(arguments), " ".join(text(arguments).split())
+    (analysis,) = record["analysis"]
+    row = screen.rpartition("winograd:f2x2")[2]
+    figures = size(record["candidates"][0]["workspace_bytes"]), microseconds(analysis["roofline"]["floor_us"])
+    assert all(f" {each} " in row for each in (*figures, analysis["launches"], analysis["bound"]))
+    assert analysis["arithmetic"] in row and "estimate" in row
+
+
+def test_one_screen_has_the_refusals_of_whole_families_and_all_has_the_rest(text):
+    arguments = f"{LAYER} --weight 64x64x5x5"
+    assert "winograd: " in text(arguments) and "direct_depthwise: " not in text(arguments)
+    assert "direct_depthwise: " in text(f"{arguments} --all")
 
 
 def test_the_json_is_the_decision_and_more(data):
