@@ -63,7 +63,12 @@ def layers(path: Path, text: str) -> Iterator[Layer]:
     for line, cells in _rows(path, text, delimiter):
         is_comment = cells[0].startswith("#") and len(cells) < needed
         is_rule = _RULE.fullmatch("".join(cells))
-        if line <= header_line or cells == header or is_comment or is_rule or _TOTAL.fullmatch(cells[0]):
+        if line <= header_line or cells == header or is_comment or is_rule:
+            continue
+        if _TOTAL.fullmatch(cells[0]):
+            with suppress(ArgumentError, FileError):
+                if len(cells) >= needed and fields.make_layer(line, named, cells):
+                    warn(f"{path}:{line}: {cells[0]!r} is left out as a total; a layer needs another name")
             continue
         with fields.blaming(path, line):
             if len(cells) < needed or any(cells[len(header) :]):

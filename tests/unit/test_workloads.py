@@ -174,4 +174,13 @@ def test_the_sample_for_a_cpu_is_small():
 def test_a_row_of_totals_and_a_code_fence_are_not_layers(tmp_path):
     path = tmp_path / "layers.csv"
     path.write_text("```csv\nname,c,h,w,k,r,s\na,1,4,4,1,1,1\nb,2,4,4,1,1,1\nTotal,3,8,8,2,2,2\n```\n")
-    assert [layer.name for layer in workloads.load(path)] == ["a", "b"]
+    with pytest.warns(RuntimeWarning, match="layers.csv:5: 'Total' is left out"):
+        assert [layer.name for layer in workloads.load(path)] == ["a", "b"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("last", ["Total", "Total,,,,,,", "sum,3,8,8,2,20,20"])
+def test_a_row_of_totals_that_could_be_no_layer_needs_no_warning(tmp_path, last):
+    path = tmp_path / "layers.csv"
+    path.write_text(f"name,c,h,w,k,r,s\na,1,4,4,1,1,1\n{last}\n")
+    assert [layer.name for layer in workloads.load(path)] == ["a"]
