@@ -12,6 +12,7 @@ from rich.table import Table
 
 from algosel.bench.cases import DENSE
 from algosel.bench.results import Row
+from algosel.report.text import spelled
 
 _NETWORK_FAMILIES = (*DENSE, "depthwise", "grouped", "stem")
 _PRECISION_ORDER = ("fp16", "bf16", "tf32", "fp32")
@@ -64,7 +65,7 @@ def show(summary: Summary, console: Console) -> None:
 
 def markdown(summary: Summary) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"[\\|*<>`\[\]]", r"\\\g<0>", " ".join(text.split()))
+        return re.sub(r"[\\|*<>`\[\]]", r"\\\g<0>", spelled(" ".join(text.split())))
 
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(escaped, cells))} |"

@@ -77,8 +77,8 @@ def command(
     else:
         if device is not None:
             check_choice("--device", device, ("cpu", "cuda"))
-        if out and workload and out.exists() and Path(workload).resolve() == out.resolve():
-            raise ArgumentError(f"--out {out} would overwrite the workload")
+        if out:
+            flags.spare_workload("--out", out, workload)
         settings = runner.Settings(
             device=selection.resolve_device(device),
             algorithm=selection.algorithm_names(algorithm or None),

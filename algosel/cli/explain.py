@@ -77,6 +77,7 @@ def command(
     if measure:
         measuring.check_present(target)
     if html is not None:
+        flags.spare_workload("--html", html, workload)
         _check_destination(html)
 
     def explain(layer: Layer) -> Explanation:
@@ -160,7 +161,7 @@ def _lines(
 ) -> Iterator[Text]:
     explained = [point.explanation for each in series for point in each.points] or explained
     alone = not series and not is_workload
-    yield from screens.facts(sentences.origin(explained[0], in_brief=alone and not everything), width)
+    yield from screens.facts(sentences.origin(explained, in_brief=alone and not everything), width)
     if alone:
         yield from screens.decision_report(explained[0], width, everything=everything)
         return

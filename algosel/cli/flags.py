@@ -1,9 +1,12 @@
 """Options that mean the same in several commands."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from algosel.errors import ArgumentError
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
@@ -12,6 +15,13 @@ def option(metavar: str, text: str, *names: str) -> Any:
 
 def given(**flags: Any) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def spare_workload(flag: str, path: Path, workload: str | None) -> None:
+    """Refuses to write `path` over the workload's file, under any of its names."""
+    sources = (workload, workload.rpartition("@")[0]) if workload and path.exists() else ()
+    if any(os.path.exists(each) and path.samefile(each) for each in sources):
+        raise ArgumentError(f"{flag} {path} would overwrite the workload")
 
 
 AnyDevice = Annotated[

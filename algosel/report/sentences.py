@@ -15,14 +15,16 @@ _NOTABLE_FACTOR = 0.005
 _NEGLIGIBLE_US = 0.01
 
 
-def origin(explanation: Explanation, *, in_brief: bool = False) -> Iterator[Fact]:
-    device, model = explanation.device, explanation.decision.model
+def origin(explained: Sequence[Explanation], *, in_brief: bool = False) -> Iterator[Fact]:
+    device, model = explained[0].device, explained[0].decision.model
+    stored = any(each.decision.source == "measured" for each in explained)
+    lead = "as measured by `algosel tune`, or else " * stored
     if not in_brief:
         yield "Device", f"{device.key} ({device.name})"
     if model:
-        yield "Times", f"for {device.key}, " * in_brief + f"from the model in {model.folder}"
+        yield "Times", f"for {device.key}, " * in_brief + f"{lead}from the model in {model.folder}"
     else:
-        yield "Times", f"bare estimates: there is no model for {device.key}"
+        yield "Times", f"{lead}bare estimates: there is no model for {device.key}"
 
 
 def problem(explanation: Explanation) -> str:

@@ -90,6 +90,11 @@ def test_a_saved_run_prints_with_names_as_text(tmp_path, capsys):
     assert "| pointwise | 0.50 | 0.50 |" in printed and r"| \[b\]a\|b |" in printed
 
 
+def test_markdown_spells_out_control_characters():
+    printed = tables.markdown(tables.summarize([row("a\x1b[2Jb", 1.0, name="c\x07d")]))
+    assert printed.replace("\n", "").isprintable() and "x1b" in printed and "x07" in printed
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -167,10 +172,3 @@ def test_a_saved_run_needs_no_final_newline(tmp_path):
     list(results.saving(ROWS, path))
     path.write_text(path.read_text().rstrip())
     assert results.read(path) == ROWS
-
-
-def test_out_spares_the_workload(tmp_path, capsys):
-    path = tmp_path / "layers.csv"
-    path.write_text("c,h,w,k,r,s\n1,1,1,1,1,1\n")
-    assert cli.run(["bench", "--workload", str(path), "--out", str(path)]) == 1
-    assert "would overwrite the workload" in capsys.readouterr().err

@@ -13,6 +13,7 @@ import pytest
 import algosel
 from algosel import selection
 from algosel.algorithms import registry
+from algosel.cli import run
 from algosel.device import H100, H200
 from algosel.errors import FileError
 from algosel.model import lookup, staleness, winners
@@ -105,6 +106,15 @@ def test_a_winner_outranks_every_prediction_for_its_exact_problem(own):
     assert decision.candidates[0].predicted_us == 900.0
     assert len(decision.candidates) == len(registry.candidates(PROBLEM, DEVICE)[0])
     assert choice(problem=replace(PROBLEM, bias=True))[1] == "model"
+
+
+def test_explain_says_when_times_are_stored_ones(own, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(selection, "resolve_device", lambda name: DEVICE)
+    path = tmp_path / "layers.csv"
+    for batches, stored in (([4], False), ([4, 8], True)):
+        path.write_text("n,c,h,w,k,r,s\n" + "".join(f"{n},64,56,56,64,3,3\n" for n in batches))
+        assert run(["explain", "--workload", str(path)]) == 0
+        assert ("as measured by `algosel tune`" in capsys.readouterr().out) == stored
 
 
 def test_options_narrow_the_winners_too(own):
