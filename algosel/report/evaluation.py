@@ -10,6 +10,8 @@ from algosel.model.card import caveats, host_sentence, score_cells
 from algosel.model.evaluation import Evaluation
 from algosel.report.text import field, new_table, printable
 
+SCORE_TITLES = "Problems", "Mean", "10th", "Worst", "Time error", "Covered"
+
 
 def evaluation_report(assessment: Assessment) -> RenderableType:
     evaluation = assessment.evaluation
@@ -64,7 +66,7 @@ def _notes(assessment: Assessment) -> Iterator[str]:
 
 
 def _scores(evaluation: Evaluation) -> RenderableType:
-    table = new_table(("Layers", "Chooser"), ("Problems", "Mean", "10th", "Worst", "Time error", "Covered"))
+    table = new_table(("Layers", "Chooser"), SCORE_TITLES)
     for name, group in evaluation.groups.items():
         table.add_row(name, "model", *score_cells(group.model), style="bold" * (name == evaluation.headline))
         table.add_row("", "estimate", *score_cells(group.estimate))

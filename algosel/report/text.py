@@ -16,8 +16,13 @@ def printable(name: str) -> Text:
     return Text(spelled(name))
 
 
-def field(label: str, value: str) -> Text:
-    return Text.assemble((f"{label:<9}", "bold"), printable(value))
+def field(label: str, value: str) -> Table:
+    """A long value goes on beneath itself, not beneath the label."""
+    grid = Table.grid()
+    grid.add_column(width=9, style="bold")
+    grid.add_column(overflow="fold")
+    grid.add_row(Text(label), printable(value))
+    return grid
 
 
 def new_table(names: Sequence[str], figures: Sequence[str]) -> Table:

@@ -156,10 +156,11 @@ def test_a_warning_is_one_line_and_leaves_the_json_alone(capsys):
     assert err.startswith("warning: direct:retired") and err.count("\n") == 1
 
 
-def test_train_writes_a_model_that_explain_uses(tmp_path, output):
+def test_train_writes_a_model_that_explain_uses(tmp_path, output, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     data = toy_gpu.write(tmp_path / "data", toy_gpu.measure(toy_gpu.problems(4, seed=0)))
     text = output("train", data, "--out", "[model]")
-    assert "[model]" in text and "bare estimate" in text
+    assert "[model]" in text and "best single candidate" in text
     card = json.loads(output("train", data, "--out", "[model]", "--json"))
     assert card == json.loads(Path("[model]/model_card.json").read_text())
     assert json.loads(output(*EXPLAIN, "--model", "[model]", "--json"))["source"] == "model"
@@ -187,3 +188,14 @@ def test_a_name_that_the_locale_lacks_is_escaped(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = [sys.executable, "-m", "algosel", "explain", "--workload", tmp_path / "layers.csv"]
     assert rb"caf\xe9" in subprocess.check_output(command, cwd=Path(algosel.__file__).parents[1])
+
+
+@pytest.mark.parametrize("target", ["layers.csv", "link.csv"])
+@pytest.mark.parametrize(("command", "flag"), [("bench", "--out"), ("explain", "--html")])
+def test_no_result_overwrites_the_workload(capsys, command, flag, target):
+    table = "c,h,w,k,r,s\n1,1,1,1,1,1\n"
+    Path("layers.csv").write_text(table)
+    Path("link.csv").hardlink_to("layers.csv")
+    assert run([command, "--workload", "layers.csv", flag, target]) == 1
+    assert "would overwrite the workload" in capsys.readouterr().err
+    assert Path("layers.csv").read_text() == table

@@ -248,6 +248,13 @@ def test_adapting_keeps_what_the_base_knows_of_algorithms_that_were_not_measured
     np.testing.assert_allclose(*(model.predict_us(problem, DEVICE, others) for model in (adapted, base)))
 
 
+def test_a_base_whose_lightgbm_file_is_damaged_is_named(trained, tmp_path, capsys):
+    base = shutil.copytree(trained[1].folder, tmp_path / "base")
+    (base / "lightgbm.json.gz").write_bytes(b"")
+    run(["train", str(tmp_path / "absent"), "--base", str(base), "--out", str(tmp_path / "out")])
+    assert f"warning: {base / 'lightgbm.json.gz'} is truncated" in capsys.readouterr().err
+
+
 def test_a_model_of_format_1_without_lightgbms_files_is_a_base_too(trained, tmp_path):
     out = shutil.copytree(trained[1].folder, tmp_path / "out")
     samples = samples_of(tmp_path / "data", on_another_gpu(measure(problems(30, seed=13))))
