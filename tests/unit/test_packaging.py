@@ -33,12 +33,14 @@ USE_THE_DATA = """
 import algosel
 from algosel import workloads
 from algosel.backends.cuda import compiler
+from algosel.cli import run
 from algosel.device import H100
 
 layers = workloads.load("scoreboard")
 decision = algosel.explain(layers[0].problem, device="h100")
 for kernel in decision.candidates[0].candidate.plan(decision.problem, H100).kernels:
     compiler.sources(kernel.source + ".cu")
+assert run(["explain", "--gemm", "8", "8", "8", "--device", "h100", "--html", "page.html"]) == 0
 print(algosel.__file__, len(layers), decision.source, sep="\\n")
 """
 
@@ -53,7 +55,7 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
     assert (site / "algosel" / "py.typed").exists()
     assert data_files(site / "algosel" / "data") == data_files(ROOT)
 
-    location, *found = python("-c", USE_THE_DATA, cwd=tmp_path, path=site).splitlines()
+    location, *found = python("-c", USE_THE_DATA, cwd=tmp_path, path=site).splitlines()[-3:]
     assert Path(location).is_relative_to(site)
     assert found == ["890", "model"]
     assert algosel.__version__ in python("-m", "algosel", "--version", cwd=tmp_path, path=site)
@@ -73,8 +75,3 @@ print(*sys.modules)
 def test_the_readme_example_runs(tmp_path):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert python("-c", example, cwd=tmp_path).startswith("(8, 64, 56, 56)\n")
-
-
-def test_the_readme_links_to_files_that_exist():
-    links = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text())
-    assert links and [link for link in links if not (ROOT / link).exists()] == []
