@@ -88,7 +88,7 @@ def _in_words(account: Account) -> dict[str, str]:
 def _one_line(moved: Sequence[str], account: Account, width: int) -> str:
     """With as many factors as fit, and at least the strongest feature."""
     corrections = [sentences.correction(account, most) for most in range(_FACTORS, 0, -1)]
-    corrections.append(sentences.correction(account, 1, with_baseline=False))
+    corrections += [sentences.correction(account, 1, with_baseline=False), sentences.strongest(account)]
     versions = ["; ".join(filter(None, [*moved, each])) for each in corrections]
     return next((each for each in versions if rows.note_fits(each, width)), versions[-1])
 

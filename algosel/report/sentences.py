@@ -135,6 +135,11 @@ def correction(account: Account, most: int, *, with_baseline: bool = True) -> st
     return f"estimate {microseconds(estimate_us)}: {', '.join(parts) or 'the model agrees'}"
 
 
+def strongest(account: Account) -> str:
+    """The shortest form of `correction`: one feature, or the whole model if it is not split."""
+    return "".join(f"model: {each.text} ({_change(each.factor)})" for each in account.factors[:2][-1:])
+
+
 def _change(factor: float) -> str:
     return f"{factor - 1:+.0%}" if factor < 2 else f"x{factor:,.1f}"
 

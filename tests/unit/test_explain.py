@@ -84,7 +84,7 @@ def test_a_narrow_screen_loses_no_figure(text, data, monkeypatch, columns, more)
     row = screen.rpartition("winograd:f2x2")[2]
     figures = size(record["candidates"][0]["workspace_bytes"]), microseconds(analysis["roofline"]["floor_us"])
     assert all(f" {each} " in row for each in (*figures, analysis["launches"], analysis["bound"]))
-    assert analysis["arithmetic"] in row and "estimate" in row
+    assert analysis["arithmetic"] in row and "%)" in row
 
 
 def test_one_screen_has_the_refusals_of_whole_families_and_all_has_the_rest(text):
