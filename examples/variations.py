@@ -1,6 +1,7 @@
 """What bf16, a fused bias and activation, and overlapped launches do to the dense scoreboard rows' time.
 
 Needs a GPU. Each variation is timed right after the plain problem, both on the candidate that conv2d picks.
+Allow two minutes on 16 cores: every activation needs kernels of its own.
 """
 
 import os
@@ -36,6 +37,7 @@ def main() -> None:
     problems = {*dense, *(varied for _, _, varied in cases)}
     chosen = {problem: selection.decide(problem, device).best for problem in problems}
     kernels = set().union(*(each.plan(problem, device).kernels for problem, each in chosen.items()))
+    print(f"compiling what the cache lacks of {len(kernels):,} kernels", file=sys.stderr)
     list(fill_cache(kernels, device))
 
     meter = Meter(device)

@@ -49,12 +49,13 @@ def _candidates(shown: Sequence[Account], width: int, in_full: bool) -> Iterator
     lines, above = [], ""
     for each, cells in zip(shown, figures, strict=True):
         moved = [text for title, text in _in_words(each).items() if title in cells and title not in titles]
+        algorithm = each.ranked.candidate.algorithm.name
         if in_full:
             notes = ["; ".join(moved), each.arithmetic, sentences.correction(each, _FACTORS_IN_FULL)]
         else:  # a runner-up of the same algorithm would repeat the choice's arithmetic
-            notes = [each.arithmetic * (each.arithmetic != above), _one_line(moved, each, width)]
+            notes = [each.arithmetic * (algorithm != above), _one_line(moved, each, width)]
         lines.append(Row([cells[title] for title in titles], list(filter(None, notes)), bold=not each.place))
-        above = each.arithmetic
+        above = algorithm
     return rows.table(titles, lines, titles.index("Candidate") + 1, width)
 
 

@@ -9,7 +9,7 @@ from algosel.model import lookup
 from algosel.resources import data_folder
 
 
-@pytest.fixture(params=["h100", "cpu"], scope="module")
+@pytest.fixture(params=["h100", "h200", "cpu"], scope="module")
 def dataset(request):
     return measurements.read(data_folder("datasets") / request.param)
 
