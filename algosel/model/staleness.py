@@ -42,10 +42,10 @@ _PROBES = tuple(
 def changed(description: Description, device: Device) -> tuple[str, ...]:
     """The algorithms whose kernels or estimates are not what the model learned, or that it never met.
 
-    Empty for a model of format 1, which does not record them.
+    A model of format 1 does not record them, but every GPU kernel has changed since that format was written.
     """
     if not description.kernels:
-        return ()
+        return tuple(digests(device.kind)) if device.kind == "cuda" else ()
     totals = estimates(device.kind)
     return tuple(
         name

@@ -113,7 +113,9 @@ def test_a_changed_estimate_and_a_new_algorithm_are_noticed(tmp_path):
         registry.ALGORITHMS["cuda"] += (Newer(),)
         with mock.patch.object(toy_gpu.Winograd, "flops_per_us", 5e6):
             assert staleness.changed(trained, H100) == ("winograd", "direct_newer")
-            assert staleness.changed(replace(trained, kernels={}), H100) == ()  # format 1 cannot tell
+            assert staleness.changed(replace(trained, kernels={}), H100) == tuple(
+                staleness.digests("cuda")
+            )  # format 1
 
 
 def test_a_model_trained_on_measurements_of_older_kernels_predates_them_too(tmp_path):
