@@ -73,9 +73,10 @@ FEATURES: dict[str, Words] = {
     "wave_us": "{n} us a wave",
     "bytes_per_us": "{size} a microsecond",
     "flops_per_us": "{flops} a microsecond",
-    "tile_aspect": "tile's sides {n} to 1",
-    "plane_per_tile": "image {n}x the tile's side",
-    "filters_per_tile": "filters {n}x the tile's side",
+    # These divide by a configuration's first fields, which need not be sizes, so their values say nothing.
+    "tile_aspect": "its proportions",
+    "plane_per_tile": "its fit to the image",
+    "filters_per_tile": "its fit to the filters",
 }
 
 # By the name of a configuration's field.

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import shutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -131,7 +132,8 @@ def test_every_feature_of_every_algorithm_has_plain_words():
                 seen.add(signature.algorithm)
                 for feature, value in zip(features.NAMES, row, strict=True):
                     name, words = vocabulary.lookup(feature, signature)
-                    assert "_" not in vocabulary.describe(feature, signature, value)
+                    text = vocabulary.describe(feature, signature, value)
+                    assert "_" not in text and not re.search(r"(,\d{3}){3}", text), "a ratio to nothing"
                     is_spare_slot = name == feature and name.rpartition("_")[2].isdecimal()
                     if words is None and not is_spare_slot:
                         wordless.add(f"{signature.algorithm}: {name}")

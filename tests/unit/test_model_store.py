@@ -198,7 +198,9 @@ def test_format_1s_single_lightgbm_text_is_read_as_its_two_stages(folder):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"text", gzip.compress(b"{}")[:-4], gzip.compress(b'{"direct": 1}')]
+    "content",
+    [b"", b"text", gzip.compress(b"{}")[:-4], gzip.compress(b'{"direct": 1}')],
+    ids=["empty", "text", "truncated", "foreign"],
 )
 def test_damaged_lightgbm_texts_are_named(folder, content):
     (folder / store.LIGHTGBM).write_bytes(content)
