@@ -85,7 +85,8 @@ def test_an_unknown_gpu_borrows_the_nearest_model_with_one_notice(tmp_path, like
         decisions = [selection.decide(replace(PROBLEM, n=n), device) for n in (1, 2)]
     assert len(notices) == 1
     assert (decisions[0].source, decisions[0].model.folder.name) == ("model", lender)
-    assert "not on Unknown GPU" in decisions[1].to_dict()["cautions"][-1]
+    borrowed, old = decisions[1].to_dict()["cautions"]  # the sample is of format 1
+    assert "not on Unknown GPU" in borrowed and "predates" in old
 
 
 def test_a_borrowed_model_corrects_the_borrowers_own_estimates(tmp_path):
