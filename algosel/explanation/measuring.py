@@ -1,11 +1,11 @@
 """Real times for the candidates of a decision, and what its choice costs."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.decision import Decision
 from algosel.device import Device
@@ -111,11 +111,8 @@ def _compile_ahead(decisions: Sequence[Decision], device: Device, note: Callable
 
 def _check_memory(decisions: Sequence[Decision]) -> None:
     """Linux grants too large an array, and kills the process that fills it."""
-    if not hasattr(os, "sysconf"):
-        return
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for problem in (each.problem for each in decisions):
-        if 2 * problem.least_bytes > memory_bytes:
+        if 2 * problem.least_bytes > cpu.memory_bytes():
             raise BackendError(
                 f"cannot measure {problem}: its arrays take {problem.least_bytes:,} bytes, "
                 "over half of this machine's memory"

@@ -18,6 +18,7 @@ import numpy as np
 
 from algosel.errors import FileError
 from algosel.model.description import Description
+from algosel.model.documents import Format, read_bytes
 from algosel.model.forest import Forest
 from algosel.model.novelty import Seen
 from algosel.model.predictor import Model
@@ -29,6 +30,10 @@ VERSION = 2
 MANIFEST = "model.json"
 FOREST = "forest.npz"
 LIGHTGBM = "lightgbm.json.gz"
+
+_DOCUMENT = Format(
+    name=FORMAT, version=VERSION, purpose="describe an algosel model", remedy="train the model again"
+)
 
 
 class Part(NamedTuple):
@@ -64,7 +69,7 @@ def _load(folder: Path, stamp: tuple[int, ...]) -> Model:
 
 def read(folder: Path) -> Model:
     """Never cached."""
-    description, digest = _read_manifest(folder / MANIFEST)
+    description, digest = _DOCUMENT.read(folder / MANIFEST, _manifest)
     forest, seen = _read_forest(folder / FOREST, description, digest)
     return Model(description, forest, folder, seen)
 
@@ -77,46 +82,18 @@ def lightgbm_texts(folder: Path) -> dict[str, list[Part]]:
             name: Part(0, stored).split(coarse_trees)  # format 1
             if isinstance(stored, str)
             else [Part(int(stage), str(text)) for stage, text in stored]
-            for name, stored in json.loads(gzip.decompress(_read(path))).items()
+            for name, stored in json.loads(gzip.decompress(read_bytes(path))).items()
         }
     except (AttributeError, EOFError, LookupError, OSError, TypeError, ValueError, zlib.error) as error:
         raise FileError(f"{path} is truncated or does not hold LightGBM's models: {error}") from None
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads(_read(path))
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is truncated or is not JSON: {error}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise FileError(f"{path} does not describe an algosel model")
-    return manifest
-
-
-def _read_manifest(path: Path) -> tuple[Description, str]:
-    manifest = _read_json(path)
-    try:
-        if manifest["version"] > VERSION:
-            raise FileError(
-                f"{path} has format version {manifest['version']} and this algosel reads up to {VERSION}: "
-                "upgrade algosel, or train the model again"
-            )
-        return Description.from_json(manifest), manifest["forest_sha256"]
-    except KeyError as error:
-        raise FileError(f"{path} is damaged: it lacks the entry {error}") from None
-    except (AttributeError, TypeError, ValueError, OverflowError) as error:
-        raise FileError(f"{path} is damaged: {error}") from None
+def _manifest(stored: dict[str, Any]) -> tuple[Description, str]:
+    return Description.from_json(stored), stored["forest_sha256"]
 
 
 def _read_forest(path: Path, description: Description, digest: str) -> tuple[Forest, Seen | None]:
-    content = _read(path)
+    content = read_bytes(path)
     if hashlib.sha256(content).hexdigest() != digest:
         raise FileError(f"{path} is truncated or belongs to another model: its checksum is not {MANIFEST}'s")
     try:
@@ -138,7 +115,7 @@ def check_destination(folder: Path) -> None:
         raise FileError(f"cannot write a model to {folder}: it is not a folder")
     if os.path.exists(folder / MANIFEST):
         try:
-            _read_json(folder / MANIFEST)
+            _DOCUMENT.recognise(folder / MANIFEST)
         except FileError as error:
             raise FileError(f"{error}; remove it, or choose another folder") from None
 

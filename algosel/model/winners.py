@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import Candidate
-from algosel.errors import AlgoselError, FileError
+from algosel.model.documents import Format
 from algosel.problem import Problem
 
 FORMAT = "algosel-winners"
 VERSION = 1
 FILE = "winners.json"
+
+_DOCUMENT = Format(
+    name=FORMAT, version=VERSION, purpose="hold algosel's measured winners", remedy="tune again"
+)
 
 
 class Timing(NamedTuple):
@@ -56,25 +60,11 @@ def still_true(
 
 
 def read(path: Path) -> Winners:
-    try:
-        stored = json.loads(path.read_bytes())
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is truncated or is not JSON: {error}") from None
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise FileError(f"{path} does not hold algosel's measured winners")
-    try:
-        if stored["version"] <= VERSION:
-            return Winners(str(stored["device_key"]), dict(map(_entry, stored["problems"])))
-    except KeyError as error:
-        raise FileError(f"{path} is damaged: it lacks the entry {error}") from None
-    except (TypeError, ValueError, OverflowError, AlgoselError) as error:
-        raise FileError(f"{path} is damaged: {error}") from None
-    raise FileError(
-        f"{path} has format version {stored['version']} and this algosel reads up to {VERSION}: "
-        "upgrade algosel, or tune again"
-    )
+    return _DOCUMENT.read(path, _winners)
+
+
+def _winners(stored: dict[str, Any]) -> Winners:
+    return Winners(str(stored["device_key"]), dict(map(_entry, stored["problems"])))
 
 
 def _entry(stored: Any) -> tuple[Problem, tuple[Timing, ...]]:

@@ -1,10 +1,10 @@
 """Runs the chosen candidate of each layer, and gathers where its time goes."""
 
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from algosel import selection
+from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.device import Device
 from algosel.errors import ArgumentError, BackendError
@@ -64,7 +64,7 @@ def _check_fit(problem: Problem, device: Device) -> None:
     # For a GPU the host holds one array at a time; the CPU's timer holds all, and copies for its check.
     largest_bytes = max(problem.input_bytes, problem.weight_bytes, problem.output_bytes)
     needed_bytes = largest_bytes if device.kind == "cuda" else 3 * problem.least_bytes
-    if hasattr(os, "sysconf") and needed_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if needed_bytes > cpu.memory_bytes():
         raise ArgumentError(f"{problem} needs {needed_bytes:,} bytes of memory, more than this machine has")
 
 

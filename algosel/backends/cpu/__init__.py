@@ -1,5 +1,6 @@
 """The host as a device. A CPU plan is a callable `plan(x, w, bias, out)` on NumPy arrays."""
 
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -30,6 +31,11 @@ def describe() -> Device:
         bytes_per_us=_BYTES_PER_US,
         flops_per_us=_THREAD_FLOPS_PER_US * threads,
     )
+
+
+def memory_bytes() -> float:
+    """Infinite where the system does not say."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 def _threads() -> int:
