@@ -47,7 +47,7 @@ class Fit:
     out_of_fold_intervals: list[Intervals | None] | None = None  # calibrated on the other folds
 
     def model(self) -> Model:
-        return Model(self.description, self.forest, _NOWHERE, self.seen)
+        return Model(self.description, self.forest, _NOWHERE, lambda: self.seen)
 
 
 @dataclass(frozen=True)

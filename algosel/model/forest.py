@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from algosel.model import walk
+
 _LIGHTGBM_ZERO = np.float32(1e-35)  # it reads values up to this size as 0
-_FIELDS = "threshold", "step", "feature"
-_RECORD = np.dtype(list(zip(_FIELDS, (np.float32, np.uint16, np.uint16), strict=True)))
-_LEAF = np.zeros(1, np.uint8), np.zeros(1, np.uint8), np.full(1, np.inf, np.float32), np.zeros(1, np.float32)
+_LEAF = np.zeros(1, np.uint8), np.zeros(1, np.uint8), np.zeros(1, np.float32)
+_LONGEST_STEP = 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,45 +23,35 @@ class Forest:
     """Several ensembles, each a row of `roots`, over one pool of nodes.
 
     A walk at `node` moves on by `step[node]`, and by one more if its `feature[node]` is over
-    `threshold[node]`. A leaf has no step and an infinite threshold, so all trees of all candidates can
-    advance together, a level at a time. Node 0 is a leaf of value 0 that pads the shorter ensembles.
+    `number[node]`. A leaf has no step, and its number is its value.
+    Node 0 is a leaf of value 0 that pads the shorter ensembles.
     """
 
     roots: NDArray[np.intp]
     step: NDArray[np.uint8]
     feature: NDArray[np.uint8]
-    threshold: NDArray[np.float32]
-    value: NDArray[np.float32]
+    number: NDArray[np.float32]
     depth: int
 
     def predict(
         self, rows: NDArray[np.float32], ensembles: NDArray[np.intp], trees: slice = slice(None)
     ) -> NDArray[np.float64]:
         """For each row of features, the sum of these trees of its ensemble."""
-        roots = self.roots[ensembles, trees]
-        nodes, flat = roots.ravel(), rows.ravel()
-        starts = np.arange(0, rows.size, rows.shape[1]).repeat(roots.shape[1])
-        records, visited = self._records, np.empty(nodes.size, _RECORD)
-        words, threshold, step, feature = visited.view(np.uint64), *(visited[name] for name in _FIELDS)
-        for _ in range(self.depth):
-            records.take(nodes, out=words, mode="wrap")  # unlike the default mode, this needs no buffer
-            nodes += step + (flat.take(starts + feature, mode="wrap") > threshold)
-        total: NDArray[np.float64] = self.value.take(nodes).reshape(roots.shape).sum(axis=1, dtype=np.float64)
+        leaves = walk.leaves(self.words, self.roots[ensembles, trees], rows, self.depth)
+        total: NDArray[np.float64] = self.number.take(leaves).sum(axis=1, dtype=np.float64)
         return total
 
     @cached_property
-    def _records(self) -> NDArray[np.uint64]:
-        """A word for each node, so that a visit misses the processor's cache once."""
-        records = np.empty(self.step.size, _RECORD)
-        for name in _FIELDS:
-            records[name] = getattr(self, name)
-        return records.view(np.uint64)
+    def words(self) -> walk.Words:
+        return walk.node_words(self.step, self.feature, self.number)
 
     def reading(self, columns: Sequence[int | None]) -> tuple["Forest", set[int]]:
         """The forest for rows that hold its feature `i` in `columns[i]`, or not at all where that is None.
 
         Also the ensembles that ask for a feature which is not there, and so must not be used.
         """
+        if list(columns) == list(range(len(columns))):
+            return self, set()
         missing = np.array([column is None for column in columns])
         lost = np.flatnonzero(missing.take(self.feature) & (self.step > 0))
         # A tree's nodes lie together, from its root on.
@@ -87,7 +78,7 @@ class Forest:
             "roots": self.roots.astype(np.int32),
             "step": self.step,
             "feature": self.feature,
-            "number": np.where(self.step > 0, self.threshold, self.value),
+            "number": self.number,
             "depth": np.array(self.depth, np.int32),
         }
 
@@ -100,16 +91,17 @@ class Forest:
         shaped = roots.ndim == 2 and step.shape == feature.shape == number.shape == (step.size,)
         if not (typed and shaped):
             raise ValueError("its arrays do not fit together")
-        splits = step > 0
-        furthest = max(roots.max(), (np.arange(step.size, dtype=np.int32) + step + splits).max())
+        if step.size > walk.MOST_NODES:
+            raise ValueError(f"it has more than {walk.MOST_NODES:,} nodes")
+        last = np.arange(max(0, step.size - _LONGEST_STEP - 1), step.size)
+        furthest = max(roots.max(), (last + step[last] + (step[last] > 0)).max())
         if roots.min() < 0 or furthest >= step.size:
             raise ValueError("it points to nodes that it does not hold")
         if not np.isfinite(number).all():
             raise ValueError("it holds numbers that are not finite")
         if not 0 <= int(arrays["depth"]) < 256:
             raise ValueError("its depth is impossible")
-        threshold = np.where(splits, number, np.float32(np.inf))
-        return Forest(roots, step, feature, threshold, number, int(arrays["depth"]))
+        return Forest(roots, step, feature, number, int(arrays["depth"]))
 
 
 def join(grid: Sequence[Sequence[Sequence[Forest]]]) -> tuple[Forest, list[int]]:
@@ -128,12 +120,10 @@ def join(grid: Sequence[Sequence[Sequence[Forest]]]) -> tuple[Forest, list[int]]
                 own = part.roots[0][part.roots[0] > 0]
                 nodes = part.nodes_of(own)
                 roots[ensemble, column : column + len(own)] = size + np.searchsorted(nodes, own)
-                pieces.append(
-                    (part.step[nodes], part.feature[nodes], part.threshold[nodes], part.value[nodes])
-                )
+                pieces.append((part.step[nodes], part.feature[nodes], part.number[nodes]))
                 column, size, depth = column + len(own), size + len(nodes), max(depth, part.depth)
-    step, feature, threshold, value = map(np.concatenate, zip(*pieces, strict=True))
-    return Forest(roots, step, feature, threshold, value, depth), starts[:-1]
+    step, feature, number = map(np.concatenate, zip(*pieces, strict=True))
+    return Forest(roots, step, feature, number, depth), starts[:-1]
 
 
 def export(models: Sequence[str], names: Sequence[str] | None = None) -> Forest:

@@ -26,9 +26,11 @@ class HostTimes:
 
 def measure(folder: Path, problems: Sequence[Problem], device: Device) -> HostTimes:
     loads, choices, predictions = [], [], []
+    first = registry.candidates(problems[0], device)[0]
     for _ in range(_LOADS):
         start = time.perf_counter()
         model = store.read(folder)
+        model.predict_us(problems[0], device, first)  # which finishes setting the trees up
         loads.append(time.perf_counter() - start)
     for known in problems[:: -(-len(problems) // _PROBLEMS)]:
         fields = known.to_dict()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # a dispatch needs none of the workloads' readers
 _FIELDS, _LAYER_FIELDS = 16, 13
 _BEYOND = 1.5  # times the most, or under the least, in training
 _FAR = 3.0  # doublings, as a straight line over `_SIZES`
+_COMPARED_AT_ONCE = 4096
 _SIZES = (
     "batch size", "image height", "image width", "number of channels in a group",
     "number of filters in a group", "number of groups", "filter height", "filter width", "stride", "dilation",
@@ -66,7 +67,7 @@ class Seen:
     def novelty(self, problem: Problem) -> tuple[str, ...]:
         row = np.array(_row(problem))
         sizes, reasons = _sizes(row), []
-        if not ((self.table[-2] == row[-2]) & (self.table[-1] == row[-1])).any():
+        if tuple(row[-2:].tolist()) not in self._modes:
             reasons.append(f"the model was trained on no {problem.precision} problem in {problem.layout}")
         for name, size, least, most in zip(_SIZES, sizes, *self._ranges, strict=True):
             if not least / _BEYOND <= size <= most * _BEYOND:
@@ -74,14 +75,21 @@ class Seen:
                     f"the {name}, {_spelled(size)}, is outside the model's training data "
                     f"({_spelled(least)} to {_spelled(most)})"
                 )
-        if not reasons and self.distance(problem) > _FAR:
+        if not reasons and self._is_far(sizes):
             reasons.append("the model was trained on no problem that combines sizes like these")
         return tuple(reasons)
 
-    def distance(self, problem: Problem) -> float:
-        """To the nearest problem, in doublings."""
-        apart = self._doublings - np.log2(_sizes(np.array(_row(problem)))[:-1, None], dtype=np.float32)
-        return float(np.sqrt(np.einsum("ij,ij->j", apart, apart).min()))
+    def _is_far(self, sizes: NDArray[np.float64]) -> bool:
+        own = np.log2(sizes[:-1, None], dtype=np.float32)
+        for doublings in self._doublings:
+            apart = doublings - own
+            if np.einsum("ij,ij->j", apart, apart).min() <= _FAR**2:
+                return False
+        return True
+
+    @cached_property
+    def _modes(self) -> set[tuple[int, int]]:
+        return set(zip(*self.table[-2:].tolist(), strict=True))
 
     @cached_property
     def _ranges(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -89,9 +97,11 @@ class Seen:
         return sizes.min(axis=1), sizes.max(axis=1)
 
     @cached_property
-    def _doublings(self) -> NDArray[np.float32]:
-        doublings: NDArray[np.float32] = np.log2(_sizes(self.table)[:-1], dtype=np.float32)
-        return doublings
+    def _doublings(self) -> list[NDArray[np.float32]]:
+        """In interleaved parts, since the first nearly always holds a neighbour."""
+        doublings = np.log2(_sizes(self.table)[:-1], dtype=np.float32)
+        parts = -(-doublings.shape[1] // _COMPARED_AT_ONCE)
+        return [doublings[:, part::parts].copy() for part in range(parts)]
 
 
 def _spelled(size: float) -> str:

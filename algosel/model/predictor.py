@@ -1,6 +1,7 @@
 """A trained model: the estimate of each candidate's time, times a learned correction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,14 +36,19 @@ class Route(NamedTuple):
 
 class Model:
     def __init__(
-        self, description: Description, forest: Forest, folder: Path, seen: Seen | None = None
+        self, description: Description, forest: Forest, folder: Path, read_seen: Callable[[], Seen | None]
     ) -> None:
-        self.description, self.forest, self.folder, self.seen = description, forest, folder, seen
+        self.description, self.forest, self.folder, self._read_seen = description, forest, folder, read_seen
         today = {name: column for column, name in enumerate(features.NAMES)}
         self._forest, self._unusable = forest.reading([today.get(name) for name in description.features])
         self._empty = len(description.algorithms)
         self._routes: dict[Signature, Route] = {}
         self._coarse, self._fine = slice(description.coarse_trees), slice(description.coarse_trees, None)
+
+    @cached_property
+    def seen(self) -> Seen | None:
+        """Read when first asked for: it takes longer than the trees, and a choice does not need it."""
+        return self._read_seen()
 
     def predict_us(self, problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Times:
         """The time of each candidate; finest for those that may be the fastest."""

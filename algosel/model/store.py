@@ -8,11 +8,11 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,8 @@ VERSION = 2
 MANIFEST = "model.json"
 FOREST = "forest.npz"
 LIGHTGBM = "lightgbm.json.gz"
+
+T = TypeVar("T")
 
 _DOCUMENT = Format(
     name=FORMAT, version=VERSION, purpose="describe an algosel model", remedy="train the model again"
@@ -70,8 +72,15 @@ def _load(folder: Path, stamp: tuple[int, ...]) -> Model:
 def read(folder: Path) -> Model:
     """Never cached."""
     description, digest = _DOCUMENT.read(folder / MANIFEST, _manifest)
-    forest, seen = _read_forest(folder / FOREST, description, digest)
-    return Model(description, forest, folder, seen)
+    path = folder / FOREST
+    content = read_bytes(path)
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise FileError(f"{path} is truncated or belongs to another model: its checksum is not {MANIFEST}'s")
+    forest = _unpack(path, content, Forest.from_arrays)
+    algorithms, features = len(description.algorithms), len(description.features)
+    if len(forest.roots) != algorithms + 1 or forest.feature.max() >= features:
+        raise FileError(f"{path} does not have the algorithms and features that {MANIFEST} lists")
+    return Model(description, forest, folder, partial(_unpack, path, content, _seen))
 
 
 def lightgbm_texts(folder: Path) -> dict[str, list[Part]]:
@@ -92,21 +101,16 @@ def _manifest(stored: dict[str, Any]) -> tuple[Description, str]:
     return Description.from_json(stored), stored["forest_sha256"]
 
 
-def _read_forest(path: Path, description: Description, digest: str) -> tuple[Forest, Seen | None]:
-    content = read_bytes(path)
-    if hashlib.sha256(content).hexdigest() != digest:
-        raise FileError(f"{path} is truncated or belongs to another model: its checksum is not {MANIFEST}'s")
+def _unpack(path: Path, content: bytes, convert: Callable[[Mapping[str, Any]], T]) -> T:
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-            forest = Forest.from_arrays(arrays)
-            seen = Seen(arrays["problems"]) if "problems" in arrays else None
+            return convert(arrays)
     except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"{path} is not an algosel forest: {error}") from None
-    if len(forest.roots) != len(description.algorithms) + 1 or forest.feature.max() >= len(
-        description.features
-    ):
-        raise FileError(f"{path} does not have the algorithms and features that {MANIFEST} lists")
-    return forest, seen
+
+
+def _seen(arrays: Mapping[str, Any]) -> Seen | None:
+    return Seen(arrays["problems"]) if "problems" in arrays else None
 
 
 def check_destination(folder: Path) -> None:

@@ -45,7 +45,7 @@ def test_each_row_gets_its_own_ensembles_prediction(rows, boosters, forest):
 @pytest.mark.parametrize("towards", [-np.inf, None, np.inf])
 def test_values_at_and_beside_every_threshold_go_lightgbms_way(rows, boosters, forest, towards):
     splits = np.flatnonzero(forest.step)
-    values = forest.threshold[splits]
+    values = forest.number[splits]
     if towards:
         values = np.nextafter(values, np.float32(towards))
     probes = np.resize(rows, (len(splits), rows.shape[1]))
@@ -95,3 +95,22 @@ def test_joined_forests_add_up_stage_by_stage(rows, forest):
     np.testing.assert_allclose(joined.predict(rows, first, slice(12, None)), late.predict(rows, first))
     np.testing.assert_allclose(joined.predict(rows, first + 1), other.predict(rows, first))
     assert joined.reading([None, 1, 2, 3])[1] == {0}
+
+
+def test_the_extremes_of_float32_and_all_256_features_are_compared_as_numbers():
+    limits = np.finfo(np.float32)
+    edges = [limits.min, -1.0, -limits.tiny, -0.0, 0.0, limits.tiny, 1.0, limits.max]
+    values = np.array([-np.inf, *edges, np.inf], np.float32)
+    for feature in (0, 127, 128, 255):
+        probes = np.full((len(values), 256), 0.5, np.float32)
+        probes[:, feature] = values
+        for threshold in edges:
+            stump = {
+                "roots": np.array([[1]]),
+                "step": np.array([0, 1, 0, 0], np.uint8),
+                "feature": np.array([0, feature, 0, 0], np.uint8),
+                "number": np.array([0, threshold, -1, 1], np.float32),
+                "depth": np.array(3),
+            }
+            found = Forest.from_arrays(stump).predict(probes, np.zeros(len(values), np.intp))
+            assert found.tolist() == np.where(values > threshold, 1, -1).tolist()

@@ -42,6 +42,14 @@ def test_an_unfamiliar_shape_is_flagged_with_its_reason(change, reason):
     assert reason in SEEN.novelty(Problem(**USUAL | change))[0]
 
 
+def test_the_only_neighbour_among_thousands_of_problems_is_found():
+    small = [Problem(**USUAL | {"n": 1, "c": c, "k": k}) for c in range(1, 101) for k in range(1, 101)]
+    lone = [Problem(**USUAL | {"n": 64, "c": c, "k": k}) for c, k in ((1, 4000), (4000, 1), (4000, 4000))]
+    seen = Seen.of(small + lone)
+    assert [seen.novelty(each) for each in lone] == [(), (), ()]
+    assert "combines sizes" in seen.novelty(Problem(**USUAL | {"n": 64}))[0]
+
+
 def forget_digests():
     for cached in (staleness._digests, staleness._estimates):
         cached.cache_clear()
