@@ -8,7 +8,7 @@ import pytest
 from algosel import reference
 from algosel.algorithms.contract import Candidate
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
-from algosel.algorithms.cuda.wgmma_tiles import Tile
+from algosel.algorithms.cuda.wgmma_table import Tile
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable

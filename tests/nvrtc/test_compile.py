@@ -6,7 +6,7 @@ import pytest
 
 from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
-from algosel.algorithms.cuda.wgmma_tiles import Tile
+from algosel.algorithms.cuda.wgmma_table import Tile
 from algosel.algorithms.registry import ALGORITHMS
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from algosel.algorithms.contract import Cost, ceil_div, round_up
-from algosel.algorithms.cuda import wgmma_costs, wgmma_tiles
+from algosel.algorithms.cuda import wgmma_costs, wgmma_table, wgmma_tiles
 from algosel.algorithms.cuda.common import divisor, is_pointwise
 from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
 from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
-from algosel.algorithms.cuda.wgmma_tiles import HALO_BYTES, Tile
+from algosel.algorithms.cuda.wgmma_table import HALO_BYTES, Tile
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap, Work
 from algosel.device import Device
 from algosel.problem import Problem
@@ -114,9 +114,10 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         if tile.taps > 1:
             gemm = replace(gemm, line_rows=wgmma_tiles.halo_line_rows(gemm))
 
-        consumers = wgmma_tiles.consumers(tile.bm)
-        most_blocks = wgmma_tiles.most_blocks(tile.bm, tile.bn, gemm.precision, gemm.planar)
-        spare_registers = wgmma_tiles.through_registers(gemm) and consumers == 2 and most_blocks == 1
+        consumers = wgmma_table.consumers(tile.bm)
+        most_blocks = wgmma_table.most_blocks(tile.bm, tile.bn, gemm.precision, gemm.planar)
+        through_registers = wgmma_table.through_registers(gemm.precision, gemm.planar)
+        spare_registers = through_registers and consumers == 2 and most_blocks == 1
         kernel = Kernel.of(
             self.name, self.name, BM=tile.bm, BN=tile.bn, ROW_BYTES=tile.row_bytes, TAPS=tile.taps,
             CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1,
