@@ -38,6 +38,7 @@ class Cost:
     memory_us: float
     latency_us: float  # launches, and dependent steps that nothing hides
     time_us: float
+    packing_blocks: int = 0  # of the launches that pack an implicit GEMM's operands
     details: tuple[float, ...] = ()  # the estimate's own terms, as `Algorithm.detail_names` lists them
 
 
@@ -50,7 +51,7 @@ class Algorithm(ABC, Generic[ConfigT, PlanT]):
 
     name: ClassVar[str]
     family: ClassVar[str]
-    detail_names: ClassVar[tuple[str, ...]] = ()  # at most 16; the model sees them as features
+    detail_names: ClassVar[tuple[str, ...]] = ()  # at most 24; the model sees them as features
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:

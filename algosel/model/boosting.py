@@ -1,8 +1,9 @@
 """Fits LightGBM to what is left of log(measured / predicted) for the candidates of one algorithm."""
 
+import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -20,11 +21,12 @@ FAR_WEIGHT = 0.1  # of a candidate with no chance, whose time is still reported
 LEVEL_WEIGHT = 0.2  # of an error that all of a problem's candidates share, and that so changes no order
 
 _SHARPNESS = 4  # a candidate's chance falls with this power of its predicted time
-_ROWS_PER_LEAF = 150
+_LEAVES_PER_ROOT, _TREES_PER_ROOT = 0.4, 1.5  # for the square root of the number of rows
+_FEWEST_LEAVES, _MOST_LEAVES = 24, 255
+_FEWEST_ORDERING_TREES = 60
 _ROWS_PER_TREE = 5  # as weighted, so that an algorithm which seldom leads gets few
 
 _COMMON = {
-    "max_depth": 7,  # a dispatch pays for every level
     "max_bin": 127,
     "min_data_in_bin": 1,
     "lambda_l2": 20.0,  # small leaves move slowly, which steadies short or noisy sweeps
@@ -57,27 +59,34 @@ class Rows:
 
 @dataclass(frozen=True)
 class Effort:
-    """Numbers of trees."""
+    """Numbers of trees, and their depth."""
 
     plain: int  # that weigh all rows alike
     coarse: int  # those and the first of the ordering ones, which every candidate goes through
-    most: int
+    most: int  # for the algorithm that has the most rows
+    depth: int  # a dispatch pays for every level
     pace: float = 1.0  # multiplies the learning rates
 
+    def for_share(self, share: float) -> "Effort":
+        """For an algorithm with that share of the largest one's rows."""
+        return replace(self, most=round(self.most * math.sqrt(share)))
 
-FROM_SCRATCH = Effort(30, 70, 560)
-QUICK = Effort(30, 70, 300)
-ON_TOP = Effort(12, 12, 100, 0.5)  # a dispatch walks the base's trees too, and most of what is left is noise
+
+FROM_SCRATCH = Effort(30, 70, 1000, 9)
+QUICK = Effort(30, 70, 300, 7)
+# A dispatch walks the base's trees too, and most of what is left is noise.
+ON_TOP = Effort(12, 12, 100, 7, 0.5)
 
 
 def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
     """Plain trees over all rows alike, then trees that put in order the candidates that might win."""
-    count = len(rows.targets)
+    root = math.sqrt(len(rows.targets))
     varying = np.flatnonzero(np.ptp(rows.features, axis=0) > 0)
     common = {
         **_COMMON,
         "num_threads": threads,
-        "num_leaves": int(np.clip(count // _ROWS_PER_LEAF, 24, 96)),
+        "max_depth": effort.depth,
+        "num_leaves": int(np.clip(_LEAVES_PER_ROOT * root, _FEWEST_LEAVES, _MOST_LEAVES)),
         "min_data_in_leaf": 3,
     }
     if not varying.size:
@@ -95,7 +104,8 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
     chances = np.exp(-_SHARPNESS * np.maximum(rows.gaps + so_far, 0))
     weights = FAR_WEIGHT + chances
     objective = _ordering_loss(rows.targets - so_far, weights / weights.mean(), rows.problems)
-    trees = int(min(max(60, weights.sum() / _ROWS_PER_TREE), effort.most - effort.plain))
+    trees = min(weights.sum() / _ROWS_PER_TREE, _TREES_PER_ROOT * root, effort.most - effort.plain)
+    trees = max(_FEWEST_ORDERING_TREES, int(trees))
     settings = {**common, **_ORDERING, "objective": objective, "learning_rate": _ORDERING_RATE * effort.pace}
     ordering = lightgbm.train(settings, dataset, trees, keep_training_booster=True)
     return parts + Part(0, _compact(ordering.model_to_string())).split(effort.coarse - effort.plain)

@@ -17,7 +17,7 @@ from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
 
 CONFIG_SLOTS = 8
-DETAIL_SLOTS = 16
+DETAIL_SLOTS = 24
 
 
 def _alignment(size_bytes: int) -> int:
@@ -47,7 +47,7 @@ _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     "row_alignment": lambda p: _alignment(p.w * p.element_bytes),
     "plane_alignment": lambda p: _alignment(p.p * p.q * p.element_bytes),
 }
-_OF_COST = ("time_us", "launches", "tiles", "waves", "fill", "workspace_bytes", "bytes")
+_OF_COST = ("time_us", "launches", "tiles", "waves", "fill", "workspace_bytes", "bytes", "packing_blocks")
 # Trees cannot divide, so the other terms of a cost come as the ratios that say what bounds a kernel.
 _RATIOS = {
     "compute_share": ("compute_us", "time_us"),

@@ -73,10 +73,12 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
     largest_first = sorted(rows, key=lambda each: -len(rows[each].targets))
     jobs = [(each, fold) for each in largest_first for fold in range(folds, -1, -1)]
     cores = joblib.cpu_count()
-    is_large = len(rows[largest_first[0]].targets) > _ROWS_WORTH_THREADS
+    most_rows = len(rows[largest_first[0]].targets)
+    efforts = {each: effort.for_share(len(own.targets) / most_rows) for each, own in rows.items()}
+    is_large = most_rows > _ROWS_WORTH_THREADS
     threads = max(1, min(3, cores // (folds + 1))) if is_large else 1  # LightGBM has one count for a process
     results = joblib.Parallel(n_jobs=cores // threads, prefer="threads", batch_size=1)(
-        joblib.delayed(_grow)(rows[each], fold_of != fold, effort, threads) for each, fold in jobs
+        joblib.delayed(_grow)(rows[each], fold_of != fold, efforts[each], threads) for each, fold in jobs
     )
     grown: list[dict[Signature, _Grown]] = [{} for _ in range(folds + 1)]
     for (signature, fold), result in zip(jobs, results, strict=True):

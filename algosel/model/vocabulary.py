@@ -53,6 +53,7 @@ FEATURES: dict[str, Words] = {
     "waves": "{n} wave{s} of tiles",
     "fill": "tiles {share} useful",
     "workspace_bytes": "{size} of workspace",
+    "packing_blocks": "{n} packing block{s}",
     "compute_share": "{share} spent computing",
     "memory_share": "{share} spent on memory",
     "latency_share": "{share} spent waiting",
@@ -147,6 +148,15 @@ DETAILS: dict[str, Words] = {
     "warp_tasks": "{n}-task warps",
     "warp_products": "{n} product{s} a warp",
     "halo_rounds": "{n}-round input loads",
+    "step_cycles": "{n} tensor cycles a step",
+    "step_us": "{n} us a step",
+    "copy_per_tensor": "loading {n}x tensor time",
+    "cache_per_tensor": "L2 {n}x tensor time",
+    "occupancy": "{share} of the room for blocks",
+    "flight_bytes": "{size} of loads in flight",
+    "input_rate": "input at {size} a us",
+    "weight_rate": "weights at {size} a us",
+    "pixel_tiles": "{n} tile{s} of pixels",
 }
 
 

@@ -81,9 +81,8 @@ def _passes(problem: Problem, chunks: _Chunks, device: Device) -> Passes:
         launches, scratch_bytes = chunks.number, images.packed_bytes
         blocks, moved = blocks + launches * images.blocks, moved + launches * images.moved_bytes
     busy_us, latency_us = packing.times_us(blocks, moved, problem, device)
-    return Passes(
-        launches, moved, busy_us, launches * latency_us, workspace_bytes(scratch_bytes, filter_bytes)
-    )
+    needed_bytes = workspace_bytes(scratch_bytes, filter_bytes)
+    return Passes(launches, moved, busy_us, launches * latency_us, needed_bytes, blocks)
 
 
 def _pieces(problem: Problem, chunks: _Chunks) -> Iterator[tuple[Gemm, Pointer, Pointer]]:

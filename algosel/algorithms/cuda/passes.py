@@ -15,11 +15,12 @@ class Passes(NamedTuple):
     busy_us: float = 0.0
     latency_us: float = 0.0
     workspace_bytes: int = 0
+    packing_blocks: int = 0
 
 
 def with_passes(product: Cost, chunks: int, passes: Passes) -> Cost:
     """Changes `product` to `chunks` times itself plus the passes. A new Cost would take twice as long."""
-    launches, moved, busy_us, latency_us, product.workspace_bytes = passes
+    launches, moved, busy_us, latency_us, product.workspace_bytes, product.packing_blocks = passes
     product.flops *= chunks
     product.bytes = chunks * product.bytes + moved
     product.launches = chunks + launches

@@ -15,7 +15,9 @@ from algosel.device import Device
 
 DETAILS = (
     "stages", "steps", "turns", "block_tiles", "grid", "shared_bytes", "fitting_blocks", "filter_fill",
-    "tensor_share", "store_share", "copy_share", "cache_share", "crowding",
+    "tensor_share", "store_share", "copy_share", "cache_share", "crowding", "step_cycles", "step_us",
+    "copy_per_tensor", "cache_per_tensor", "occupancy", "flight_bytes", "input_rate", "weight_rate",
+    "pixel_tiles", "written_run_bytes",
 )  # fmt: skip
 _HOPELESS = 1.4  # times the best estimate
 
@@ -99,7 +101,7 @@ def _terms(gemm: Gemm, tiles: Tiles, spread: Spread, memory_us: float, device: D
 def fastest(gemm: Gemm, tiles: Tiles, spread: Spread, device: Device, count: int) -> list[tuple[Tile, Cost]]:
     """The `count` best of `tiles`, in order, less those that have no chance."""
     moved, useful_flops = gemm.bytes, gemm.useful_flops * gemm.products
-    memory_us = _memory_us(gemm, moved, device)
+    memory_us, result_bytes = _memory_us(gemm, moved, device), gemm.result_bytes
     terms = _terms(gemm, tiles, spread, memory_us, device)
     best = terms[0].argsort(kind="stable")[:count]
     best = best[terms[0][best] <= _HOPELESS * terms[0][best[0]]]
@@ -108,10 +110,11 @@ def fastest(gemm: Gemm, tiles: Tiles, spread: Spread, device: Device, count: int
     costed = []
     for fields, values in zip(chosen[:, :8].astype(int).tolist(), chosen[:, 8:].tolist(), strict=True):
         tile = Tile(*fields)
-        tile_count, _, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes = values[:9]
+        tile_count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes = values[:9]
         time_us, compute_us, latency_us, fitting, filters, tensor, store, copy, cache, crowding = values[9:]
         flops = tile_count * steps * tile.step_flops(gemm)
-        jobs = int(tile_count) * tile.split
+        jobs, row_rate = int(tile_count) * tile.split, tile_count * steps * tile.row_bytes / time_us
+        all_steps = turns * block_steps
         cost = Cost(
             flops=flops, bytes=moved, workspace_bytes=0, launches=1, tiles=jobs,
             waves=jobs / (device.processors * tile.blocks), fill=useful_flops / flops,
@@ -119,6 +122,10 @@ def fastest(gemm: Gemm, tiles: Tiles, spread: Spread, device: Device, count: int
             details=(
                 stages, block_steps, turns, block_tiles, grid, shared_bytes, fitting, filters / tile.bn,
                 tensor / time_us, store / time_us, copy / time_us, cache / time_us, crowding,
+                tensor * device.clock_mhz / all_steps, time_us / all_steps, copy / tensor, cache / tensor,
+                grid / (device.processors * fitting), grid * stages * (tile.bm + tile.bn) * tile.row_bytes,
+                row_rate * tile.bm, row_rate * tile.bn * tile.taps / tile.team, tile_count / columns,
+                min(tile.bn, gemm.group_k) * result_bytes,
             ),
         )  # fmt: skip
         costed.append((tile, cost))
