@@ -10,7 +10,7 @@ from typing import Any
 
 from algosel.backends.arrays import LIBRARY_BY_TYPE, dlpack
 from algosel.backends.arrays.library import Array, Library
-from algosel.dispatch.bounded import Bounded
+from algosel.bounded import Bounded
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments, library_for, read_request
 from algosel.dispatch.runners import FilterStore

@@ -12,7 +12,7 @@ from algosel.backends.arrays.library import Allocator, Array, Library, Shape
 from algosel.backends.cpu import storage
 from algosel.backends.cuda import capture, driver, launcher, nvtx
 from algosel.backends.cuda.program import Launch, Program
-from algosel.dispatch.bounded import Bounded
+from algosel.bounded import Bounded
 from algosel.dispatch.layouts import dense_strides
 from algosel.dispatch.request import Request
 from algosel.problem import Problem

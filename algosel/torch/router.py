@@ -10,7 +10,7 @@ from algosel import dispatch
 from algosel.backends.arrays.library import Array
 from algosel.backends.arrays.torch_guards import PLAIN_TYPES
 from algosel.backends.arrays.torch_library import LIBRARY, fp32_precision
-from algosel.dispatch.bounded import Bounded
+from algosel.bounded import Bounded
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments
 from algosel.dispatch.settings import ACTIVE

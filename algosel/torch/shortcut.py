@@ -15,7 +15,7 @@ import torch
 from algosel.backends.arrays.library import Array
 from algosel.backends.arrays.torch_guards import Guard, guard_of, guards_work
 from algosel.backends.arrays.torch_library import fp32_precision
-from algosel.dispatch.bounded import Bounded
+from algosel.bounded import Bounded
 from algosel.dispatch.settings import ACTIVE
 from algosel.torch.override import hide_from_dynamo
 from algosel.torch.router import Kind, Router

@@ -5,13 +5,14 @@ Several names below are private to PyTorch. Their public forms are missing or co
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from algosel.backends.arrays.library import Allocator, Array, Convolve, Library, Operands, Shape, View
 from algosel.backends.arrays.torch_gradient import Convolution
 from algosel.backends.arrays.torch_guards import Guard, guard_of
+from algosel.bounded import Bounded
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
@@ -25,8 +26,6 @@ _FLOAT32 = torch.float32
 _OPERANDS = ("input", "weight", "bias")
 _MOST_REMEMBERED = 4096
 _UNSEEN = None, None
-
-ValueT = TypeVar("ValueT")
 
 
 def _public_stream(gpu: int) -> int:
@@ -56,8 +55,8 @@ class TorchLibrary(Library):
     stream = staticmethod(getattr(_internals, "_cuda_getCurrentRawStream", _public_stream))
 
     def __init__(self) -> None:
-        self._signatures: dict[Hashable, Hashable] = {}
-        self._guarded: dict[Hashable, tuple[Guard | None, Hashable]] = {}
+        self._signatures: Bounded[Hashable] = Bounded(_MOST_REMEMBERED)
+        self._guarded: Bounded[tuple[Guard | None, Hashable]] = Bounded(_MOST_REMEMBERED)
 
     def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
         """A set keeps its hash, and the same object needs no comparing."""
@@ -68,7 +67,11 @@ class TorchLibrary(Library):
             None if bias is None else (type(bias), bias.shape, bias.stride(), bias.dtype, bias.device),
             dtype is _FLOAT32 and fp32_precision(),
         )  # fmt: skip
-        return self._signatures.get(fields) or _remember(self._signatures, fields, frozenset([fields]))
+        signature = self._signatures.get(fields)
+        if signature is None:
+            signature = frozenset([fields])
+            self._signatures.put(fields, signature)
+        return signature
 
     def plain_signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
         """The first tensors of some shapes get a guard, which knows their like in half the time."""
@@ -96,9 +99,7 @@ class TorchLibrary(Library):
             return None
         found = self.signature(x, w, bias)
         if signature is None:
-            _remember(
-                self._guarded, outline, (guard_of(x, w) if bias is None else guard_of(x, w, bias), found)
-            )
+            self._guarded.put(outline, (guard_of(x, w) if bias is None else guard_of(x, w, bias), found))
         return found
 
     def view(self, name: str, array: Array) -> View:
@@ -151,13 +152,6 @@ class TorchLibrary(Library):
 
     def record_gradient(self, problem: Problem, fused: Convolve, linear: Convolve, *operands: Array) -> Array:
         return Convolution.apply(*operands, problem, fused, linear)  # type: ignore[no-untyped-call]
-
-
-def _remember(known: dict[Hashable, ValueT], key: Hashable, value: ValueT) -> ValueT:
-    if len(known) >= _MOST_REMEMBERED:
-        known.clear()
-    known[key] = value
-    return value
 
 
 def _check_plain(name: str, tensor: Array) -> None:
