@@ -16,7 +16,6 @@ from algosel.model.store import Part
 
 Values = NDArray[np.float64]
 
-SHORTLIST = 5
 FAR_WEIGHT = 0.1  # of a candidate with no chance, whose time is still reported
 LEVEL_WEIGHT = 0.2  # of an error that all of a problem's candidates share, and that so changes no order
 
@@ -76,6 +75,11 @@ FROM_SCRATCH = Effort(30, 70, 1000, 9)
 QUICK = Effort(30, 70, 300, 7)
 # A dispatch walks the base's trees too, and most of what is left is noise.
 ON_TOP = Effort(12, 12, 100, 7, 0.5)
+
+
+def shortlist(fine_trees: int) -> int:
+    """How many candidates go through the fine trees: fewer where those take a dispatch long."""
+    return 5 if fine_trees <= 600 else 4
 
 
 def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:

@@ -192,7 +192,7 @@ def _assemble(grown: dict[Signature, _Grown], device: Device, base: Model | None
         algorithms=tuple(algorithms),
         default_offset=offset,
         coarse_trees=starts[1],
-        shortlist=base.description.shortlist if base else boosting.SHORTLIST,
+        shortlist=base.description.shortlist if base else boosting.shortlist(forest.roots.shape[1] - starts[1]),
     )
     return Fit(description, forest, None, None)
 

@@ -45,6 +45,12 @@ class Forest:
     def words(self) -> walk.Words:
         return walk.node_words(self.step, self.feature, self.number)
 
+    @property
+    def lengths(self) -> NDArray[np.intp]:
+        """Of each ensemble, without the padding at its end."""
+        lengths: NDArray[np.intp] = ((self.roots > 0) * np.arange(1, self.roots.shape[1] + 1)).max(axis=1)
+        return lengths
+
     def reading(self, columns: Sequence[int | None]) -> tuple["Forest", set[int]]:
         """The forest for rows that hold its feature `i` in `columns[i]`, or not at all where that is None.
 

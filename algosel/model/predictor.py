@@ -44,6 +44,7 @@ class Model:
         self._empty = len(description.algorithms)
         self._routes: dict[Signature, Route] = {}
         self._coarse, self._fine = slice(description.coarse_trees), slice(description.coarse_trees, None)
+        self._lengths: list[int] = forest.lengths.tolist()
 
     @cached_property
     def seen(self) -> Seen | None:
@@ -130,5 +131,6 @@ class Model:
         ensembles = np.array(indexes, np.intp)
         log_us = np.log(estimates_us) + offsets + self._forest.predict(rows, ensembles, self._coarse)
         best = log_us.argsort(kind="stable")[: self.description.shortlist]
-        log_us[best] += self._forest.predict(rows[best], ensembles[best], self._fine)
+        longest = max([self._lengths[indexes[each]] for each in best.tolist()], default=0)
+        log_us[best] += self._forest.predict(rows[best], ensembles[best], slice(self._fine.start, longest))
         return np.exp(log_us), best

@@ -101,6 +101,18 @@ def _manifest(stored: dict[str, Any]) -> tuple[Description, str]:
     return Description.from_json(stored), stored["forest_sha256"]
 
 
+def _pack(arrays: Mapping[str, Any]) -> bytes:
+    """As `numpy.savez_compressed`, but `number` stays plain: inflating it would take most of a load."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, array in arrays.items():
+            member = zipfile.ZipInfo(f"{name}.npy")
+            member.compress_type = zipfile.ZIP_STORED if name == "number" else zipfile.ZIP_DEFLATED
+            with archive.open(member, "w") as file:
+                np.save(file, array, allow_pickle=False)
+    return packed.getvalue()
+
+
 def _unpack(path: Path, content: bytes, convert: Callable[[Mapping[str, Any]], T]) -> T:
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
@@ -130,12 +142,10 @@ def save(folder: Path, model: Model, extras: Mapping[str, bytes | None]) -> None
     A full disk leaves an earlier model in `folder` whole.
     """
     check_destination(folder)
-    packed = io.BytesIO()
-    arrays = model.forest.to_arrays() | ({"problems": model.seen.table} if model.seen else {})
-    np.savez_compressed(packed, **arrays)  # type: ignore[arg-type]
-    digest = hashlib.sha256(packed.getvalue()).hexdigest()
+    packed = _pack(model.forest.to_arrays() | ({"problems": model.seen.table} if model.seen else {}))
+    digest = hashlib.sha256(packed).hexdigest()
     manifest = {"format": FORMAT, "version": VERSION, "forest_sha256": digest, **asdict(model.description)}
-    files = {**extras, FOREST: packed.getvalue(), MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}
+    files = {**extras, FOREST: packed, MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as staging:
