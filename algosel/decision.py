@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate, Refusal
 from algosel.device import Device
 from algosel.model import staleness
-from algosel.model.predictor import Model
+from algosel.model.predictor import Model, behind
 from algosel.problem import Problem
 
 
@@ -39,8 +40,17 @@ class Grounds:
     device: Device
     model: Model | None
     accepted: Sequence[Candidate]
+    refused: Sequence[Refusal]
     times_us: NDArray[np.float64]
     measured: Collection[int]  # indexes into `accepted`
+
+    @property
+    def best(self) -> Candidate:
+        return self.accepted[int(self.times_us.argmin())]
+
+    @property
+    def whole(self) -> "Grounds":
+        return self
 
     def ranking(self, problem: Problem) -> tuple[Ranked, ...]:
         bounds = self.model and self.model.intervals_us(problem, self.device, self.accepted, self.times_us)
@@ -67,6 +77,23 @@ class Grounds:
         return tuple(found)
 
 
+@dataclass
+class Deferred:
+    """A choice among the model's contenders. The other algorithms are costed when someone asks."""
+
+    problem: Problem
+    device: Device
+    model: Model
+    best: Candidate
+
+    @cached_property
+    def whole(self) -> Grounds:
+        accepted, refused = registry.candidates(self.problem, self.device)
+        times_us = self.model.predict_us(self.problem, self.device, accepted)
+        chosen = [each.id for each in accepted].index(self.best.id)
+        return Grounds(self.device, self.model, accepted, refused, behind(times_us, chosen), ())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decision:
     """What runs `problem` on the device of this key, what else could, and why the rest cannot."""
@@ -78,28 +105,29 @@ class Decision:
     refused: tuple[Refusal, ...]
 
     @classmethod
-    def on(cls, grounds: Grounds, problem: Problem, source: str, refused: Sequence[Refusal]) -> "Decision":
-        """Internal. Leaves `candidates` unset, for `__getattr__` to fill."""
+    def on(cls, grounds: Grounds | Deferred, problem: Problem, source: str) -> "Decision":
+        """Internal. Leaves `candidates` and `refused` unset, for `__getattr__` to fill."""
         decision = object.__new__(cls)
         vars(decision).update(
-            problem=problem, device=grounds.device.key, source=source, refused=tuple(refused),
-            best=grounds.accepted[int(grounds.times_us.argmin())], _grounds=grounds,
-        )  # fmt: skip
+            problem=problem, device=grounds.device.key, source=source, best=grounds.best, _grounds=grounds
+        )
         return decision
 
     if not TYPE_CHECKING:  # or a type checker would accept any attribute
 
         def __getattr__(self, name):
-            if name != "candidates" or not self._basis:
+            if name not in ("candidates", "refused") or not self._basis:
                 raise AttributeError(f"'Decision' object has no attribute {name!r}")
-            return vars(self).setdefault(name, self._basis.ranking(self.problem))
+            whole = self._basis.whole
+            value = whole.ranking(self.problem) if name == "candidates" else tuple(whole.refused)
+            return vars(self).setdefault(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy holds the results and not the model, which is megabytes."""
         return {name: getattr(self, name) for name in (*(each.name for each in fields(self)), "cautions")}
 
     @property
-    def _basis(self) -> Grounds | None:
+    def _basis(self) -> Grounds | Deferred | None:
         return vars(self).get("_grounds")
 
     @cached_property
@@ -124,7 +152,7 @@ class Decision:
     @cached_property
     def cautions(self) -> tuple[str, ...]:
         """Reasons to trust the predicted times less than the model's card suggests."""
-        return self._basis.cautions(self.problem) if self._basis else ()
+        return self._basis.whole.cautions(self.problem) if self._basis else ()
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""

@@ -10,7 +10,7 @@ from algosel.algorithms import registry
 from algosel.algorithms.contract import FAMILIES, Candidate, Refusal
 from algosel.backends import cpu
 from algosel.backends.cuda import driver
-from algosel.decision import Decision, Grounds, Ranked
+from algosel.decision import Decision, Deferred, Grounds, Ranked
 from algosel.device import KNOWN_GPUS, Device
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError, warn
 from algosel.model import lookup, staleness, winners
@@ -54,6 +54,11 @@ def decide(
     names = algorithm_names(algorithm)
     in_use = lookup.locate(device, model)
     device = in_use.device
+    timings = in_use.winners.get(problem) if in_use.winners else None
+    if in_use.model and not (names or timings) and (contenders := in_use.model.contenders(problem, device)):
+        best = contenders[in_use.model.predict_us(problem, device, contenders).argmin()]
+        return Decision.on(Deferred(problem, device, in_use.model, best), problem, "model")
+
     accepted, refused = registry.candidates(problem, device)
     if names:
         accepted, refused = _restrict(names, accepted, refused, problem, device)
@@ -67,14 +72,14 @@ def decide(
         if in_use.origin == "borrowed":
             _announce_borrowing(device.name, in_use.model.description.device_name)
     measured: Mapping[int, winners.Timing] = {}
-    if in_use.winners and (timings := in_use.winners.get(problem)):
+    if timings:
         measured = winners.still_true(timings, accepted, staleness.digests(device.kind))
         times_us = _with_measured(times_us, measured, timings[0])
         if times_us.argmin() in measured:
             source = "measured"
     if names and len(accepted) == 1:
         source = "pinned"
-    return Decision.on(Grounds(device, in_use.model, accepted, times_us, measured), problem, source, refused)
+    return Decision.on(Grounds(device, in_use.model, accepted, refused, times_us, measured), problem, source)
 
 
 @cache

@@ -65,7 +65,10 @@ class Account:
     def factors(self) -> Sequence[Factor]:
         """What turns the estimate into the predicted time; empty if no model did."""
         attribution = None if self.ranked.measured else self.explanation.attribution
-        return attribution.factors(self.ranked.id, self.ranked.predicted_us) if attribution else ()
+        if attribution is None:
+            return ()
+        has_winner = any(each.measured for each in self.explanation.decision.candidates)
+        return attribution.factors(self.ranked.id, self.ranked.predicted_us, has_winner=has_winner)
 
     def to_dict(self, *, contributions: bool) -> dict[str, Any]:
         cost = self.ranked.candidate.cost

@@ -20,6 +20,8 @@ from algosel.problem import Problem
 
 BASELINE = "baseline"
 _OPTIONAL_FOR_LIGHTGBM = ("sklearn", "pandas", "pyarrow", "dask", "matplotlib")
+_BEHIND_WINNER = "measured_winner", "held behind the measured winner"
+_BEHIND_CHOICE = "exclusion", "held behind the choice"
 _TOLERANCE = 1e-3  # of the logarithm; the forest holds the same trees in float32
 
 
@@ -42,12 +44,13 @@ class Attribution:
         self._passed = model.stages_passed(problem, device, candidates)
         self._predicted_us = model.predict_us(problem, device, candidates)
 
-    def factors(self, candidate_id: str, time_us: float) -> list[Factor]:
+    def factors(self, candidate_id: str, time_us: float, *, has_winner: bool) -> list[Factor]:
         """The algorithm's usual one, then the largest first. Together they take the estimate to `time_us`."""
         index = [each.id for each in self._candidates].index(candidate_id)
         found, raised = self._of_model(index), time_us / float(self._predicted_us[index])
         if not math.isclose(raised, 1):
-            found.insert(1, Factor("measured_winner", None, raised, "held behind the measured winner"))
+            feature, text = _BEHIND_WINNER if has_winner else _BEHIND_CHOICE
+            found.insert(1, Factor(feature, None, raised, text))
         return found
 
     def _of_model(self, index: int) -> list[Factor]:

@@ -5,7 +5,7 @@ Stored models refer to features by name: a feature whose meaning changes needs a
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import cache
+from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -76,7 +76,8 @@ _SLOTS = (
     *(f"config_{slot}" for slot in range(CONFIG_SLOTS)),
     *(f"detail_{slot}" for slot in range(DETAIL_SLOTS)),
 )
-NAMES = (*_OF_PROBLEM, *_OF_COST, *_RATIOS, *_SLOTS)
+OF_PROBLEM = tuple(_OF_PROBLEM)
+NAMES = (*OF_PROBLEM, *_OF_COST, *_RATIOS, *_SLOTS)
 
 _COST_TERMS = (*_OF_COST, "flops", "compute_us", "memory_us", "latency_us")
 _STATED = (*_COST_TERMS, *_SLOTS)
@@ -122,6 +123,12 @@ def _config_reader(config_type: Any) -> Callable[[Any], tuple[int, ...]]:
     return lambda config: read(config) + unused
 
 
+@lru_cache(maxsize=4)
+def of_problem(problem: Problem) -> tuple[float, ...]:
+    """The first columns of `matrix`, which need no candidate."""
+    return tuple([read(problem) for read in _OF_PROBLEM.values()])
+
+
 def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) -> NDArray[np.float32]:
     """A row for each candidate and a column for each of `NAMES`."""
     count = len(candidates)
@@ -132,7 +139,7 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
         values += each.cost.details
         values += _NO_DETAILS[len(each.cost.details)]
     shared: list[float] = [problem.flops, problem.least_bytes, device.cache_bytes, device.processors]
-    shared += [read(problem) for read in _OF_PROBLEM.values()]
+    shared += of_problem(problem)
 
     terms = np.empty((len(_TERMS) + len(_RATIOS), count))
     shared_at = len(_TERMS) - len(_SHARED)

@@ -18,11 +18,12 @@ from sklearn.model_selection import GroupKFold
 
 from algosel.device import Device
 from algosel.errors import FileError
-from algosel.model import boosting, features, staleness, store
+from algosel.model import boosting, features, losers, staleness, store
 from algosel.model.boosting import Effort, Rows
 from algosel.model.calibration import Errors, calibrated
 from algosel.model.description import Description, Learned
 from algosel.model.evaluation import predict
+from algosel.model.exclusions import Exclusions
 from algosel.model.features import Signature
 from algosel.model.forest import Forest, export, join
 from algosel.model.novelty import Seen
@@ -40,6 +41,7 @@ _ROWS_WORTH_THREADS = 50_000
 class Fit:
     description: Description
     forest: Forest
+    exclusions: Exclusions | None
     seen: Seen | None
     lightgbm_models: dict[str, list[Part]] | None  # by algorithm; None if a base's are lost
     folds: int = 0
@@ -47,7 +49,7 @@ class Fit:
     out_of_fold_intervals: list[Intervals | None] | None = None  # calibrated on the other folds
 
     def model(self) -> Model:
-        return Model(self.description, self.forest, _NOWHERE, lambda: self.seen)
+        return Model(self.description, self.forest, self.exclusions, _NOWHERE, lambda: self.seen)
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,17 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
         if result:
             grown[fold][signature] = result
 
-    final = _recorded(_assemble(grown[folds], device, base, shift[folds]), samples, grown[folds], base)
+    outcomes = losers.Results.of(samples)
+
+    def assembled(fold: int) -> Fit:
+        fitted = _assemble(grown[fold], device, base, shift[fold])
+        names = [each.name for each in fitted.description.algorithms]
+        return replace(fitted, exclusions=losers.learn(outcomes, fold_of != fold, names))
+
+    final = _recorded(assembled(folds), samples, grown[folds], base)
     if not folds:
         return final
-    models = [_assemble(grown[fold], device, base, shift[fold]).model() for fold in range(folds)]
+    models = [assembled(fold).model() for fold in range(folds)]
     predictions_us = [predict(models[fold], [each])[0] for each, fold in zip(samples, fold_of, strict=True)]
     errors = Errors.of(samples, predictions_us)
     for fold, model in enumerate(models):
@@ -192,9 +201,11 @@ def _assemble(grown: dict[Signature, _Grown], device: Device, base: Model | None
         algorithms=tuple(algorithms),
         default_offset=offset,
         coarse_trees=starts[1],
-        shortlist=base.description.shortlist if base else boosting.shortlist(forest.roots.shape[1] - starts[1]),
+        shortlist=base.description.shortlist
+        if base
+        else boosting.shortlist(forest.roots.shape[1] - starts[1]),
     )
-    return Fit(description, forest, None, None)
+    return Fit(description, forest, None, None, None)
 
 
 def _recorded(
@@ -221,4 +232,4 @@ def _recorded(
             + (grown[each].parts if each in grown else [])
             for each in sorted([*grown, *_inherited(base, grown)])
         }
-    return Fit(description, fitted.forest, seen, texts)
+    return replace(fitted, description=description, seen=seen, lightgbm_models=texts)

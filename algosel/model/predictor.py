@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate
-from algosel.device import Device
+from algosel.device import DEFAULT_WORKSPACE_LIMIT, Device
 from algosel.model import features
 from algosel.model.description import Description
+from algosel.model.exclusions import Exclusions
 from algosel.model.features import Signature
 from algosel.model.forest import Forest
 from algosel.model.novelty import Seen
@@ -29,6 +32,13 @@ def is_near(predicted_us: Times) -> NDArray[np.bool_]:
     return near
 
 
+def behind(times_us: Times, chosen: int) -> Times:
+    """With every other candidate at least a hair slower than the chosen one."""
+    held_us: Times = np.maximum(times_us, np.nextafter(times_us[chosen], np.inf))
+    held_us[chosen] = times_us[chosen]
+    return held_us
+
+
 class Route(NamedTuple):
     ensemble: int
     offset: float
@@ -36,9 +46,13 @@ class Route(NamedTuple):
 
 class Model:
     def __init__(
-        self, description: Description, forest: Forest, folder: Path, read_seen: Callable[[], Seen | None]
-    ) -> None:
+        self, description: Description, forest: Forest, exclusions: Exclusions | None, folder: Path,
+        read_seen: Callable[[], Seen | None],
+    ) -> None:  # fmt: skip
         self.description, self.forest, self.folder, self._read_seen = description, forest, folder, read_seen
+        self.exclusions, self._names = exclusions, [each.name for each in description.algorithms]
+        boxed = description.features[: exclusions.low.shape[1]] if exclusions else None
+        self._excludes = boxed == features.OF_PROBLEM
         today = {name: column for column, name in enumerate(features.NAMES)}
         self._forest, self._unusable = forest.reading([today.get(name) for name in description.features])
         self._empty = len(description.algorithms)
@@ -51,15 +65,27 @@ class Model:
         """Read when first asked for: it takes longer than the trees, and a choice does not need it."""
         return self._read_seen()
 
+    def contenders(self, problem: Problem, device: Device) -> list[Candidate] | None:
+        """The candidates of the algorithms that may win here. None if that could be any of them."""
+        losers, needed = self._excluded(np.array(features.of_problem(problem), np.float32), device)
+        accepted = registry.candidates(problem, device, losers)[0] if losers else None
+        return accepted if accepted and needed <= {each.algorithm.name for each in accepted} else None
+
     def predict_us(self, problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Times:
         """The time of each candidate; finest for those that may be the fastest."""
         return self._walk_candidates(problem, device, candidates)[0]
 
-    def predict_rows_us(
-        self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times
+    def ranked_us(
+        self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times, device: Device
     ) -> Times:
-        """The same for the candidates of one problem whose features are at hand."""
-        return self._walk(rows, signatures, estimates_us)[0]
+        """The times in a decision, for all the candidates of one problem whose features are at hand."""
+        times_us = self._walk(rows, signatures, estimates_us)[0]
+        losers, needed = self._excluded(rows[0, : len(features.OF_PROBLEM)], device)
+        kept = [index for index, each in enumerate(signatures) if each.algorithm not in losers]
+        if not (losers and kept and needed <= {each.algorithm for each in signatures}):
+            return times_us
+        kept_us = self._walk(rows[kept], [signatures[index] for index in kept], estimates_us[kept])[0]
+        return behind(times_us, kept[kept_us.argmin()])
 
     def intervals_us(
         self, problem: Problem, device: Device, candidates: Sequence[Candidate], predicted_us: Times
@@ -101,6 +127,16 @@ class Model:
 
     def route(self, signature: Signature) -> Route:
         return self._routes.get(signature) or self._routes.setdefault(signature, self._find_route(signature))
+
+    def _excluded(self, values: NDArray[np.float32], device: Device) -> tuple[set[str], set[str]]:
+        """As `Exclusions.at`. Who loses depends on the device, and on what it lets the others do."""
+        is_whole = not device.portable_only and device.workspace_limit == DEFAULT_WORKSPACE_LIMIT
+        if not (
+            self.exclusions and self._excludes and is_whole and device.key == self.description.device_key
+        ):
+            return set(), set()
+        losers, needed = self.exclusions.at(values)
+        return set(compress(self._names, losers.tolist())), set(compress(self._names, needed.tolist()))
 
     def _find_route(self, today: Signature) -> Route:
         """Trees are used only while their inputs mean what they meant in training."""

@@ -31,6 +31,7 @@ class Sample:
     """
 
     problem: Problem
+    device: Device
     ids: tuple[str, ...]
     signatures: tuple[Signature, ...]
     features: NDArray[np.float32]
@@ -140,6 +141,7 @@ def _join(problems: Sequence[_Rows], device: Device) -> tuple[list[Sample], int]
         samples.append(
             Sample(
                 problem=problem,
+                device=device,
                 ids=tuple(name for _, name, _ in offered),
                 signatures=tuple(features.signatures(candidates)),
                 features=features.matrix(problem, device, candidates),

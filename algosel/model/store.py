@@ -19,6 +19,7 @@ import numpy as np
 from algosel.errors import FileError
 from algosel.model.description import Description
 from algosel.model.documents import Format, read_bytes
+from algosel.model.exclusions import Exclusions
 from algosel.model.forest import Forest
 from algosel.model.novelty import Seen
 from algosel.model.predictor import Model
@@ -26,7 +27,7 @@ from algosel.model.predictor import Model
 __all__ = ["Model", "Part", "check_destination", "lightgbm_texts", "load", "read", "save"]
 
 FORMAT = "algosel-model"
-VERSION = 2
+VERSION = 3
 MANIFEST = "model.json"
 FOREST = "forest.npz"
 LIGHTGBM = "lightgbm.json.gz"
@@ -80,7 +81,8 @@ def read(folder: Path) -> Model:
     algorithms, features = len(description.algorithms), len(description.features)
     if len(forest.roots) != algorithms + 1 or forest.feature.max() >= features:
         raise FileError(f"{path} does not have the algorithms and features that {MANIFEST} lists")
-    return Model(description, forest, folder, partial(_unpack, path, content, _seen))
+    exclusions = _unpack(path, content, partial(Exclusions.from_arrays, algorithms=algorithms))
+    return Model(description, forest, exclusions, folder, partial(_unpack, path, content, _seen))
 
 
 def lightgbm_texts(folder: Path) -> dict[str, list[Part]]:
@@ -142,7 +144,8 @@ def save(folder: Path, model: Model, extras: Mapping[str, bytes | None]) -> None
     A full disk leaves an earlier model in `folder` whole.
     """
     check_destination(folder)
-    packed = _pack(model.forest.to_arrays() | ({"problems": model.seen.table} if model.seen else {}))
+    arrays = model.forest.to_arrays() | (model.exclusions.to_arrays() if model.exclusions else {})
+    packed = _pack(arrays | ({"problems": model.seen.table} if model.seen else {}))
     digest = hashlib.sha256(packed).hexdigest()
     manifest = {"format": FORMAT, "version": VERSION, "forest_sha256": digest, **asdict(model.description)}
     files = {**extras, FOREST: packed, MANIFEST: (json.dumps(manifest, indent=1) + "\n").encode()}

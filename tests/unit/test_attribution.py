@@ -75,7 +75,9 @@ def test_the_shipped_models_are_split_whatever_stage_a_candidate_reached(device)
 @pytest.mark.filterwarnings("error")
 def test_a_time_that_a_stored_winner_raised_says_so(toy):
     chosen = accounts(PROBLEM, toy_gpu.DEVICE, toy)[0]
-    factors = chosen.explanation.attribution.factors(chosen.ranked.id, 2 * chosen.ranked.predicted_us)
+    factors = chosen.explanation.attribution.factors(
+        chosen.ranked.id, 2 * chosen.ranked.predicted_us, has_winner=True
+    )
     assert (factors.pop(1).factor, factors) == (2, chosen.factors)
 
 

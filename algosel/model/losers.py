@@ -1,0 +1,61 @@
+"""Learns a model's exclusions from which algorithm was measured fastest on each problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.tree import DecisionTreeClassifier
+
+from algosel.model import features
+from algosel.model.exclusions import Exclusions, Mask
+from algosel.model.samples import Sample
+
+FEWEST_PROBLEMS = 300  # of a box: the chance that the loser wins the next one is about one in so many
+
+_CLOSE = 0.95  # of the best speed; a near miss shows where the wins begin
+_CLOSE_WEIGHT = 100
+_MOST_REGIONS = 48
+
+
+@dataclass(frozen=True)
+class Results:
+    """A row for each sample."""
+
+    values: NDArray[np.float32]  # the problem's features
+    shares: dict[str, NDArray[np.float64]]  # by algorithm: NaN if it cannot run, 0 if it was not timed
+
+    @staticmethod
+    def of(samples: Sequence[Sample]) -> "Results":
+        names = {signature.algorithm for each in samples for signature in each.signatures}
+        shares = {name: np.full(len(samples), np.nan) for name in names}
+        for row, sample in enumerate(samples):
+            own = np.nan_to_num(sample.shares)
+            for index in own.argsort().tolist():  # each algorithm's best comes last
+                shares[sample.signatures[index].algorithm][row] = own[index]
+        return Results(np.array([each.features[0, : len(features.OF_PROBLEM)] for each in samples]), shares)
+
+
+def learn(results: Results, used: Mask, algorithms: Sequence[str]) -> Exclusions | None:
+    """A small tree for each algorithm parts the problems; a part that it never won becomes a box."""
+    values, absent = results.values[used], np.full(len(used), np.nan)
+    shares = np.column_stack([results.shares.get(name, absent)[used] for name in algorithms])
+    runs, boxes = ~np.isnan(shares), []
+    for column in range(len(algorithms)):
+        rows = np.flatnonzero(runs[:, column])
+        if len(rows) < FEWEST_PROBLEMS:
+            continue
+        is_close = shares[rows, column] >= _CLOSE
+        tree = DecisionTreeClassifier(
+            criterion="entropy",
+            max_leaf_nodes=_MOST_REGIONS,
+            min_samples_leaf=FEWEST_PROBLEMS,
+            random_state=0,
+        )
+        regions = tree.fit(values[rows], is_close, np.where(is_close, _CLOSE_WEIGHT, 1)).apply(values[rows])
+        for region in np.unique(regions):
+            members = rows[regions == region]
+            if shares[members, column].max() < 1:
+                low, high = values[members].min(axis=0), values[members].max(axis=0)
+                boxes.append((low, high, np.arange(len(algorithms)) == column, runs[members].all(axis=0)))
+    return Exclusions(*map(np.array, zip(*boxes, strict=True))) if boxes else None
