@@ -8,6 +8,7 @@ import pytest
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda.program import Int64, Launch, Pointer, Slot, TensorMap
 from algosel.device import H100
+from algosel.model.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES
 from tests.support.gpus import OTHER_GPUS, T4, candidates_of
 from tests.support.problems import problems_of_any_size, random_problems
@@ -77,7 +78,7 @@ def check_candidate(candidate, problem, device):
     cost = candidate.cost
     *terms, details = astuple(cost)
     assert all(math.isfinite(term) and term >= 0 for term in (*terms, *details)) and cost.time_us > 0
-    assert len(details) == len(candidate.algorithm.detail_names) <= 16
+    assert len(details) == len(candidate.algorithm.detail_names) <= DETAIL_SLOTS
     if cost.launches > MOST_LAUNCHES:
         return
     program = candidate.plan(problem, device)
