@@ -14,7 +14,7 @@ _PREFIX = "exclusion_"
 
 @dataclass(frozen=True, eq=False)
 class Exclusions:
-    """Each row is a box around training problems. It ends where they do, so nothing is extrapolated."""
+    """Each row is a box around training problems. It ends where they do."""
 
     low: NDArray[np.float32]  # a column for each of the problem's features
     high: NDArray[np.float32]

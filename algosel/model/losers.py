@@ -1,7 +1,8 @@
 """Learns a model's exclusions from which algorithm was measured fastest on each problem."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,12 @@ FEWEST_PROBLEMS = 300  # of a box: the chance that the loser wins the next one i
 _CLOSE = 0.95  # of the best speed; a near miss shows where the wins begin
 _CLOSE_WEIGHT = 100
 _MOST_REGIONS = 48
+# The upper ends of each class but the last. A box stays within one class of each: across them it would hold
+# combinations that no training problem has, such as a few groups of one channel under a long stride.
+_KINDS = {
+    "groups": (1,), "group_c": (1, 8), "group_k": (1, 8), "taps": (1, 9, 49), "stride": (1, 4),
+    "dilation": (1,),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,25 +44,36 @@ class Results:
 
 
 def learn(results: Results, used: Mask, algorithms: Sequence[str]) -> Exclusions | None:
-    """A small tree for each algorithm parts the problems; a part that it never won becomes a box."""
     values, absent = results.values[used], np.full(len(used), np.nan)
     shares = np.column_stack([results.shares.get(name, absent)[used] for name in algorithms])
-    runs, boxes = ~np.isnan(shares), []
-    for column in range(len(algorithms)):
-        rows = np.flatnonzero(runs[:, column])
-        if len(rows) < FEWEST_PROBLEMS:
-            continue
-        is_close = shares[rows, column] >= _CLOSE
-        tree = DecisionTreeClassifier(
-            criterion="entropy",
-            max_leaf_nodes=_MOST_REGIONS,
-            min_samples_leaf=FEWEST_PROBLEMS,
-            random_state=0,
-        )
-        regions = tree.fit(values[rows], is_close, np.where(is_close, _CLOSE_WEIGHT, 1)).apply(values[rows])
-        for region in np.unique(regions):
-            members = rows[regions == region]
-            if shares[members, column].max() < 1:
-                low, high = values[members].min(axis=0), values[members].max(axis=0)
-                boxes.append((low, high, np.arange(len(algorithms)) == column, runs[members].all(axis=0)))
+    classes = [
+        np.searchsorted(ends, values[:, features.OF_PROBLEM.index(name)]) for name, ends in _KINDS.items()
+    ]
+    kinds = np.ravel_multi_index(classes, [len(ends) + 1 for ends in _KINDS.values()])
+    boxes = [
+        box
+        for kind in np.unique(kinds)
+        for column in range(len(algorithms))
+        for box in _boxes(values[kinds == kind], shares[kinds == kind], column)
+    ]
     return Exclusions(*map(np.array, zip(*boxes, strict=True))) if boxes else None
+
+
+def _boxes(
+    values: NDArray[np.float32], shares: NDArray[np.float64], column: int
+) -> Iterator[tuple[Any, ...]]:
+    """A small tree parts the problems that one algorithm can run; a part that it never won becomes a box."""
+    runs = ~np.isnan(shares)
+    rows = np.flatnonzero(runs[:, column])
+    if len(rows) < FEWEST_PROBLEMS:
+        return
+    is_close = shares[rows, column] >= _CLOSE
+    tree = DecisionTreeClassifier(
+        criterion="entropy", max_leaf_nodes=_MOST_REGIONS, min_samples_leaf=FEWEST_PROBLEMS, random_state=0
+    )
+    regions = tree.fit(values[rows], is_close, np.where(is_close, _CLOSE_WEIGHT, 1)).apply(values[rows])
+    for region in np.unique(regions):
+        members = rows[regions == region]
+        if shares[members, column].max() < 1:
+            low, high = values[members].min(axis=0), values[members].max(axis=0)
+            yield low, high, np.arange(shares.shape[1]) == column, runs[members].all(axis=0)

@@ -4,8 +4,8 @@ import time
 
 import joblib
 
-# Seconds on a slow core: to start and exit, for a problem's features and predictions, and to fit a row.
-_FIXED_S, _PROBLEM_S, _ROW_S = 3.0, 5e-3, 1e-3
+# Seconds on a slow core: to start, save and exit, for a problem's features and predictions, and to fit a row.
+_FIXED_S, _PROBLEM_S, _ROW_S = 5.5, 5e-3, 1e-3
 _USEFUL_CORES = 6  # the folds of the largest algorithm take as long as all the rest
 _TRAINING_SHARE = 0.5  # of the budget, at most
 _ALWAYS_AFFORDABLE = 200  # problems

@@ -34,13 +34,17 @@ def toy_algorithms():
         yield
 
 
+def of_one_kind(layers, seed):
+    return [each for each in problems(layers, seed) if each.r == 3 and min(each.c, each.k) > 8]
+
+
 def samples_of(folder, drawn):
     return collect(measurements.read(write(folder, measure(drawn)))).samples
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return losers.Results.of(samples_of(tmp_path_factory.mktemp("data"), problems(800, seed=0)))
+    return losers.Results.of(samples_of(tmp_path_factory.mktemp("data"), of_one_kind(2000, seed=0)))
 
 
 def excluded(exclusions, problem):
@@ -60,7 +64,7 @@ def with_exclusions(folder, losing, present=NAMES):
 
 def test_losers_are_learned_and_nearly_never_win_on_new_problems(results):
     exclusions = losers.learn(results, np.ones(len(results.values), bool), NAMES)
-    new = problems(300, seed=1)
+    new = of_one_kind(600, seed=1)
     left_out = [excluded(exclusions, each) for each in new]
     winners = [min(registry.candidates(p, DEVICE)[0], key=lambda each: true_us(p, each)).family for p in new]
     assert sum(map(bool, left_out)) > len(new) / 4
@@ -68,6 +72,21 @@ def test_losers_are_learned_and_nearly_never_win_on_new_problems(results):
     assert excluded(exclusions, PROBLEM)
     for beyond in ({"n": 512}, {"precision": "fp16"}, {"stride": 2}):
         assert not excluded(exclusions, Problem(**USUAL | beyond))
+
+
+def test_a_combination_of_kinds_that_training_lacked_is_in_no_box():
+    def values(**changes):
+        return np.array(features.of_problem(Problem(**USUAL | changes)), np.float32)
+
+    count = losers.FEWEST_PROBLEMS
+    rows = np.repeat([values(), values(stride=2, dilation=2)], count, axis=0)
+    shares = {"direct": np.full(2 * count, 0.5), "implicit_gemm": np.ones(2 * count)}
+    exclusions = losers.learn(losers.Results(rows, shares), np.ones(2 * count, bool), NAMES)
+    assert [bool(exclusions.at(each)[0][0]) for each in (rows[0], rows[-1], rows.max(axis=0))] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_too_few_problems_exclude_nothing(results):
