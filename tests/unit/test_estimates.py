@@ -7,7 +7,7 @@ import pytest
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda.program import Launch
 from algosel.device import H100
-from algosel.problem import LAYOUTS, Problem
+from algosel.problem import LAYOUTS, PRECISIONS, Problem
 from tests.support.gpus import A100
 from tests.support.problems import random_problems
 
@@ -67,3 +67,13 @@ def test_one_image_past_two_to_the_32_elements_is_no_slower_an_output(layer, lay
 def test_nor_is_one_long_row(groups, layout):
     short = Problem(n=1, c=64, h=1, w=2**21, k=64, r=1, s=7, groups=groups, precision="fp16", layout=layout)
     assert fastest(replace(short, w=2**26)).cost.time_us < 1.1 * 32 * fastest(short).cost.time_us
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_matrix_product_on_single_pixels_is_the_same_in_both_layouts(precision):
+    def plans(layout):
+        problem = Problem(n=256, c=112, h=1, w=1, k=608, r=1, s=1, precision=precision, layout=layout)
+        offered = candidates(problem, H100)[0]
+        return {each.id: each.plan(problem, H100) for each in offered if each.algorithm.name.endswith("mma")}
+
+    assert plans("nchw") == plans("nhwc") != {}

@@ -159,7 +159,9 @@ def packed_channels(count: int, problem: Problem, whole_lines: bool = False) -> 
 
 
 def output_plane(problem: Problem) -> int:
-    return problem.p * problem.q if problem.layout == "nchw" else 0
+    """With one pixel the layouts are the same bytes, and only NHWC's stores are wide."""
+    pixels = problem.p * problem.q
+    return pixels if problem.layout == "nchw" and pixels > 1 else 0
 
 
 def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
