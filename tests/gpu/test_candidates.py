@@ -109,6 +109,18 @@ def test_blocks_that_take_many_tiles():
     assert faults_of(spatial + pointwise) == []
 
 
+def test_outputs_of_one_pixel():
+    pooled = in_every_mode(n=130, c=72, h=1, w=1, k=203, r=1, s=1, bias=True)
+    covered = in_every_mode(n=70, c=48, h=3, w=3, k=80, r=3, s=3, groups=2)
+    assert faults_of(pooled + covered) == []
+
+
+@pytest.mark.parametrize(("side", "c", "k"), [(9, 40, 40), (11, 40, 40), (11, 1, 3), (21, 40, 40)])
+def test_depthwise_windows_that_exceed_the_registers(side, c, k):
+    problems = in_every_mode(n=4, c=c, h=48, w=64, k=k, r=side, s=side, padding=side // 2, groups=c)
+    assert faults_of([each for each in problems if each.layout == "nhwc"]) == []
+
+
 def test_the_longest_sums_that_tensor_cores_accept():
     assert faults_of(in_every_mode(n=2, c=7280, h=8, w=8, k=16, r=3, s=3)) == []
 

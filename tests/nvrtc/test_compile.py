@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 
+from algosel.algorithms.cuda.depthwise_tiling import usable_tiles
 from algosel.algorithms.cuda.direct import Direct
+from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
 from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
 from algosel.algorithms.cuda.wgmma_table import Tile
 from algosel.algorithms.registry import ALGORITHMS
@@ -96,6 +98,16 @@ def test_hoppers_products_stay_asynchronous_and_in_registers(precision, side, ti
     _, log = compiler.build(kernel, H100.arch, "--ptxas-options=-v")
     assert " 0 bytes spill stores" in log
     assert "Performance Loss" not in log
+
+
+@pytest.mark.parametrize(("side", "precision"), [(9, "fp32"), (11, "fp32"), (11, "fp16"), (21, "fp16")])
+def test_large_depthwise_filters_stay_in_registers(side, precision):
+    problem = Problem(
+        n=2, c=64, h=80, w=80, k=64, r=side, s=side, groups=64, precision=precision, layout="nhwc"
+    )
+    for tile, _, _ in usable_tiles(problem):
+        (kernel,) = DirectDepthwise().plan(problem, tile, H100).kernels
+        assert " 0 bytes spill stores" in compiler.build(kernel, H100.arch, "--ptxas-options=-v")[1], tile.id
 
 
 def test_a_failure_carries_the_compilers_log():

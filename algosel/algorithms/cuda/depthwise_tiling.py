@@ -92,9 +92,10 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
         taps = max(taps, min(r * s, 49))
     sums = filters * tile.width * min(tile.height, 2)
     products = filters * tile.height * tile.width * r * s
-    return Thread(
-        down, across, filters, inputs, products, window, min(window, WINDOW_REGISTERS) + taps + sums
-    )
+    registers = min(window, WINDOW_REGISTERS) + taps + sums
+    if along_channels(problem) and problem.terms > 49 and registers > 100:
+        registers = max(registers, 128)  # the compiler needs more for these, and spills if bound to 128
+    return Thread(down, across, filters, inputs, products, window, registers)
 
 
 def _threads(problem: Problem, thread: Thread) -> int:
