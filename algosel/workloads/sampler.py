@@ -92,7 +92,14 @@ def _draw_shape(random: Random, origin: str, layers: Mapping[str, list[Problem]]
         kinds = {_large_filter: 2, _few_channels: 2, _narrow_groups: 3, _unusual: 3}
         return _weighted(random, kinds)(random)
     if origin == "contested":  # where the estimates are weakest, and models have erred most
-        kinds = {_huge_batch: 5, _stem: 5, _large_depthwise: 4, _expansion: 3, _odd_strided: 3}
+        kinds = {
+            _huge_batch: 5,
+            _stem: 5,
+            _large_depthwise: 4,
+            _expansion: 3,
+            _odd_strided: 3,
+            _one_channel: 1,
+        }
         return _weighted(random, kinds)(random)
     layer = replace(random.choice(layers[_weighted(random, _KINDS)]), n=_batch(random))
     return _around(random, layer) if origin == "around" else layer
@@ -158,7 +165,7 @@ def _large_filter(random: Random) -> Problem:
 
 def _large_depthwise(random: Random) -> Problem:
     c, side = _channels(random, 256), _between(random, 7, 96)
-    r, s = random.choice((*((size, size) for size in (7, 9, 13, 13, 21, 27, 31, 35)), (1, 11), (11, 1)))
+    r, s = random.choice((*((size, size) for size in (7, 9, 11, 13, 13, 21, 27, 31, 35)), (1, 11), (11, 1)))
     return Problem(n=_batch(random), c=c, h=side, w=side, k=c, r=r, s=s, padding="same", groups=c)
 
 
@@ -170,6 +177,12 @@ def _few_channels(random: Random) -> Problem:
         return _square(random, _batch(random), _channels(random, 64), _between(random, 32, 512), k, min(r, 3))
     c, k = random.choice((1, 1, 2, 3, 4, 6, 8)), random.choice((2, 4, 6, 8, 16, 32))
     return _square(random, _between(random, 16, 16_000), c, _between(random, 14, 200), k, r)
+
+
+def _one_channel(random: Random) -> Problem:
+    """Banks of filters over grey images, where three algorithms come close."""
+    k, r = random.choice((2, 3, 4, 6, 8, 16, 32)), random.choice((5, 7, 9, 11))
+    return _square(random, _batch(random), 1, _between(random, 24, 320), k, r)
 
 
 def _huge_batch(random: Random) -> Problem:
