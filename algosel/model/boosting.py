@@ -38,9 +38,9 @@ _COMMON = {
 }
 # Huber's loss is linear beyond `alpha`, so that one disturbed timing does not bend its neighbours.
 _PLAIN = {"objective": "huber", "alpha": 0.4, "feature_fraction": 0.35}
-_ORDERING = {"feature_fraction": 0.35, "lambda_l2": 100.0}
-_ORDERING_ALPHA = 0.1
-_PLAIN_RATE, _ORDERING_RATE = 0.25, 0.2
+_ORDERING = {"feature_fraction": 0.7, "lambda_l2": 100.0}
+_ORDERING_ALPHA = 0.25
+_PLAIN_RATE, _ORDERING_RATE = 0.25, 0.3
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,7 @@ def on_another_gpu(rows):
 
 def test_intervals_hold_nine_in_ten_times_of_unseen_layers_as_the_card_says(tmp_path):
     def noisy(seed):
-        rows, noise = measure(problems(100, seed)), np.random.default_rng(seed)
+        rows, noise = measure(problems(300, seed)), np.random.default_rng(seed)
         spread = {"direct": 0.2, "implicit_gemm": 0.03, "winograd": 0.03}
         return [replace(row, time_us=row.time_us * noise.lognormal(0, spread[row.family])) for row in rows]
 
