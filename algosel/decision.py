@@ -79,7 +79,7 @@ class Grounds:
 
 @dataclass
 class Deferred:
-    """A choice among the model's contenders. The other algorithms are costed when someone asks."""
+    """A choice among the model's contenders. All candidates are costed and ranked when someone asks."""
 
     problem: Problem
     device: Device

@@ -55,8 +55,10 @@ def decide(
     in_use = lookup.locate(device, model)
     device = in_use.device
     timings = in_use.winners.get(problem) if in_use.winners else None
+    if in_use.model and in_use.origin == "borrowed":
+        _announce_borrowing(device.name, in_use.model.description.device_name)
     if in_use.model and not (names or timings) and (contenders := in_use.model.contenders(problem, device)):
-        best = contenders[in_use.model.predict_us(problem, device, contenders).argmin()]
+        best = in_use.model.choose(problem, device, contenders)
         return Decision.on(Deferred(problem, device, in_use.model, best), problem, "model")
 
     accepted, refused = registry.candidates(problem, device)
@@ -69,8 +71,6 @@ def decide(
         source, times_us = "estimate", np.array([each.cost.time_us for each in accepted], np.float64)
     else:
         source, times_us = "model", in_use.model.predict_us(problem, device, accepted)
-        if in_use.origin == "borrowed":
-            _announce_borrowing(device.name, in_use.model.description.device_name)
     measured: Mapping[int, winners.Timing] = {}
     if timings:
         measured = winners.still_true(timings, accepted, staleness.digests(device.kind))

@@ -1,4 +1,4 @@
-"""Intervals by split conformal prediction, from the errors on layers that a fit did not see."""
+"""What is set once the trees stand: the margin of a choice, and intervals by split conformal prediction."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algosel.model.description import Band, Description
-from algosel.model.predictor import Times, is_near
+from algosel.model.predictor import Model, Times, is_near
 from algosel.model.samples import Sample
 
 COVERAGE = 0.9
 _FEWEST = 40  # errors that make a band of their own
+_MARGIN_PROBLEMS = 1000
+# The rare long comebacks are the ones that matter, and a thousand problems show too few of them.
+_MARGIN_QUANTILE, _MARGIN_SAFETY = 0.99, 2
+
+
+def margin(model: Model, samples: Sequence[Sample]) -> float | None:
+    """How far behind the fine trees' favourite may start. It takes no timings; None if samples are few."""
+    if len(samples) < _MARGIN_PROBLEMS:
+        return None
+    some = samples[:: len(samples) // _MARGIN_PROBLEMS]
+    usual = np.quantile([model.comeback(each.inputs) for each in some], _MARGIN_QUANTILE)
+    return round(_MARGIN_SAFETY * float(usual), 4)
 
 
 @dataclass(frozen=True)
 class Errors:
-    """Of every timed candidate. Those cut short count too, or the slow surprises would be missing."""
+    """On layers that a fit did not see, of every timed candidate.
+
+    Those cut short count too, or the slow surprises would be missing.
+    """
 
     algorithms: NDArray[np.str_]
     near: NDArray[np.bool_]

@@ -37,6 +37,7 @@ class Description:
     default_offset: float  # for algorithms that the model has not seen
     coarse_trees: int  # every candidate goes through this many trees,
     shortlist: int  # and this many of the fastest through the rest
+    margin: float | None = None  # a choice spares those whose coarse log time trails by more
     device_processors: int = 0  # 0 where format 1 does not say
     default_band: Band | None = None  # where no trees apply; None if the model has no intervals
     kernels: Mapping[str, str] = field(default_factory=dict, hash=False)  # by algorithm; see staleness.py
@@ -54,6 +55,7 @@ class Description:
             default_offset=_logarithm(stored["default_offset"]),
             coarse_trees=_count(stored["coarse_trees"]),
             shortlist=_count(stored["shortlist"]),
+            margin=_margin(stored.get("margin")),
             device_processors=_count(stored.get("device_processors", 0)),
             default_band=_band(stored.get("default_band")),
             kernels={name: str(digest) for name, digest in stored.get("kernels", {}).items()},
@@ -76,6 +78,12 @@ def _count(value: Any) -> int:
     if int(value) < 0:
         raise ValueError(f"a count is {value}")
     return int(value)
+
+
+def _margin(stored: Any) -> float | None:
+    if stored is not None and _logarithm(stored) < 0:
+        raise ValueError(f"the margin is {stored}")
+    return None if stored is None else float(stored)
 
 
 def _band(stored: Any) -> Band | None:

@@ -74,9 +74,7 @@ class _Choice:
 
 def predict(model: Model, samples: Sequence[Sample]) -> list[Times]:
     """By the very path of a dispatch, exclusions included, so that the figures describe what users get."""
-    return [
-        model.ranked_us(each.features, each.signatures, each.estimates_us, each.device) for each in samples
-    ]
+    return [model.ranked_us(each.inputs, each.device) for each in samples]
 
 
 def score(model: Model, samples: Sequence[Sample]) -> Evaluation | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,18 @@ class Exclusions:
 
     def at(self, values: NDArray[np.float32]) -> tuple[Mask, Mask]:
         """The algorithms that lose on a problem with these features, as long as the second ones can run."""
-        inside = ((values >= self.low) & (values <= self.high)).all(axis=1)
-        losers = inside @ self.loser
-        return losers, (inside @ self.present) > losers
+        inside = np.all(self._floors <= np.concatenate((values, -values))[:, None], axis=0)
+        losers, present = np.logical_or.reduce(self._outcomes[inside])
+        return losers, present > losers
+
+    @cached_property
+    def _floors(self) -> NDArray[np.float32]:
+        """A column for each box: NumPy takes several times as long to reduce short rows."""
+        return np.concatenate((self.low, -self.high), axis=1).T.copy()
+
+    @cached_property
+    def _outcomes(self) -> Mask:
+        return np.stack((self.loser, self.present), axis=1)
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         return {_PREFIX + field.name: getattr(self, field.name) for field in fields(self)}

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import joblib
@@ -20,7 +21,7 @@ from algosel.device import Device
 from algosel.errors import FileError
 from algosel.model import boosting, features, losers, staleness, store
 from algosel.model.boosting import Effort, Rows
-from algosel.model.calibration import Errors, calibrated
+from algosel.model.calibration import Errors, calibrated, margin
 from algosel.model.description import Description, Learned
 from algosel.model.evaluation import predict
 from algosel.model.exclusions import Exclusions
@@ -92,7 +93,9 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
     def assembled(fold: int) -> Fit:
         fitted = _assemble(grown[fold], device, base, shift[fold])
         names = [each.name for each in fitted.description.algorithms]
-        return replace(fitted, exclusions=losers.learn(outcomes, fold_of != fold, names))
+        used = fold_of != fold
+        description = replace(fitted.description, margin=margin(fitted.model(), [*compress(samples, used)]))
+        return replace(fitted, description=description, exclusions=losers.learn(outcomes, used, names))
 
     final = _recorded(assembled(folds), samples, grown[folds], base)
     if not folds:

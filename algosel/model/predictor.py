@@ -22,6 +22,7 @@ from algosel.problem import Problem
 
 Times = NDArray[np.float64]
 Intervals = tuple[Times, Times]
+_Indexes = NDArray[np.intp]
 
 _NEAR = 1.25  # times the least predicted time
 
@@ -37,6 +38,27 @@ def behind(times_us: Times, chosen: int) -> Times:
     held_us: Times = np.maximum(times_us, np.nextafter(times_us[chosen], np.inf))
     held_us[chosen] = times_us[chosen]
     return held_us
+
+
+class Inputs(NamedTuple):
+    """What the trees need of one problem's candidates."""
+
+    rows: NDArray[np.float32]
+    signatures: Sequence[Signature]
+    estimates_us: Times
+
+    def only(self, indexes: list[int]) -> "Inputs":
+        return Inputs(self.rows[indexes], [self.signatures[i] for i in indexes], self.estimates_us[indexes])
+
+
+def _inputs(problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Inputs:
+    estimates_us = np.array([each.cost.time_us for each in candidates])
+    return Inputs(features.matrix(problem, device, candidates), features.signatures(candidates), estimates_us)
+
+
+def _suffice(algorithms: set[str], needed: set[str]) -> bool:
+    """Whether exclusions hold, given the algorithms that they leave and that can run."""
+    return bool(algorithms) and needed <= algorithms
 
 
 class Route(NamedTuple):
@@ -58,34 +80,43 @@ class Model:
         self._empty = len(description.algorithms)
         self._routes: dict[Signature, Route] = {}
         self._coarse, self._fine = slice(description.coarse_trees), slice(description.coarse_trees, None)
-        self._lengths: list[int] = forest.lengths.tolist()
+        self._lengths = forest.lengths
 
     @cached_property
     def seen(self) -> Seen | None:
         """Read when first asked for: it takes longer than the trees, and a choice does not need it."""
         return self._read_seen()
 
-    def contenders(self, problem: Problem, device: Device) -> list[Candidate] | None:
-        """The candidates of the algorithms that may win here. None if that could be any of them."""
+    def choose(self, problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Candidate:
+        """The likely fastest, at less cost than a time for each."""
+        return candidates[self._choice(_inputs(problem, device, candidates))]
+
+    def contenders(self, problem: Problem, device: Device) -> list[Candidate]:
+        """The candidates of the algorithms that may win here."""
         losers, needed = self._excluded(np.array(features.of_problem(problem), np.float32), device)
-        accepted = registry.candidates(problem, device, losers)[0] if losers else None
-        return accepted if accepted and needed <= {each.algorithm.name for each in accepted} else None
+        accepted = registry.candidates(problem, device, losers)[0]
+        if losers and not _suffice({each.algorithm.name for each in accepted}, needed):
+            return registry.candidates(problem, device)[0]
+        return accepted
 
     def predict_us(self, problem: Problem, device: Device, candidates: Sequence[Candidate]) -> Times:
         """The time of each candidate; finest for those that may be the fastest."""
-        return self._walk_candidates(problem, device, candidates)[0]
+        return self._walk(_inputs(problem, device, candidates)) if candidates else np.empty(0)
 
-    def ranked_us(
-        self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times, device: Device
-    ) -> Times:
-        """The times in a decision, for all the candidates of one problem whose features are at hand."""
-        times_us = self._walk(rows, signatures, estimates_us)[0]
-        losers, needed = self._excluded(rows[0, : len(features.OF_PROBLEM)], device)
-        kept = [index for index, each in enumerate(signatures) if each.algorithm not in losers]
-        if not (losers and kept and needed <= {each.algorithm for each in signatures}):
-            return times_us
-        kept_us = self._walk(rows[kept], [signatures[index] for index in kept], estimates_us[kept])[0]
-        return behind(times_us, kept[kept_us.argmin()])
+    def ranked_us(self, inputs: Inputs, device: Device) -> Times:
+        """The times in a decision, for all the candidates of one problem."""
+        losers, needed = self._excluded(inputs.rows[0, : len(features.OF_PROBLEM)], device)
+        names = [each.algorithm for each in inputs.signatures]
+        if not _suffice(set(names) - losers, needed):
+            losers = set()
+        kept = [index for index, name in enumerate(names) if name not in losers]
+        return behind(self._walk(inputs), kept[self._choice(inputs.only(kept))])
+
+    def comeback(self, inputs: Inputs) -> float:
+        """How far the coarse trees put the shortlist's best behind their own favourite, as a logarithm."""
+        log_us, ensembles, best = self._coarse_walk(inputs)
+        finest = log_us[best] + self._fine_walk(inputs, ensembles, best)
+        return float(log_us[best[finest.argmin()]] - log_us[best[0]])
 
     def intervals_us(
         self, problem: Problem, device: Device, candidates: Sequence[Candidate], predicted_us: Times
@@ -115,7 +146,8 @@ class Model:
     ) -> NDArray[np.intp]:
         """2 where a prediction holds the coarse and the fine trees, 1 where the coarse ones, or else 0."""
         passed = np.ones(len(candidates), np.intp)
-        passed[self._walk_candidates(problem, device, candidates)[1]] = 2
+        if candidates:
+            passed[self._coarse_walk(_inputs(problem, device, candidates))[2]] = 2
         passed[[self.route(each).ensemble == self._empty for each in features.signatures(candidates)]] = 0
         return passed
 
@@ -150,23 +182,32 @@ class Model:
                 return Route(index if usable else self._empty, learned.offset)
         return Route(self._empty, self.description.default_offset)
 
-    def _walk_candidates(
-        self, problem: Problem, device: Device, candidates: Sequence[Candidate]
-    ) -> tuple[Times, NDArray[np.intp]]:
-        if not candidates:
-            return np.empty(0), np.empty(0, np.intp)
-        estimates_us = np.array([each.cost.time_us for each in candidates])
-        rows = features.matrix(problem, device, candidates)
-        return self._walk(rows, features.signatures(candidates), estimates_us)
-
-    def _walk(
-        self, rows: NDArray[np.float32], signatures: Sequence[Signature], estimates_us: Times
-    ) -> tuple[Times, NDArray[np.intp]]:
-        """The times, and the shortlist."""
-        indexes, offsets = zip(*map(self.route, signatures), strict=True)
+    def _coarse_walk(self, inputs: Inputs) -> tuple[Times, _Indexes, _Indexes]:
+        """The logarithms of the times, each candidate's ensemble, and the shortlist in its order."""
+        indexes, offsets = zip(*map(self.route, inputs.signatures), strict=True)
         ensembles = np.array(indexes, np.intp)
-        log_us = np.log(estimates_us) + offsets + self._forest.predict(rows, ensembles, self._coarse)
-        best = log_us.argsort(kind="stable")[: self.description.shortlist]
-        longest = max([self._lengths[indexes[each]] for each in best.tolist()], default=0)
-        log_us[best] += self._forest.predict(rows[best], ensembles[best], slice(self._fine.start, longest))
-        return np.exp(log_us), best
+        log_us = np.log(inputs.estimates_us) + offsets
+        log_us += self._forest.predict(inputs.rows, ensembles, self._coarse)
+        return log_us, ensembles, log_us.argsort(kind="stable")[: self.description.shortlist]
+
+    def _fine_walk(self, inputs: Inputs, ensembles: _Indexes, some: _Indexes) -> Times:
+        ensembles = ensembles[some]
+        longest = max(self._lengths[ensembles].tolist(), default=0)
+        return self._forest.predict(inputs.rows[some], ensembles, slice(self._fine.start, longest))
+
+    def _walk(self, inputs: Inputs) -> Times:
+        log_us, ensembles, best = self._coarse_walk(inputs)
+        log_us[best] += self._fine_walk(inputs, ensembles, best)
+        return np.exp(log_us)
+
+    def _choice(self, inputs: Inputs) -> int:
+        """With a margin, only those of the shortlist that may still come back go through the fine trees."""
+        margin = self.description.margin
+        if margin is None or not self.description.shortlist:
+            return int(self._walk(inputs).argmin())
+        log_us, ensembles, best = self._coarse_walk(inputs)
+        log_us = log_us[best]
+        count = log_us.searchsorted(log_us[0] + margin, "right")
+        if count == 1:
+            return int(best[0])
+        return int(best[(log_us[:count] + self._fine_walk(inputs, ensembles, best[:count])).argmin()])

@@ -15,6 +15,7 @@ from algosel.device import Device
 from algosel.measurements import PROBLEM_COLUMNS, Dataset, problem_of
 from algosel.model import features
 from algosel.model.features import Signature
+from algosel.model.predictor import Inputs
 from algosel.problem import Problem
 from algosel.workloads import LayerKey, layer_key
 
@@ -45,6 +46,10 @@ class Sample:
     @property
     def layer(self) -> LayerKey:
         return layer_key(self.problem)
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.features, self.signatures, self.estimates_us)
 
     @property
     def timed(self) -> NDArray[np.bool_]:

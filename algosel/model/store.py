@@ -27,7 +27,7 @@ from algosel.model.predictor import Model
 __all__ = ["Model", "Part", "check_destination", "lightgbm_texts", "load", "read", "save"]
 
 FORMAT = "algosel-model"
-VERSION = 3
+VERSION = 4
 MANIFEST = "model.json"
 FOREST = "forest.npz"
 LIGHTGBM = "lightgbm.json.gz"

@@ -52,6 +52,12 @@ def excluded(exclusions, problem):
     return {name for name, is_out in zip(NAMES, left_out, strict=True) if is_out}
 
 
+def excludes(model, problem=PROBLEM, device=DEVICE):
+    contenders, offered = model.contenders(problem, device), registry.candidates(problem, device)[0]
+    assert contenders and set(contenders) <= set(offered)
+    return contenders != offered
+
+
 def with_exclusions(folder, losing, present=NAMES):
     """The sample, but `losing` is said to lose everywhere."""
     model, wide = store.read(SAMPLE_3), np.full((len(losing), len(features.OF_PROBLEM)), np.inf, np.float32)
@@ -134,15 +140,15 @@ def test_a_loser_that_is_predicted_to_win_is_held_behind_the_choice_and_scored_s
 )
 def test_nothing_is_excluded_on_a_device_unlike_that_of_training(change):
     model = store.load(SAMPLE_3)
-    assert model.contenders(PROBLEM, DEVICE)
-    assert model.contenders(PROBLEM, replace(DEVICE, **change)) is None
+    assert excludes(model)
+    assert not excludes(model, device=replace(DEVICE, **change))
 
 
 def test_nothing_is_excluded_where_a_usual_rival_cannot_run_or_none_is_left(tmp_path):
     rivalled = store.load(with_exclusions(tmp_path / "one", ["direct"]))
-    assert rivalled.contenders(PROBLEM, DEVICE)
-    assert rivalled.contenders(Problem(**USUAL | {"r": 5}), DEVICE) is None
-    assert store.load(with_exclusions(tmp_path / "all", NAMES)).contenders(PROBLEM, DEVICE) is None
+    assert excludes(rivalled)
+    assert not excludes(rivalled, Problem(**USUAL | {"r": 5}))
+    assert not excludes(store.load(with_exclusions(tmp_path / "all", NAMES)))
 
 
 def test_a_list_of_algorithms_is_ranked_without_exclusions(tmp_path):
@@ -155,7 +161,7 @@ def test_exclusions_over_features_that_are_gone_are_not_used(tmp_path):
     folder = shutil.copytree(SAMPLE_3, tmp_path / "old")
     path = folder / store.MANIFEST
     path.write_text(path.read_text().replace('"intensity"', '"gone"'))
-    assert store.load(folder).contenders(PROBLEM, DEVICE) is None
+    assert not excludes(store.load(folder))
 
 
 def test_exclusions_that_do_not_fit_the_model_are_named(tmp_path):

@@ -135,7 +135,8 @@ def test_a_damaged_file_is_named(folder, name, damage):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "model.json has format version 4"),
+        ({"version": 5}, "model.json has format version 5"),
+        ({"margin": -1}, "the margin is -1"),
         ({"version": "one"}, "model.json is damaged"),
         ({"algorithms": [{"name": "direct"}]}, "model.json is damaged: it lacks the entry 'config_fields'"),
         ({"default_offset": float("nan")}, "model.json is damaged"),
