@@ -21,7 +21,7 @@ from algosel.problem import Problem
 BASELINE = "baseline"
 _OPTIONAL_FOR_LIGHTGBM = ("sklearn", "pandas", "pyarrow", "dask", "matplotlib")
 _BEHIND_WINNER = "measured_winner", "held behind the measured winner"
-_BEHIND_CHOICE = "exclusion", "held behind the choice"
+_BEHIND_CHOICE = "held behind the choice"
 _TOLERANCE = 1e-3  # of the logarithm; the forest holds the same trees in float32
 
 
@@ -39,7 +39,7 @@ class Attribution:
     def __init__(self, model: Model, problem: Problem, device: Device, ids: Collection[str]) -> None:
         # In the registry's order, as in a choice, since that settles ties between stages.
         candidates = [each for each in registry.candidates(problem, device)[0] if each.id in ids]
-        self._model, self._candidates = model, candidates
+        self._model, self._problem, self._device, self._candidates = model, problem, device, candidates
         self._rows = features.matrix(problem, device, candidates)
         self._passed = model.stages_passed(problem, device, candidates)
         self._predicted_us = model.predict_us(problem, device, candidates)
@@ -49,9 +49,13 @@ class Attribution:
         index = [each.id for each in self._candidates].index(candidate_id)
         found, raised = self._of_model(index), time_us / float(self._predicted_us[index])
         if not math.isclose(raised, 1):
-            feature, text = _BEHIND_WINNER if has_winner else _BEHIND_CHOICE
+            feature, text = _BEHIND_WINNER if has_winner else (self._why_held(candidate_id), _BEHIND_CHOICE)
             found.insert(1, Factor(feature, None, raised, text))
         return found
+
+    def _why_held(self, candidate_id: str) -> str:
+        contenders = self._model.contenders(self._problem, self._device)
+        return "shortlist" if any(each.id == candidate_id for each in contenders) else "exclusion"
 
     def _of_model(self, index: int) -> list[Factor]:
         candidate, trees = self._candidates[index], _trees(self._model)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +19,15 @@ _MARGIN_PROBLEMS = 1000
 _MARGIN_QUANTILE, _MARGIN_SAFETY = 0.99, 2
 
 
-def margin(model: Model, samples: Sequence[Sample]) -> float | None:
-    """How far behind the fine trees' favourite may start. It takes no timings; None if samples are few."""
+def margin(model: Model, samples: Sequence[Sample], used: NDArray[np.bool_]) -> float | None:
+    """How far behind the fine trees' favourite may start, going by the samples that are `used`.
+
+    None if there are few in all, so that the folds choose in the same way as the final model.
+    """
     if len(samples) < _MARGIN_PROBLEMS:
         return None
-    some = samples[:: len(samples) // _MARGIN_PROBLEMS]
+    own = list(compress(samples, used))
+    some = own[:: max(1, len(own) // _MARGIN_PROBLEMS)]
     usual = np.quantile([model.comeback(each.inputs) for each in some], _MARGIN_QUANTILE)
     return round(_MARGIN_SAFETY * float(usual), 4)
 

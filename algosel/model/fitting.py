@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import compress
 from pathlib import Path
 
 import joblib
@@ -94,7 +93,7 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
         fitted = _assemble(grown[fold], device, base, shift[fold])
         names = [each.name for each in fitted.description.algorithms]
         used = fold_of != fold
-        description = replace(fitted.description, margin=margin(fitted.model(), [*compress(samples, used)]))
+        description = replace(fitted.description, margin=margin(fitted.model(), samples, used))
         return replace(fitted, description=description, exclusions=losers.learn(outcomes, used, names))
 
     final = _recorded(assembled(folds), samples, grown[folds], base)

@@ -126,7 +126,7 @@ def test_a_loser_that_is_predicted_to_win_is_held_behind_the_choice_and_scored_s
 
     accounts = Explanation(Layer("", "spatial", 1, PROBLEM), decision, DEVICE).accounts
     (held,) = [each for each in accounts if each.ranked.id == favourite.id]
-    assert held.factors[1].text == "held behind the choice"
+    assert (held.factors[1].feature, held.factors[1].text) == ("exclusion", "held behind the choice")
     product = np.prod([each.factor for each in held.factors])
     assert favourite.cost.time_us * product == pytest.approx(held.ranked.predicted_us)
 

@@ -9,10 +9,12 @@ import pytest
 
 from algosel import measurements, selection
 from algosel.algorithms import registry
+from algosel.explanation.account import Explanation
 from algosel.model import calibration, evaluation, store
 from algosel.model.forest import Forest
 from algosel.model.samples import collect
 from algosel.problem import Problem
+from algosel.workloads import Layer
 from tests.support import toy_gpu
 from tests.support.toy_gpu import DEVICE, measure, problems, write
 
@@ -69,7 +71,7 @@ def test_no_room_leaves_the_choice_to_the_coarse_trees_and_plenty_to_the_fine_on
 
 
 def test_a_learned_margin_spares_walks_and_hardly_changes_a_choice(samples):
-    learned = changed(margin=calibration.margin(changed(), samples))
+    learned = changed(margin=calibration.margin(changed(), samples, np.ones(len(samples), bool)))
     drawn, walked, chosen = problems(200, seed=6), [], []
     for model in (learned, changed(margin=50.0)):
         with mock.patch.object(Forest, "predict", autospec=True, side_effect=Forest.predict) as predict:
@@ -79,8 +81,22 @@ def test_a_learned_margin_spares_walks_and_hardly_changes_a_choice(samples):
     assert np.not_equal(*chosen).mean() <= 0.01
 
 
-def test_few_problems_give_no_margin(samples):
-    assert calibration.margin(changed(), samples[:200]) is None
+def test_few_problems_give_no_margin_but_a_fold_of_enough_does(samples):
+    assert calibration.margin(changed(), samples[:200], np.ones(200, bool)) is None
+    assert calibration.margin(changed(), samples[:1000], np.arange(1000) < 750) > 0
+
+
+def test_a_candidate_that_the_margin_left_behind_is_not_said_to_be_excluded(tmp_path):
+    model = changed(margin=0.0)
+    model.exclusions = None
+    store.save(tmp_path, model, {store.LIGHTGBM: (SAMPLE_4 / store.LIGHTGBM).read_bytes()})
+    drawn = problems(100, seed=6)
+    pairs = zip(drawn, choices(model, drawn), favourites(model, drawn), strict=True)
+    problem, favourite = next((each, favourite) for each, chosen, favourite in pairs if chosen != favourite)
+    decision = selection.decide(problem, DEVICE, model=tmp_path)
+    accounts = Explanation(Layer("", "spatial", 1, problem), decision, DEVICE).accounts
+    (held,) = [each.factors[1] for each in accounts if each.ranked.id == favourite]
+    assert (held.feature, held.text) == ("shortlist", "held behind the choice")
 
 
 def test_a_model_is_scored_on_the_decisions_that_its_margin_leads_to(samples, tmp_path):

@@ -94,7 +94,8 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
     products = filters * tile.height * tile.width * r * s
     registers = min(window, WINDOW_REGISTERS) + taps + sums
     if along_channels(problem) and problem.terms > 49 and registers > 100:
-        registers = max(registers, 128)  # the compiler needs more for these, and spills if bound to 128
+        # These need more than counted, and spill unless `blocks_that_fit` gives them its second bound.
+        registers = max(registers, 128)
     return Thread(down, across, filters, inputs, products, window, registers)
 
 
