@@ -87,14 +87,15 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
         if result:
             grown[fold][signature] = result
 
-    outcomes = losers.Results.of(samples)
+    outcomes, heritage = losers.Results.of(samples), _heritage(base, device)
 
     def assembled(fold: int) -> Fit:
         fitted = _assemble(grown[fold], device, base, shift[fold])
         names = [each.name for each in fitted.description.algorithms]
         used = fold_of != fold
         description = replace(fitted.description, margin=margin(fitted.model(), samples, used))
-        return replace(fitted, description=description, exclusions=losers.learn(outcomes, used, names))
+        exclusions = losers.learn(outcomes, used, names, heritage)
+        return replace(fitted, description=description, exclusions=exclusions)
 
     final = _recorded(assembled(folds), samples, grown[folds], base)
     if not folds:
@@ -114,6 +115,13 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
             for each, fold, predicted_us in zip(samples, fold_of, predictions_us, strict=True)
         ],
     )
+
+
+def _heritage(base: Model | None, device: Device) -> losers.Heritage | None:
+    if not (base and base.exclusions and base.exclusions_fit):
+        return None
+    names = [each.name for each in base.description.algorithms]
+    return losers.Heritage(base.exclusions, names, base.description.device_key == device.key)
 
 
 def _folds(samples: Sequence[Sample], folds: int) -> NDArray[np.intp]:

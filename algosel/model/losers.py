@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from algosel.model.exclusions import Exclusions, Mask
 from algosel.model.samples import Sample
 
 FEWEST_PROBLEMS = 300  # of a box: the chance that the loser wins the next one is about one in so many
+FEWEST_CONFIRMING = 20  # problems in a box that was learned on another device
 
 _CLOSE = 0.95  # of the best speed; a near miss shows where the wins begin
 _CLOSE_WEIGHT = 100
@@ -43,7 +44,17 @@ class Results:
         return Results(np.array([each.features[0, : len(features.OF_PROBLEM)] for each in samples]), shares)
 
 
-def learn(results: Results, used: Mask, algorithms: Sequence[str]) -> Exclusions | None:
+class Heritage(NamedTuple):
+    """The exclusions of the model that is trained on top of."""
+
+    exclusions: Exclusions
+    algorithms: Sequence[str]  # of their columns
+    is_same_device: bool
+
+
+def learn(
+    results: Results, used: Mask, algorithms: Sequence[str], heritage: Heritage | None = None
+) -> Exclusions | None:
     values, absent = results.values[used], np.full(len(used), np.nan)
     shares = np.column_stack([results.shares.get(name, absent)[used] for name in algorithms])
     classes = [
@@ -56,7 +67,22 @@ def learn(results: Results, used: Mask, algorithms: Sequence[str]) -> Exclusions
         for column in range(len(algorithms))
         for box in _boxes(values[kinds == kind], shares[kinds == kind], column)
     ]
+    if heritage:
+        boxes += _confirmed(values, shares, algorithms, heritage)
     return Exclusions(*map(np.array, zip(*boxes, strict=True))) if boxes else None
+
+
+def _confirmed(
+    values: NDArray[np.float32], shares: NDArray[np.float64], algorithms: Sequence[str], heritage: Heritage
+) -> Iterator[tuple[Any, ...]]:
+    """The inherited boxes whose losers did not win here either."""
+    earlier, fewest = heritage.exclusions, 0 if heritage.is_same_device else FEWEST_CONFIRMING
+    columns = np.equal.outer(heritage.algorithms, algorithms)
+    boxes = earlier.low, earlier.high, earlier.loser @ columns, earlier.present @ columns
+    for low, high, loser, present in zip(*boxes, strict=True):
+        own = shares[np.all((values >= low) & (values <= high), axis=1)][:, loser]
+        if np.isfinite(own).sum() >= fewest and not (own >= 1).any():
+            yield low, high, loser, present
 
 
 def _boxes(

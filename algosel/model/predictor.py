@@ -74,7 +74,7 @@ class Model:
         self.description, self.forest, self.folder, self._read_seen = description, forest, folder, read_seen
         self.exclusions, self._names = exclusions, [each.name for each in description.algorithms]
         boxed = description.features[: exclusions.low.shape[1]] if exclusions else None
-        self._excludes = boxed == features.OF_PROBLEM
+        self.exclusions_fit = boxed == features.OF_PROBLEM  # today's features
         today = {name: column for column, name in enumerate(features.NAMES)}
         self._forest, self._unusable = forest.reading([today.get(name) for name in description.features])
         self._empty = len(description.algorithms)
@@ -164,7 +164,7 @@ class Model:
         """As `Exclusions.at`. Who loses depends on the device, and on what it lets the others do."""
         is_whole = not device.portable_only and device.workspace_limit == DEFAULT_WORKSPACE_LIMIT
         if not (
-            self.exclusions and self._excludes and is_whole and device.key == self.description.device_key
+            self.exclusions and self.exclusions_fit and is_whole and device.key == self.description.device_key
         ):
             return set(), set()
         losers, needed = self.exclusions.at(values)

@@ -13,7 +13,7 @@ from algosel import measurements, selection
 from algosel.algorithms import registry
 from algosel.errors import FileError
 from algosel.explanation.account import Explanation
-from algosel.model import evaluation, features, losers, store
+from algosel.model import evaluation, features, losers, store, training
 from algosel.model.exclusions import Exclusions
 from algosel.model.predictor import Model
 from algosel.model.samples import collect
@@ -93,6 +93,34 @@ def test_a_combination_of_kinds_that_training_lacked_is_in_no_box():
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize(
+    ("is_same_device", "count", "last_share", "is_kept"),
+    [
+        (True, 1, 0.5, True),
+        (True, 50, 1.0, False),
+        (False, losers.FEWEST_CONFIRMING - 1, 0.5, False),
+        (False, losers.FEWEST_CONFIRMING, 0.5, True),
+        (False, 50, 1.0, False),
+    ],
+)
+def test_a_bases_box_is_kept_while_its_loser_goes_on_losing(is_same_device, count, last_share, is_kept):
+    inside, outside = (np.array(features.of_problem(replace(PROBLEM, n=n)), np.float32) for n in (8, 9))
+    box = Exclusions(inside[None], inside[None], np.array([[True, False]]), np.array([[True, True]]))
+    heritage = losers.Heritage(box, ["winograd", "direct"], is_same_device)
+    shares = {"winograd": np.array([1.0, *[0.0] * (count - 1), last_share]), "direct": np.ones(count + 1)}
+    results = losers.Results(np.array([outside, *[inside] * count]), shares)
+    kept = losers.learn(results, np.ones(count + 1, bool), NAMES, heritage)
+    assert (kept is not None) == is_kept
+    if is_kept:
+        assert [mask.tolist() for mask in kept.at(inside)] == [[False, False, True], [True, False, False]]
+
+
+def test_a_few_timings_on_top_of_a_model_keep_its_exclusions(tmp_path):
+    samples, base = samples_of(tmp_path, problems(10, seed=3)), store.load(SAMPLE_3)
+    assert excludes(training.adapt(samples, DEVICE, base, folds=0).model())
+    assert training.adapt(samples, replace(DEVICE, key="another"), base, folds=0).exclusions is None
 
 
 def test_too_few_problems_exclude_nothing(results):
