@@ -7,6 +7,7 @@ import pytest
 
 import algosel
 from algosel import selection
+from algosel.algorithms import registry
 from algosel.device import H100
 from algosel.model import lookup
 from tests.support import fake_dispatch
@@ -46,7 +47,9 @@ def test_a_decision_as_data():
 
 def test_the_model_of_the_options_ranks(monkeypatch, tmp_path):
     contrary = SimpleNamespace(predict_us=lambda _, __, each: np.array([1 / c.cost.time_us for c in each]))
-    contrary.intervals_us = contrary.contenders = lambda *_: None
+    contrary.contenders = lambda problem, device: registry.candidates(problem, device)[0]
+    contrary.choose = lambda _, __, each: max(each, key=lambda c: c.cost.time_us)
+    contrary.intervals_us = lambda *_: None
     monkeypatch.setattr(lookup, "_load_for", lambda device, folder: contrary if folder == tmp_path else None)
     with algosel.options(model=tmp_path):
         decision = algosel.explain(PROBLEM, device="h100")
