@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate, Refusal
 from algosel.device import Device
-from algosel.model import staleness
-from algosel.model.predictor import Model, behind
+from algosel.model.choice import staleness
+from algosel.model.choice.predictor import Model, behind
 from algosel.problem import Problem
 
 

@@ -6,14 +6,14 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.algorithms.contract import FAMILIES, Candidate, Refusal
 from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.decision import Decision, Deferred, Grounds, Ranked
 from algosel.device import KNOWN_GPUS, Device
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError, warn
-from algosel.model import lookup, staleness, winners
+from algosel.model.choice import lookup, winners
 from algosel.problem import Problem, check_choice
 
 __all__ = ["Decision", "Ranked", "algorithm_names", "decide", "resolve_device"]
@@ -73,7 +73,7 @@ def decide(
         source, times_us = "model", in_use.model.predict_us(problem, device, accepted)
     measured: Mapping[int, winners.Timing] = {}
     if timings:
-        measured = winners.still_true(timings, accepted, staleness.digests(device.kind))
+        measured = winners.still_true(timings, accepted, revisions.fingerprints(device.kind))
         times_us = _with_measured(times_us, measured, timings[0])
         if times_us.argmin() in measured:
             source = "measured"
@@ -143,12 +143,9 @@ def _refusal_of_id(name: str, refused: list[Refusal], problem: Problem, device: 
         if refusal.algorithm == stem:
             return refusal
     for algorithm in registry.ALGORITHMS[device.kind]:
-        for config in algorithm.configs(problem, device) if algorithm.name == stem else ():
-            if name == f"{stem}:{config.id}":
-                needed, limit = (
-                    algorithm.cost(problem, config, device).workspace_bytes,
-                    device.workspace_limit,
-                )
+        for each in algorithm.candidates(problem, device) if algorithm.name == stem else ():
+            if each.id == name:
+                needed, limit = each.cost.workspace_bytes, device.workspace_limit
                 return Refusal(name, f"needs {needed:,} bytes of workspace, over the limit of {limit:,}")
     return None
 

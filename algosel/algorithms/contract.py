@@ -1,7 +1,6 @@
-"""What an algorithm is: four questions, of which the first three need no hardware."""
+"""What an algorithm is: what it takes, what that would cost, and how to run it. None of it needs hardware."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -42,6 +41,29 @@ class Cost:
     details: tuple[float, ...] = ()  # the estimate's own terms, as `Algorithm.detail_names` lists them
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """The kinds of problem that an algorithm was written for. The registry refuses it all others."""
+
+    directions: tuple[str, ...]
+    ranks: tuple[int, ...]
+    activations: tuple[str, ...]
+    residual: bool
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.direction not in self.directions:
+            return f"computes only the direction {' or '.join(self.directions)}"
+        if problem.rank not in self.ranks:
+            return f"does not take {problem.rank}-D problems"
+        if problem.activation and problem.activation not in self.activations:
+            return f"cannot apply {problem.activation}"
+        return "cannot add a residual" if problem.residual and not self.residual else None
+
+
+FORWARD_2D = Scope(
+    directions=("forward",), ranks=(2,), activations=("relu", "relu6", "silu", "gelu"), residual=False
+)
+
 ConfigT = TypeVar("ConfigT", bound=Config)
 PlanT = TypeVar("PlanT")
 
@@ -51,34 +73,25 @@ class Algorithm(ABC, Generic[ConfigT, PlanT]):
 
     name: ClassVar[str]
     family: ClassVar[str]
+    scope: ClassVar[Scope]
+    revision: ClassVar[int] = 1  # raised when a change makes stored times untrue; see CONTRIBUTING.md
     detail_names: ClassVar[tuple[str, ...]] = ()  # at most 24; the model sees them as features
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        """Why it cannot run the problem, or None if it can."""
+        """Why it cannot run a problem within its scope, or None if it can."""
 
     @abstractmethod
-    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]:
-        """The configurations worth trying on a problem that it does not refuse; at least one.
+    def candidates(self, problem: Problem, device: Device) -> list["Candidate"]:
+        """The configurations worth trying on a problem that it does not refuse, with their costs.
 
-        Each splits its work to stay under `device.workspace_limit` where it can. The registry drops
-        those whose cost still exceeds the limit.
+        There is at least one, and each splits its work to stay under `device.workspace_limit` where it can.
+        The registry drops those that still exceed it. This runs for every new problem, so it must be quick.
         """
-
-    @abstractmethod
-    def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost:
-        """Called for every candidate of every new problem, so it takes microseconds."""
 
     @abstractmethod
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> PlanT:
         """What the device's back end runs."""
-
-    def candidates(self, problem: Problem, device: Device) -> list["Candidate"]:
-        """`configs`, each with its `cost`. An algorithm overrides this where the two share their work."""
-        return [
-            Candidate(self, config, self.cost(problem, config, device))
-            for config in self.configs(problem, device)
-        ]
 
 
 @dataclass(slots=True, unsafe_hash=True)

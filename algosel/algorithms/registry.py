@@ -10,14 +10,14 @@ from algosel.algorithms.cpu import fft as cpu_fft
 from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
+from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
 from algosel.algorithms.cuda.direct import Direct
-from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
-from algosel.algorithms.cuda.direct_tiled import DirectTiled
-from algosel.algorithms.cuda.fft import Fft
+from algosel.algorithms.cuda.fft.algorithm import Fft
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
-from algosel.algorithms.cuda.implicit_gemm_thin import ImplicitGemmThin
-from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
+from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
+from algosel.algorithms.cuda.tiled.algorithm import DirectTiled
 from algosel.algorithms.cuda.unroll_gemm import UnrollGemm
+from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
 from algosel.algorithms.cuda.winograd import Winograd
 from algosel.device import Device
 from algosel.problem import Problem
@@ -54,7 +54,7 @@ def candidates(
     for algorithm in ALGORITHMS[device.kind]:
         if algorithm.name in skipped:
             continue
-        reason = algorithm.refusal(problem, device)
+        reason = algorithm.scope.refusal(problem) or algorithm.refusal(problem, device)
         if reason is None:
             costed = algorithm.candidates(problem, device)
             fitting = [each for each in costed if each.cost.workspace_bytes <= limit]

@@ -55,7 +55,7 @@ class Timer(Protocol):
     def close(self) -> None: ...
 
 
-def sample_positions(shape: tuple[int, int, int, int]) -> Positions:
+def sample_positions(shape: tuple[int, ...]) -> Positions:
     """All outputs of a small problem; else the 16 corners and random ones, many of them on a border."""
     if np.prod(shape, dtype=float) <= SAMPLED_OUTPUTS:
         return np.ascontiguousarray(np.indices(shape, np.int32).reshape(4, -1).T)

@@ -54,7 +54,7 @@ def command(
     """
     from algosel import selection, workloads
     from algosel.bench import cases, results, runner, tables
-    from algosel.model import lookup
+    from algosel.model.choice import lookup
 
     if markdown and as_json:
         raise ArgumentError("--markdown cannot go with --json")

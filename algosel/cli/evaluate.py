@@ -10,7 +10,7 @@ from algosel.cli.flags import option
 from algosel.cli.output import JsonFlag, console, note, print_json
 from algosel.device import H100
 from algosel.errors import ArgumentError
-from algosel.model import store
+from algosel.model.choice import store
 from algosel.selection import resolve_device
 
 
@@ -33,7 +33,7 @@ def command(
       algosel evaluate
       algosel evaluate my-sweep --model my-model
     """
-    from algosel.model.assessment import assess
+    from algosel.model.training.assessment import assess
     from algosel.report.evaluation import evaluation_report
 
     named = None if device is None else resolve_device(device)
@@ -46,7 +46,7 @@ def command(
 
 def _shipped(key: str | None, model: Path | None) -> Path:
     """Of the device that is named, or else the model's, or this machine's GPU, or the H100."""
-    from algosel.model.assessment import shipped_measurements
+    from algosel.model.training.assessment import shipped_measurements
 
     if key is None and model is not None:
         key = store.load(model).description.device_key

@@ -80,7 +80,7 @@ def command(
       algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
     """
     from algosel import selection, sweep
-    from algosel.model import lookup
+    from algosel.model.choice import lookup
     from algosel.sweep import cluster
 
     if device is not None:

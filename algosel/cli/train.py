@@ -31,8 +31,8 @@ def command(
     Example:
       algosel train my-sweep --out my-model --exclude scoreboard
     """
-    from algosel.model import store
-    from algosel.model.training import train
+    from algosel.model.choice import store
+    from algosel.model.training.trainer import train
     from algosel.report.training import training_report
 
     if base is not None and (base / store.LIGHTGBM).exists():

@@ -1,5 +1,8 @@
 """One kind of call, decided and loaded: brings the arrays into the form that a plan assumes, and runs it."""
 
+from collections.abc import Sequence
+from math import gcd
+
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
 from algosel.dispatch import runners
@@ -25,10 +28,15 @@ class Call:
         self._library, self._filters = library, filters
         self._address = library.address
         shape = request.result_shape
-        self._new_result = library.allocator(request.x, shape, dense_strides(shape, problem.layout))
-        self._low_bits = (problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
-        self._forms = (request.x, problem.layout), (request.w, problem.weight_layout), (request.bias, "nchw")
-        self._dense = [view is None or is_dense(view, layout) for view, layout in self._forms]
+        self._new_result = library.allocator(
+            request.x, shape, dense_strides(shape, problem.operands[-1].layout)
+        )
+        self._alignment = problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT
+        *self._read, self._result = problem.operands
+        self._views = [view for view in (request.x, request.w, request.bias) if view]
+        self._dense = [
+            is_dense(*each) for each in zip(self._views, (each.layout for each in self._read), strict=True)
+        ]
         self._all_dense = all(self._dense)
         self._fallbacks: dict[str, runners.Runner] = {}
         # The ranking is not kept: it is many times larger than all the rest.
@@ -43,21 +51,20 @@ class Call:
         if self.chosen is not None:
             self._runner = self._choose_and_run
 
-    def run(self, x: Array, w: Array, bias: Array | None, out: Array | None = None) -> Array:
-        address = self._address
-        x_at, w_at, bias_at = address(x), address(w), 0 if bias is None else address(bias)
-        if not self._all_dense or (x_at | w_at | bias_at) & self._low_bits:
-            x, w, bias = self._staged(x, w, bias)
-            x_at, w_at, bias_at = address(x), address(w), 0 if bias is None else address(bias)
-        if out is not None and self._can_write_directly(x, out, x_at, w_at, bias_at):
-            y = out
-        else:
-            y = self._new_result(x)
+    def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
+        """`arrays` are the operands that the problem reads, in its order."""
+        address, like = self._address, arrays[0]
+        addresses = [*map(address, arrays)]
+        if not self._all_dense or gcd(self._alignment, *addresses) != self._alignment:
+            arrays = self._staged(arrays)
+            addresses = [*map(address, arrays)]
+        y = out if out is not None and self._can_write_to(out, like, addresses) else self._new_result(like)
+        addresses.append(address(y))
         try:
-            self._runner(x, x_at, w_at, bias_at, address(y))
+            self._runner(like, addresses)
         except self._library.out_of_memory as error:
             # The traceback holds whatever the failed attempt did allocate.
-            self._fall_back(error.with_traceback(None), x, x_at, w_at, bias_at, address(y))
+            self._fall_back(error.with_traceback(None), like, addresses)
         if out is None or out is y:
             return y
         self._library.copy(out, y)
@@ -69,30 +76,28 @@ class Call:
         self.chosen, self._workspace_bytes = best.id, best.cost.workspace_bytes
         return runner
 
-    def _choose_and_run(self, like: Array, *addresses: int) -> None:
-        self._choose()(like, *addresses)
+    def _choose_and_run(self, like: Array, addresses: Sequence[int]) -> None:
+        self._choose()(like, addresses)
 
-    def _staged(self, *operands: Array | None) -> list[Array]:
+    def _staged(self, arrays: Sequence[Array]) -> list[Array]:
         return [
             array
-            if view is None or (dense and not self._address(array) & self._low_bits)
-            else dense_copy(self._library, array, view.shape, layout)
-            for array, (view, layout), dense in zip(operands, self._forms, self._dense, strict=True)
+            if dense and not self._address(array) % self._alignment
+            else dense_copy(self._library, array, view.shape, operand.layout)
+            for array, view, operand, dense in zip(arrays, self._views, self._read, self._dense, strict=True)
         ]
 
-    def _can_write_directly(self, x: Array, out: Array, x_at: int, w_at: int, bias_at: int) -> bool:
+    def _can_write_to(self, out: Array, like: Array, addresses: Sequence[int]) -> bool:
         """Checks `out`. If it is not what a plan assumes, the result reaches it through a temporary."""
-        problem = self.request.problem
-        view = self.request.check_out(common_library(input=x, out=out), out)
+        view = self.request.check_out(common_library(input=like, out=out), out)
         self._library.claim(out)
         start = self._address(out)
-        end = start + problem.output_bytes
-        bias_bytes = problem.k * problem.element_bytes if problem.bias else 0
-        read = (x_at, problem.input_bytes), (w_at, problem.weight_bytes), (bias_at, bias_bytes)
-        overlaps = any(at < end and start < at + size for at, size in read)
-        return is_dense(view, problem.layout) and not overlaps and not start & self._low_bits
+        end = start + self._result.size_bytes
+        read = zip(addresses, self._read, strict=True)
+        overlaps = any(at < end and start < at + operand.size_bytes for at, operand in read)
+        return is_dense(view, self._result.layout) and not overlaps and not start % self._alignment
 
-    def _fall_back(self, error: Exception, like: Array, *addresses: int) -> None:
+    def _fall_back(self, error: Exception, like: Array, addresses: Sequence[int]) -> None:
         """Goes down the ranking for this call alone: the next one may find the memory free again."""
         too_much = self._workspace_bytes
         for each in self.request.decide().candidates:
@@ -103,7 +108,7 @@ class Call:
                     self._library, self.request, each.candidate, self._filters
                 )
             try:
-                self._fallbacks[each.id](like, *addresses)
+                self._fallbacks[each.id](like, addresses)
             except self._library.out_of_memory:
                 too_much = each.workspace_bytes
             else:
@@ -115,5 +120,5 @@ class Call:
         raise error
 
 
-def _nothing(like: Array, x: int, w: int, bias: int, y: int) -> None:
+def _nothing(like: Array, addresses: Sequence[int]) -> None:
     """All that an empty batch needs."""

@@ -53,7 +53,7 @@ class Dispatcher:
             pass  # a new call, or a wrong one that the checks will put into words
         if call is None:
             return self._run_checked(x, w, bias, Arguments(*arguments), active, out)
-        return call.run(x, w, bias, out)
+        return call.run((x, w) if bias is None else (x, w, bias), out)
 
     def forget_other_choices(self, decision: Decision) -> None:
         """A model can change on disk; after `explain` has read the new one, calls must follow it too."""
@@ -78,18 +78,21 @@ class Dispatcher:
         library = library_for(x, w, bias, out)
         x, w, bias = library.admit(x, w, bias)
         call = self.find(library, x, w, bias, arguments, active)
+        arrays = (x, w) if bias is None else (x, w, bias)
         if not library.wants_gradient(x, w, bias):
-            return call.run(x, w, bias, out)
+            return call.run(arrays, out)
         if out is not None:
             raise ArgumentError("out cannot be used when input, weight or bias requires a gradient")
         if isinstance(call, TapCall):  # made of the library's own operations, which record themselves
-            return call.run(x, w, bias)
+            return call.run(arrays)
         problem = call.request.problem
         # The backward pass may run in another thread, and after the caller's settings have changed.
         settings = call.request.settings._replace(precision=problem.precision, algorithm=None)
         geometry = problem.stride, problem.padding, problem.dilation, problem.groups
         linear = partial(self.run, arguments=tuple(Arguments(*geometry)), active=settings, out=None)
-        return library.record_gradient(problem, call.run, linear, x, w, bias)
+        return library.record_gradient(
+            problem, lambda *each: call.run(each[: len(arrays)]), linear, x, w, bias
+        )
 
     def find(
         self, library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, active: Settings

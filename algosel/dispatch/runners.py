@@ -1,27 +1,26 @@
 """Runs one candidate on the addresses of dense, aligned arrays, and finds it the memory that it needs."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from algosel.algorithms.contract import Candidate, ceil_div
-from algosel.backends.arrays.library import Allocator, Array, Library, Shape
+from algosel.backends.arrays.library import Allocator, Array, Library
 from algosel.backends.cpu import storage
 from algosel.backends.cuda import capture, driver, launcher, nvtx
 from algosel.backends.cuda.program import Launch, Program
 from algosel.bounded import Bounded
-from algosel.dispatch.layouts import dense_strides
 from algosel.dispatch.request import Request
-from algosel.problem import Problem
+from algosel.problem import Operand, Problem
 
 _STREAMS = 16  # how many keep a copy of one set of transformed filters
 _PER_THREAD_STREAM = 2
 
-# Takes an array to allocate like, then the addresses of input, weight, bias (or 0) and output.
-Runner = Callable[[Array, int, int, int, int], None]
+# Takes an array to allocate like, then the addresses of the problem's operands.
+Runner = Callable[[Array, Sequence[int]], None]
 # Transformed filters, by transform and then by stream. Image sizes with the same transform share them.
 FilterStore = WeakValueDictionary[Hashable, Bounded[Array]]
 
@@ -46,27 +45,20 @@ class _HostRunner:
 
     def __init__(self, plan: Callable[..., None], problem: Problem) -> None:
         self._plan = plan
-        self._problem = problem
-        self._dtype = storage.dtype_of(problem.precision)
+        self._forms = [(each, _interface(each)) for each in problem.operands]
 
-    def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
-        problem = self._problem
-        self._plan(
-            self._view(x, problem.input_shape, problem.layout),
-            self._view(w, problem.weight_shape, problem.weight_layout),
-            self._view(bias, (problem.k,), problem.layout) if bias else None,
-            self._view(y, problem.output_shape, problem.layout, read_only=False),
-        )
+    def run(self, like: Array, addresses: Sequence[int]) -> None:
+        arrays = {}
+        for (operand, form), address in zip(self._forms, addresses, strict=True):
+            interface = form | {"data": (address, not operand.written)}
+            arrays[operand.role] = np.asarray(SimpleNamespace(__array_interface__=interface))
+        self._plan(arrays)
 
-    def _view(self, address: int, shape: Shape, layout: str, read_only: bool = True) -> Array:
-        interface = {
-            "version": 3,
-            "data": (address, read_only),
-            "typestr": self._dtype.str,
-            "shape": shape,
-            "strides": tuple(stride * self._dtype.itemsize for stride in dense_strides(shape, layout)),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+def _interface(operand: Operand) -> dict[str, object]:
+    dtype = storage.dtype_of(operand.precision)
+    strides = tuple(dtype.itemsize * step for step in operand.strides)
+    return {"version": 3, "typestr": dtype.str, "shape": operand.shape, "strides": strides}
 
 
 class _GpuRunner:
@@ -74,7 +66,7 @@ class _GpuRunner:
 
     def __init__(self, library: Library, program: Program, request: Request, gpu: int) -> None:
         with driver.current(gpu), capture.relaxed():
-            self._executable = launcher.Executable(program, gpu)
+            self._executable = launcher.Executable(program, gpu, request.problem.operands)
         self._run_whole = self._executable.__call__  # a bound method is quicker to call than its object
         self._gpu = gpu
         self._address, self._stream = library.address, library.stream
@@ -82,15 +74,15 @@ class _GpuRunner:
         # Kernels are never unloaded, but a library's plans die with the executable.
         self._owns_plans = not all(isinstance(step, Launch) for step in program.filter_steps + program.steps)
 
-    def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
+    def run(self, like: Array, addresses: Sequence[int]) -> None:
         stream = self._stream(self._gpu)
         if self._owns_plans:
             capture.keep(stream, self._executable)
         if self._new_workspace is None:
-            self._run_whole(x, w, bias, y, 0, stream)
+            self._run_whole(addresses, 0, stream)
         else:
             workspace = self._new_workspace(like)
-            self._run_whole(x, w, bias, y, self._address(workspace), stream)
+            self._run_whole(addresses, self._address(workspace), stream)
 
 
 class _PreparedRunner(_GpuRunner):
@@ -105,34 +97,32 @@ class _PreparedRunner(_GpuRunner):
         elements = ceil_div(program.filter_bytes, request.problem.element_bytes)
         self._new_filters = library.allocator(request.x, (elements,), (1,))
 
-    def run(self, like: Array, x: int, w: int, bias: int, y: int) -> None:
+    def run(self, like: Array, addresses: Sequence[int]) -> None:
         stream = self._stream(self._gpu)
         if capture.is_capturing(stream):
-            self._capture(like, x, w, bias, y, stream)
+            self._capture(like, addresses, stream)
         else:
-            self._launch(like, x, w, bias, y, stream, self._by_stream.get(_queue(stream)))
+            self._launch(like, addresses, stream, self._by_stream.get(_queue(stream)))
 
-    def _capture(self, like: Array, x: int, w: int, bias: int, y: int, stream: int) -> None:
+    def _capture(self, like: Array, addresses: Sequence[int], stream: int) -> None:
         """A transform that is merely recorded fills nothing, so only an earlier one can be kept."""
         ready = dict(self._by_stream)
         if not ready:
-            super().run(like, x, w, bias, y)
+            super().run(like, addresses)
             return
         filters = ready.get(_queue(stream), next(iter(ready.values())))
         capture.keep(stream, (self._executable, filters))
         with capture.relaxed():  # the prepared steps load on first use
-            self._launch(like, x, w, bias, y, stream, filters)
+            self._launch(like, addresses, stream, filters)
 
-    def _launch(
-        self, like: Array, x: int, w: int, bias: int, y: int, stream: int, filters: Array | None
-    ) -> None:
+    def _launch(self, like: Array, addresses: Sequence[int], stream: int, filters: Array | None) -> None:
         buffer = None if self._new_scratch is None else self._new_scratch(like)
         scratch = 0 if buffer is None else self._address(buffer)
         if filters is None:
             filters = self._new_filters(like)
-            self._executable.transform_filters(w, self._address(filters), scratch, stream)
+            self._executable.transform_filters(addresses, scratch, self._address(filters), stream)
             self._by_stream.put(_queue(stream), filters)
-        self._executable.run_prepared(x, w, bias, y, scratch, self._address(filters), stream)
+        self._executable.run_prepared(addresses, scratch, self._address(filters), stream)
 
 
 def _allocator(library: Library, request: Request, size_bytes: int) -> Allocator | None:

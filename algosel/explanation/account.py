@@ -10,7 +10,7 @@ from algosel.device import Device
 from algosel.explanation import arithmetic, roofline
 from algosel.explanation.measuring import Measurement
 from algosel.explanation.roofline import Roofline
-from algosel.model.attribution import Attribution, Factor
+from algosel.model.explanation.attribution import Attribution, Factor
 from algosel.problem import Problem
 from algosel.workloads import Layer
 

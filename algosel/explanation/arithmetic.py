@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from algosel.algorithms.contract import Candidate, ceil_div
 from algosel.algorithms.cpu.fft import Fft as CpuFft
-from algosel.algorithms.cuda.fft_tiling import FftTile
+from algosel.algorithms.cuda.fft.tiling import FftTile
 from algosel.algorithms.cuda.winograd import Variant
 from algosel.device import Device
 from algosel.explanation.roofline import FP32_PRODUCTS, uses_tensor_cores

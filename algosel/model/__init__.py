@@ -1,1 +1,1 @@
-"""The learned cost model. Dispatch needs only `lookup`, which imports nothing heavier than NumPy."""
+"""The learned cost model."""

@@ -13,14 +13,14 @@ class CpuCall:
 
     def __init__(self, problem: Problem, candidate: Candidate, device: Device, one_offs: OneOffs) -> None:
         self._candidate, self._device = candidate, device
-        precision = problem.precision
-        x = storage.empty(problem.input_shape, problem.layout, precision)
-        w = storage.empty(problem.weight_shape, problem.weight_layout, precision)
-        y = storage.empty(problem.output_shape, problem.layout, precision)
-        x[...] = w[...] = storage.to_storage([0.125], precision)
-        bias = storage.to_storage([0.125] * problem.k, precision) if problem.bias else None
+        arrays = {
+            each.role: storage.empty(each.shape, each.layout, each.precision) for each in problem.operands
+        }
+        for each in problem.operands:
+            if not each.written:
+                arrays[each.role][...] = storage.to_storage([0.125], each.precision)
         with one_offs.timing("first_call"):
-            candidate.plan(problem, device)(x, w, bias, y)
+            candidate.plan(problem, device)(arrays)
 
     def steps(self, timer: Timer, call_us: float) -> tuple[StepProfile, ...]:
         step = StepProfile(

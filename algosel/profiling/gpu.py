@@ -53,33 +53,39 @@ class GpuCall:
             if isinstance(step, Launch):
                 stage = "load" if compiler.is_cached(step.kernel, self._device.arch) else "compile"
         with self._one_offs.timing(stage):
-            return Executable(replace(self._program, steps=(step,), filter_steps=(), fused_head=None), _GPU)
+            return Executable(
+                replace(self._program, steps=(step,), filter_steps=(), fused_head=None),
+                _GPU,
+                self._problem.operands,
+            )
 
     def _first_call(self) -> None:
         api, problem, timing = driver.api(), self._problem, self._one_offs.timing
-        whole = nvtx.ranged(f"algosel {self._candidate.id} {problem}", Executable(self._program, _GPU))
-        sizes = problem.input_bytes, problem.weight_bytes, problem.bias * problem.k * problem.element_bytes
-        sizes_bytes = *sizes, problem.output_bytes, self._program.workspace_bytes
+        whole = nvtx.ranged(
+            f"algosel {self._candidate.id} {problem}", Executable(self._program, _GPU, problem.operands)
+        )
+        *sizes, result_bytes = (each.size_bytes for each in problem.operands)
+        sizes_bytes = *sizes, result_bytes, self._program.workspace_bytes
         with ExitStack() as stack:
             stream = stack.enter_context(_stream())
             with timing("allocate", sum(sizes_bytes)):
                 addresses = [stack.enter_context(_memory(size)) for size in sizes_bytes]
             # Filled, so that its pages exist. The bytes make a small number in every precision.
-            host = np.full(max(*sizes, problem.output_bytes), 0x30, np.uint8)
+            host = np.full(max(*sizes, result_bytes), 0x30, np.uint8)
             with timing("copy_in", sum(sizes)):
-                for address, size in zip(addresses, filter(None, sizes), strict=False):
+                for address, size in zip(addresses, sizes, strict=False):
                     check(
                         api.cuMemcpyHtoDAsync(address, host.ctypes.data, size, stream), "copying to the GPU"
                     )
                 check(api.cuStreamSynchronize(stream), "copying to the GPU")
-            x, w, bias, y, workspace = addresses
+            *operands, workspace = addresses
             with timing("first_call"):
-                whole(x, w, bias, y, workspace, stream)
+                whole(operands, workspace, stream)
                 check(api.cuStreamSynchronize(stream), f"running {self._candidate.id}")
-            with timing("copy_out", problem.output_bytes):
-                check(api.cuMemcpyDtoH(host.ctypes.data, y, problem.output_bytes), "copying from the GPU")
+            with timing("copy_out", result_bytes):
+                check(api.cuMemcpyDtoH(host.ctypes.data, operands[-1], result_bytes), "copying from the GPU")
             for first, *_ in self._kinds.values():
-                enqueue = partial(self._loaded[first], x, w, bias, y, workspace, stream)
+                enqueue = partial(self._loaded[first], operands, workspace, stream)
                 self._kernels[first] = kernels_of(enqueue, stream, self._device)
 
     def _times_us(self, timer: Timer, call_us: float) -> list[float]:
@@ -126,11 +132,11 @@ class _Clocked:
             check(driver.api().cuMemsetD8Async(self._address, 0, self._logs.nbytes, stream), "filling")
             check(driver.api().cuStreamSynchronize(stream), "filling")
 
-    def __call__(self, x: int, w: int, bias: int, y: int, workspace: int, stream: int) -> None:
+    def __call__(self, operands: Sequence[int], workspace: int, stream: int) -> None:
         self._read_clock(stream)
         self._read_clock(stream)
         for step in self._steps:
-            step(x, w, bias, y, workspace, stream)
+            step(operands, workspace, stream)
             self._read_clock(stream)
 
     def readings_ns(self) -> NDArray[np.int64]:
@@ -143,7 +149,7 @@ class _Clocked:
         self._stack.close()
 
     def _read_clock(self, stream: int) -> None:
-        self._clock(0, 0, 0, 0, next(self._free_logs), stream)
+        self._clock((), next(self._free_logs), stream)
 
 
 @contextmanager

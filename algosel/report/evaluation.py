@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from algosel.model.assessment import Assessment
-from algosel.model.card import caveats, host_sentence, score_cells
-from algosel.model.evaluation import Evaluation
+from algosel.model.training.assessment import Assessment
+from algosel.model.training.card import caveats, host_sentence, score_cells
+from algosel.model.training.evaluation import Evaluation
 from algosel.report.text import field, new_table, printable
 
 SCORE_TITLES = "Problems", "Mean", "10th", "Worst", "Time error", "Covered"

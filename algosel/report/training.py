@@ -5,8 +5,8 @@ from pathlib import Path
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from algosel.model.card import Card, score_cells
-from algosel.model.evaluation import ALL
+from algosel.model.training.card import Card, score_cells
+from algosel.model.training.evaluation import ALL
 from algosel.report.evaluation import SCORE_TITLES
 from algosel.report.text import field, new_table, printable
 

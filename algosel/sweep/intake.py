@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep import triage
@@ -81,7 +81,7 @@ class Intake:
             except Exception as error:
                 job.unplanned.append((Entry(candidate, ""), Result.failure(error)))
                 continue
-            if row and row.fingerprint == entry.fingerprint:
+            if row and revisions.is_current(row.fingerprint, candidate.algorithm, self._device.kind):
                 job.best_us = min(job.best_us, row.time_us)
                 summary.already_stored += 1
                 continue

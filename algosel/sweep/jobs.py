@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from algosel.algorithms import fingerprint
+from algosel.algorithms import revisions
 from algosel.algorithms.contract import Candidate
 from algosel.backends.cuda.program import Kernel, Program
 from algosel.device import Device
@@ -29,11 +29,11 @@ class Entry:
 
     @classmethod
     def of(cls, candidate: Candidate, problem: Problem, device: Device) -> "Entry":
+        fingerprint = revisions.fingerprint(candidate.algorithm, device.kind)
         if device.kind != "cuda":
-            return cls(candidate, fingerprint.of_module(type(candidate.algorithm)))
+            return cls(candidate, fingerprint)
         program: Program = candidate.plan(problem, device)
-        binaries = frozenset(kernel.binary for kernel in program.kernels)
-        return cls(candidate, fingerprint.of_binaries(binaries), binaries)
+        return cls(candidate, fingerprint, frozenset(kernel.binary for kernel in program.kernels))
 
 
 @dataclass(eq=False, slots=True)

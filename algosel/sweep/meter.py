@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from algosel.algorithms.contract import Candidate
+from algosel.backends.cpu.timer import CpuTimer
 from algosel.backends.cuda.timer import GpuTimer
 from algosel.backends.timing import Run, Timer, Trial
 from algosel.device import Device
 from algosel.problem import Problem
-from algosel.sweep.cpu_timer import CpuTimer
 from algosel.sweep.verdict import judge
 
 # Multiples of the best time so far, past which a candidate ...

@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from algosel.backends.cpu import timer as cpu_timer
 from algosel.backends.cuda import driver, timer
 from algosel.device import Device
 from algosel.measurements import Manifest
-from algosel.sweep import cpu_timer
 from algosel.sweep.worker import Station, Worker
 
 

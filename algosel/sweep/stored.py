@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from algosel import measurements
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.device import Device
 from algosel.problem import Problem
-from algosel.sweep.jobs import Entry
 
 _SCANNED_AT_ONCE = 200  # problems
 
@@ -52,34 +52,21 @@ class Stored:
         return map(_problem, self._rows)
 
     def outdated(self, device: Device) -> Iterator[Problem | None]:
-        """The problems with a row of code that has changed, and None whenever the search should pause.
+        """The problems with a row of an earlier revision, and None whenever the search should pause."""
+        algorithms = {each.name: each for each in registry.ALGORITHMS[device.kind]}
 
-        Planning every row again would take a good part of the time that measuring it took, so one row
-        answers for all that share its fingerprint.
-        """
-        is_current: dict[str, bool] = {}
+        @cache
+        def is_outdated(candidate: str, fingerprint: str) -> bool:
+            algorithm = algorithms.get(candidate.partition(":")[0])
+            return algorithm is not None and not revisions.is_current(fingerprint, algorithm, device.kind)
+
         for count, (values, rows) in enumerate(self._rows.items(), 1):
             rows = rows[self._has_run[rows]]
-            fingerprints = dict(zip(self._ids[rows], self._fingerprints[rows], strict=True))
-            if unknown := {name: each for name, each in fingerprints.items() if each not in is_current}:
-                is_current |= _verdicts(_problem(values), device, unknown)
-            if not all(is_current.get(each, True) for each in fingerprints.values()):
+            if any(map(is_outdated, self._ids[rows], self._fingerprints[rows])):
                 yield _problem(values)
-            elif unknown or count % _SCANNED_AT_ONCE == 0:
+            elif count % _SCANNED_AT_ONCE == 0:
                 yield None
 
 
 def _problem(values: tuple[Any, ...]) -> Problem:
     return measurements.problem_of(dict(zip(measurements.PROBLEM_COLUMNS, values, strict=True)))
-
-
-def _verdicts(problem: Problem, device: Device, fingerprints: dict[str, str]) -> dict[str, bool]:
-    """Whether each of these candidates' fingerprints is today's. Silent on candidates no longer offered."""
-    try:
-        return {
-            fingerprint: Entry.of(candidate, problem, device).fingerprint == fingerprint
-            for candidate in registry.candidates(problem, device)[0]
-            if (fingerprint := fingerprints.get(candidate.id)) is not None
-        }
-    except Exception:  # the sweep meets it again, and reports it
-        return dict.fromkeys(fingerprints.values(), False)

@@ -1,5 +1,6 @@
 """Which candidates of a problem are worth timing, going by predictions and never by outcomes."""
 
+import hashlib
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from algosel.algorithms.contract import Candidate
-from algosel.algorithms.fingerprint import digest
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.meter import SURE_RATIO
@@ -29,7 +29,8 @@ _AFFORDABLE_US = {"cuda": 2000.0, "cpu": 8000.0}
 
 def is_timed_in_full(problem: Problem, *, guided: bool = False) -> bool:
     """True for the same random share of all problems in every sweep; a guided one's is part of it."""
-    return int(digest(str(problem)), 16) < (_GUIDED_FULL_SHARE if guided else _FULL_SHARE) * 2**32
+    draw = hashlib.blake2b(repr(str(problem)).encode(), digest_size=4).digest()
+    return int.from_bytes(draw) < (_GUIDED_FULL_SHARE if guided else _FULL_SHARE) * 2**32
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,7 +82,7 @@ class Router:
             kind = self.kind(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
         kind.calls += 1
         if kind.call is not None:
-            return kind.call.run(x, w, bias)
+            return kind.call.run((x, w) if bias is None else (x, w, bias))
         return self._stock(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
 
     def kind(

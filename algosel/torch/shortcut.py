@@ -119,7 +119,7 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
         if kind is None or kind.call is None:
             return stock(self, input, weight, bias)
         kind.calls += 1
-        return kind.call.run(input, weight, bias)
+        return kind.call.run((input, weight) if bias is None else (input, weight, bias))
 
     method = FunctionType(_conv_forward.__code__, stock.__globals__, closure=_conv_forward.__closure__)
     hide_from_dynamo(method)

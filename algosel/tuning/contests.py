@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.device import Device
 from algosel.errors import FileError, warn
 from algosel.measurements import PROBLEM_COLUMNS, Dataset, problem_values
-from algosel.model import lookup, staleness, winners
-from algosel.model.winners import Timing
+from algosel.model.choice import lookup, winners
+from algosel.model.choice.winners import Timing
 from algosel.problem import Problem
 from algosel.tuning import home
 
@@ -22,7 +22,7 @@ def store(dataset: Dataset, problems: Sequence[Problem], device: Device) -> int:
 
 
 def _earlier(device: Device) -> dict[Problem, tuple[Timing, ...]]:
-    path, digests = lookup.tuned_folder(device) / winners.FILE, staleness.digests(device.kind)
+    path, digests = lookup.tuned_folder(device) / winners.FILE, revisions.fingerprints(device.kind)
     try:
         stored = winners.read(path) if path.exists() else None
     except FileError as error:
@@ -36,7 +36,7 @@ def _decided(
     dataset: Dataset, problems: Sequence[Problem], device: Device
 ) -> Iterator[tuple[Problem, tuple[Timing, ...]]]:
     """A winner needs a result for every candidate, if only that it was too hopeless to run."""
-    table, digests = dataset.table, staleness.digests(device.kind)
+    table, digests = dataset.table, revisions.fingerprints(device.kind)
     rows_of: Any = table.groupby(PROBLEM_COLUMNS).indices if len(table) else {}
     ids, statuses, times_us = (table[name].to_numpy() for name in ("candidate", "status", "time_us"))
     for problem in problems:

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from algosel.algorithms import revisions
 from algosel.device import Device
 from algosel.errors import FileError
-from algosel.model import lookup, staleness, store, winners
+from algosel.model.choice import lookup, store, winners
 
 RECORD = "tuning.json"
 FORMAT = "algosel-tuning"
@@ -51,7 +52,7 @@ def work_folder(device: Device) -> Path:
 
 def measurements_folder(device: Device, method: str) -> Path:
     """One for each state of the hardware and the code, so that a model never learns from outdated times."""
-    state = device.name, device.processors, method, sorted(staleness.digests(device.kind).items())
+    state = device.name, device.processors, method, sorted(revisions.fingerprints(device.kind).items())
     return work_folder(device) / hashlib.sha256(repr(state).encode()).hexdigest()[:12]
 
 

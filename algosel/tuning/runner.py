@@ -14,9 +14,10 @@ from algosel import measurements, sweep, workloads
 from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.errors import ArgumentError, warn
-from algosel.model import evaluation, lookup, training
-from algosel.model.predictor import Times
-from algosel.model.samples import Sample, collect
+from algosel.model.choice import lookup
+from algosel.model.choice.predictor import Times
+from algosel.model.training import evaluation, trainer
+from algosel.model.training.samples import Sample, collect
 from algosel.problem import Problem
 from algosel.sweep.sites import manifest_of
 from algosel.sweep.summary import Summary
@@ -93,7 +94,7 @@ class _Tuning:
             run(first_s, guide=guide.predict_us if guide else _estimates_us, novelty=lambda problem: True)
             if first_s == math.inf or self.outcome.interrupted or not (samples := self._samples()):
                 return
-            guide = training.adapt(samples, self._device, self._base, folds=0).model()
+            guide = trainer.adapt(samples, self._device, self._base, folds=0).model()
         run(guide=guide.predict_us, novelty=guide.novelty)
 
     def learn(self) -> None:
@@ -102,12 +103,12 @@ class _Tuning:
         if len(samples) < verdict.FEWEST_PROBLEMS:
             return
         self._progress(f"Training on {len(samples):,} problems")
-        fit = training.adapt(samples, self._device, self._base)
+        fit = trainer.adapt(samples, self._device, self._base)
         found = self.outcome.validation = self._judge(samples, fit.out_of_fold_us or [])
         if found and found.is_better:
             base = self._base.description.device_key if self._base else None
             record = {"base": base, "problems": len(samples), "validation": asdict(found)}
-            aside = home.install(self._device, lambda folder: training.save(folder, fit), record)
+            aside = home.install(self._device, lambda folder: trainer.save(folder, fit), record)
             self.outcome.installed, self.outcome.set_aside = True, str(aside) if aside else None
 
     def _judge(self, samples: Sequence[Sample], tuned_us: Sequence[Times]) -> verdict.Verdict | None:

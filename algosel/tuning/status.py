@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from algosel.algorithms import revisions
 from algosel.backends.cuda import cache, compiler, driver
 from algosel.device import Device
 from algosel.errors import BackendError
-from algosel.model import lookup, staleness
+from algosel.model.choice import lookup, staleness
 
 # By the name that is shown, the distributions that may provide it.
 _LIBRARIES = {
@@ -79,7 +80,7 @@ def survey(device: Device, model: Path | None = None) -> Status:
 
 
 def _model(in_use: lookup.InUse, device: Device) -> ModelStatus:
-    model, digests = in_use.model, staleness.digests(device.kind)
+    model, digests = in_use.model, revisions.fingerprints(device.kind)
     changed = staleness.changed(model.description, device) if model else ()
     return ModelStatus(
         origin=in_use.origin,

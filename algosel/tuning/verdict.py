@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from algosel.model.predictor import Times
+from algosel.model.choice.predictor import Times
 
 FEWEST_PROBLEMS = 8
 _STANDARD_ERRORS = 1.65  # a model that is no better passes one time in twenty

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from algosel.algorithms.contract import Candidate
-from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
-from algosel.algorithms.cuda.direct_tiled import DirectTiled, Tile
+from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
+from algosel.algorithms.cuda.tiled.algorithm import DirectTiled, Tile
 from algosel.device import H100
 from algosel.problem import LAYOUTS, Problem
 from tests.support import emulator

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from algosel.algorithms.contract import Candidate
-from algosel.algorithms.cuda.fft import Fft, FftTile
+from algosel.algorithms.cuda.fft.algorithm import Fft, FftTile
 from algosel.device import H100
 from algosel.problem import Problem
 from tests.support import emulator

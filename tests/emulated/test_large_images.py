@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from algosel import reference
-from algosel.algorithms.cuda import thin_tiling
-from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
+from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma, Tile
-from algosel.algorithms.cuda.implicit_gemm_thin import ImplicitGemmThin
+from algosel.algorithms.cuda.thin import tiling
+from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
 from algosel.device import H100
 from algosel.problem import LAYOUTS, Problem
 from tests.support import emulator
@@ -36,7 +36,7 @@ def test_an_image_larger_than_the_workspace_goes_in_bands(shape, layout):
 
 @pytest.mark.parametrize(("layout", "size"), [("nchw", 3), ("nhwc", 1)])
 def test_thin_layers_with_64_bit_offsets(monkeypatch, layout, size):
-    monkeypatch.setattr(thin_tiling, "LONGEST", 500)
+    monkeypatch.setattr(tiling, "LONGEST", 500)
     problem = Problem(n=2, c=5, h=23, w=40, k=20, r=size, s=size, precision="fp16", layout=layout, bias=True)
     program = candidates_of(ImplicitGemmThin(), problem)[0].plan(problem, H100)
     assert ("HUGE_SAMPLE", 1) in program.steps[0].kernel.defines

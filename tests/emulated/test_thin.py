@@ -7,8 +7,8 @@ import pytest
 
 from algosel import reference
 from algosel.algorithms.contract import Candidate
-from algosel.algorithms.cuda.implicit_gemm_thin import ImplicitGemmThin
-from algosel.algorithms.cuda.thin_tiling import ThinConfig
+from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
+from algosel.algorithms.cuda.thin.tiling import ThinConfig
 from algosel.device import H100
 from algosel.problem import Problem
 from tests.support import emulator

@@ -7,8 +7,8 @@ import pytest
 
 from algosel import reference
 from algosel.algorithms.contract import Candidate
-from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
-from algosel.algorithms.cuda.wgmma_table import Tile
+from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
+from algosel.algorithms.cuda.wgmma.table import Tile
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
@@ -64,7 +64,7 @@ def test_activations_over_the_whole_range(activation):
     x = np.append(np.linspace(-16, 16, 4090), extremes).astype(np.float32).reshape(problem.input_shape)
     w = np.ones(problem.weight_shape, np.float32)
     program = next(program for each, program in plans_of(problem) if each.algorithm.name == "direct")
-    values, _ = gpu.run(Executable(program, 0), problem, *gpu.upload(problem, x, w, None))
+    values, _ = gpu.run(Executable(program, 0, problem.operands), problem, *gpu.upload(problem, x, w, None))
     with np.errstate(all="ignore"):
         expected = reference.convolve(problem, x, w).ravel()
     np.testing.assert_allclose(values.get(), expected, rtol=1e-6, atol=5e-7)
@@ -137,7 +137,7 @@ def test_a_value_that_is_not_finite_stays_in_its_sample(poison):
         x[1] = poison
         inputs = gpu.upload(problem, x, w, bias)
         for candidate, program in plans_of(problem):
-            values, _ = gpu.run(Executable(program, 0), problem, *inputs)
+            values, _ = gpu.run(Executable(program, 0, problem.operands), problem, *inputs)
             others = np.delete(values.get().reshape(problem.n, -1), 1, axis=0)
             assert np.isfinite(others).all(), f"{candidate.id} on {problem}"
 
@@ -149,7 +149,9 @@ def test_float32_on_tensor_cores_keeps_an_infinity():
     inputs = gpu.upload(problem, x, w, None)
     for candidate, program in plans_of(problem):
         if candidate.family != "fft":
-            assert (gpu.run(Executable(program, 0), problem, *inputs)[0].get() == np.inf).all(), candidate.id
+            assert (
+                gpu.run(Executable(program, 0, problem.operands), problem, *inputs)[0].get() == np.inf
+            ).all(), candidate.id
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -165,6 +167,6 @@ def test_more_than_two_to_the_31_elements(layout):
     x.bytes.view(np.uint64).reshape(problem.n, -1)[:] = image.bytes.view(np.uint64)
     expected = cupy.asarray(gpu.in_memory_order(draw.expected, layout).ravel(), np.float16)
     for candidate, program in {plan[0].algorithm.name: plan for plan in plans_of(problem)}.values():
-        values, intact = gpu.run(Executable(program, 0), problem, x, w, None)
+        values, intact = gpu.run(Executable(program, 0, problem.operands), problem, x, w, None)
         close = abs(values.reshape(problem.n, -1) - expected) < 0.25  # the true outputs are integers
         assert intact and close.view(np.uint64).min() == 0x0101010101010101, candidate.id

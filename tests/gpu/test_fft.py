@@ -5,7 +5,7 @@ import gc
 import numpy as np
 
 from algosel import reference
-from algosel.algorithms.cuda.fft import Fft
+from algosel.algorithms.cuda.fft.algorithm import Fft
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from algosel.problem import Problem
@@ -28,7 +28,7 @@ def test_a_graph_that_planned_its_transforms_replays_after_all_caches_are_emptie
     stream = cupy.cuda.Stream(non_blocking=True)
     stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
     try:
-        Executable(program, 0)(x_at, w_at, 0, y_at, workspace.data.ptr, stream.ptr)
+        Executable(program, 0, problem.operands)((x_at, w_at, y_at), workspace.data.ptr, stream.ptr)
     finally:
         graph = stream.end_capture()
     gc.collect()

@@ -60,7 +60,9 @@ def test_more_than_two_to_the_32_elements_in_one_image(shape, layout):
     chosen = {each.algorithm.name: each for each in offered if each.algorithm.name in FAST}
     assert chosen or device.arch < 80
     for candidate in chosen.values():
-        values, intact = gpu.run(Executable(candidate.plan(problem, device), 0), problem, x, weights, None)
+        values, intact = gpu.run(
+            Executable(candidate.plan(problem, device), 0, problem.operands), problem, x, weights, None
+        )
         values = planes(values, problem.k, problem.p, problem.q)
         edges = values[:, :, :: problem.q - 1] == expected[:, :, :: small.q - 1]
         assert intact and edges.all(), candidate.id

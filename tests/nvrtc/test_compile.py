@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from algosel.algorithms.cuda.depthwise_tiling import usable_tiles
+from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
+from algosel.algorithms.cuda.depthwise.tiling import usable_tiles
 from algosel.algorithms.cuda.direct import Direct
-from algosel.algorithms.cuda.direct_depthwise import DirectDepthwise
-from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
-from algosel.algorithms.cuda.wgmma_table import Tile
+from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
+from algosel.algorithms.cuda.wgmma.table import Tile
 from algosel.algorithms.registry import ALGORITHMS
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap

@@ -8,7 +8,7 @@ import pytest
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda.program import Int64, Launch, Pointer, Slot, TensorMap
 from algosel.device import H100
-from algosel.model.features import DETAIL_SLOTS
+from algosel.model.choice.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES
 from tests.support.gpus import OTHER_GPUS, T4, candidates_of
 from tests.support.problems import problems_of_any_size, random_problems

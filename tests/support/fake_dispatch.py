@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from algosel import dispatch
 from algosel.algorithms import registry
-from algosel.algorithms.contract import Algorithm, Cost
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost
 from algosel.backends.arrays import LIBRARY_BY_TYPE
 from algosel.backends.arrays.library import Library, View
 from algosel.backends.cuda import driver, launcher
@@ -17,7 +17,7 @@ from algosel.backends.cuda.program import Kernel, Launch, Program
 from algosel.device import H100
 from algosel.dispatch.dispatcher import Dispatcher
 from algosel.dispatch.layouts import dense_strides
-from algosel.model import lookup
+from algosel.model.choice import lookup
 
 GLOBAL, RELAXED = 0, 2
 
@@ -35,14 +35,16 @@ class Transform:
 
 
 class Scripted(Algorithm):
+    scope = FORWARD_2D
+
     def __init__(self, name, family, *sizes, library_call=False):
         self.name, self.family, self.sizes, self.library_call = name, family, sizes, library_call
 
     def refusal(self, problem, device):
         return "needs a 3x3 filter" if self.family == "winograd" and problem.r != 3 else None
 
-    def configs(self, problem, device):
-        return self.sizes
+    def candidates(self, problem, device):
+        return [Candidate(self, each, self.cost(problem, each, device)) for each in self.sizes]
 
     def cost(self, problem, config, device):
         unused = dict.fromkeys(("flops", "bytes", "launches", "tiles", "waves", "fill"), 1)
@@ -125,7 +127,7 @@ class Gpu(Library):
         monkeypatch.setattr(driver, "api", lambda: self.driver)
         monkeypatch.setattr(driver, "describe", lambda index: H100)
         monkeypatch.setattr(driver, "current", lambda index: nullcontext())
-        monkeypatch.setattr(launcher, "Executable", lambda program, index: Executable(self, program, index))
+        monkeypatch.setattr(launcher, "Executable", lambda *arguments: Executable(self, *arguments))
         monkeypatch.setattr(dispatch, "_shared", Dispatcher(8))
 
     def array(self, *shape, layout="nchw", gpu=0, offset=0, dtype="float32", strides=None):
@@ -156,21 +158,24 @@ class Gpu(Library):
 
 
 class Executable:
-    def __init__(self, gpu, program, index):
+    def __init__(self, gpu, program, index, operands):
+        self.roles = [each.role for each in operands]
         self.gpu, self.index, self.id = gpu, index, program.steps[0].kernel.source
         gpu.loads.append(gpu.driver.mode)
         gpu.executables.add(self)
 
-    def __call__(self, x, w, bias, y, workspace, stream):
-        self._note("whole", stream, x=x, w=w, bias=bias, y=y, workspace=workspace)
+    def __call__(self, operands, workspace, stream):
+        self._note("whole", stream, operands, workspace=workspace)
 
-    def transform_filters(self, w, filters, scratch, stream):
-        self._note("filters", stream, w=w, filters=filters, scratch=scratch)
+    def transform_filters(self, operands, scratch, filters, stream):
+        self._note("filters", stream, operands, filters=filters, scratch=scratch)
 
-    def run_prepared(self, x, w, bias, y, scratch, filters, stream):
-        self._note("prepared", stream, x=x, w=w, bias=bias, y=y, scratch=scratch, filters=filters)
+    def run_prepared(self, operands, scratch, filters, stream):
+        self._note("prepared", stream, operands, scratch=scratch, filters=filters)
 
-    def _note(self, kind, stream, **addresses):
+    def _note(self, kind, stream, operands, **addresses):
+        at = dict(zip(self.roles, operands, strict=True))
+        addresses |= {"x": at["input"], "w": at["weight"], "bias": at.get("bias", 0), "y": at["output"]}
         for address in filter(None, addresses.values()):
             assert address % 16 == 0
             assert self.gpu.live[address >> 24 << 24].view.gpu == self.index, "freed, or on another GPU"

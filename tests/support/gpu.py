@@ -75,7 +75,7 @@ def draws(problem):
 def run(executable, problem, x, w, bias):
     """Returns the output's values in memory order and whether the guard bands are intact, on the GPU."""
     y, workspace = Guarded(problem.output_bytes), Guarded(executable.workspace_bytes, 4096)
-    executable(x.address, w.address, bias.address if bias else 0, y.address, workspace.address, 0)
+    executable([each.address for each in (x, w, bias, y) if each], workspace.address, 0)
     return y.values(problem.precision), y.intact() & workspace.intact()
 
 
@@ -90,7 +90,7 @@ def upload(problem, x, w, bias):
 def faults(problem, plans, all_draws):
     """A sentence for each failure of `plans`, which are pairs of a candidate and its program."""
     cupy = driver.require("cupy")
-    executables, found = [Executable(program, 0) for _, program in plans], []
+    executables, found = [Executable(program, 0, problem.operands) for _, program in plans], []
     for draw in all_draws:
         inputs, expected = upload(problem, draw.x, draw.w, draw.bias), draw.expected
         if draw.kind == "integers":

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from algosel import reference
-from algosel.algorithms.contract import Algorithm, Candidate, Cost
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Behaviour:
 
 class Toy(Algorithm):
     family = "direct"
+    scope = FORWARD_2D
 
     def __init__(self, name, *behaviours):
         self.name, self.behaviours = name, behaviours
@@ -23,14 +24,18 @@ class Toy(Algorithm):
     def refusal(self, problem, device):
         return None
 
-    def configs(self, problem, device):
-        return [Behaviour(each) for each in self.behaviours]
+    def candidates(self, problem, device):
+        return [
+            Candidate(self, each, self.cost(problem, each, device))
+            for each in map(Behaviour, self.behaviours)
+        ]
 
     def cost(self, problem, config, device):
         return Cost(**dict.fromkeys(Cost.__slots__, 1) | {"details": ()})
 
     def plan(self, problem, config, device):
-        def run(x, w, bias, out):
+        def run(arrays):
+            x, w, bias, out = map(arrays.get, ("input", "weight", "bias", "output"))
             if config.id == "raises":
                 raise ValueError("no luck")
             if config.id.startswith("dies"):
@@ -63,4 +68,4 @@ class Victim(Toy):
 
 
 def candidates_of(toy):
-    return [Candidate(toy, config, toy.cost(None, config, None)) for config in toy.configs(None, None)]
+    return toy.candidates(None, None)

@@ -8,7 +8,7 @@ from unittest import mock
 
 from algosel import measurements
 from algosel.algorithms import registry
-from algosel.algorithms.contract import Algorithm, Cost, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
 from algosel.device import H100
 from algosel.problem import Problem
 
@@ -29,6 +29,7 @@ class Tile:
 
 class Tiled(Algorithm):
     name = family = "implicit_gemm"
+    scope = FORWARD_2D
     tiles = tuple(Tile(pixels, filters) for pixels in (64, 128, 256) for filters in (32, 128))
     flops_per_us = 2e6
     workspace_share = 0
@@ -36,8 +37,8 @@ class Tiled(Algorithm):
     def refusal(self, problem, device):
         return None
 
-    def configs(self, problem, device):
-        return self.tiles
+    def candidates(self, problem, device):
+        return [Candidate(self, each, self.cost(problem, each, device)) for each in self.tiles]
 
     def cost(self, problem, config, device):
         tiles = ceil_div(problem.n * problem.p * problem.q, config.pixels) * ceil_div(

@@ -16,7 +16,9 @@ from algosel import measurements, selection, workloads
 from algosel.algorithms import registry
 from algosel.device import H100
 from algosel.explanation.account import Explanation
-from algosel.model import attribution, features, samples, store, training, vocabulary
+from algosel.model.choice import features, store
+from algosel.model.explanation import attribution, vocabulary
+from algosel.model.training import samples, trainer
 from algosel.problem import Problem
 from tests.support import toy_gpu
 
@@ -40,9 +42,9 @@ def toy_models(tmp_path_factory):
     with toy_gpu.registered():
         data = toy_gpu.write(folder / "data", toy_gpu.measure(toy_gpu.problems(30, seed=0)))
         found = samples.collect(measurements.read([data])).samples
-        training.save(folder / "first", training.adapt(found[:40], toy_gpu.DEVICE, None))
-        training.save(
-            folder / "second", training.adapt(found[40:], toy_gpu.DEVICE, store.load(folder / "first"))
+        trainer.save(folder / "first", trainer.adapt(found[:40], toy_gpu.DEVICE, None))
+        trainer.save(
+            folder / "second", trainer.adapt(found[40:], toy_gpu.DEVICE, store.load(folder / "first"))
         )
     return folder
 

@@ -22,7 +22,7 @@ EXPLAIN = ["explain", "--input", "8x64x56x56", "--weight", "64x64x3x3", "--devic
 def no_models(tmp_path, monkeypatch):
     monkeypatch.delenv("ALGOSEL_MODEL", raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-    monkeypatch.setattr("algosel.model.lookup.data_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("algosel.model.choice.lookup.data_folder", lambda name: tmp_path / name)
     monkeypatch.chdir(tmp_path)
     with toy_gpu.registered():
         yield

@@ -74,7 +74,7 @@ def run(problem, plan, arrays):
     out = (
         out.reshape(n, k, p, q) if problem.layout == "nchw" else out.reshape(n, p, q, k).transpose(0, 3, 1, 2)
     )
-    plan(*arrays, out)
+    plan(dict(zip(("input", "weight", "bias"), arrays, strict=True), output=out))
     assert np.isnan(storage.to_float32(np.r_[memory[:GUARD], memory[-GUARD:]], problem.precision)).all()
     return storage.to_float32(out, problem.precision)
 
@@ -149,10 +149,11 @@ def test_workspace_figures_cover_what_is_allocated(options, limit):
     out = storage.empty(problem.output_shape, problem.layout, problem.precision)
     for candidate in registry.candidates(problem, device)[0]:
         plan = candidate.plan(problem, device)
-        plan(*arrays, out)  # imports what it needs
+        by_role = dict(zip(("input", "weight", "bias"), arrays, strict=True), output=out)
+        plan(by_role)  # imports what it needs
         with ThreadPoolExecutor(1) as fresh_thread:  # which has no scratch yet
             tracemalloc.start()
-            fresh_thread.submit(plan, *arrays, out).result()
+            fresh_thread.submit(plan, by_role).result()
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         fixed = 1 << 20 if candidate.algorithm.name == "direct" else 1 << 17  # tiles; NumPy's loop buffers

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from algosel.backends.cuda import transforms
-from algosel.backends.cuda.program import SCRATCH
+from algosel.backends.cuda.program import SCRATCH, Slot
 from algosel.backends.cuda.transforms import Transforms
 from algosel.errors import BackendError
 
-ADDRESSES = 0, 0, 0, 0, 1 << 20, 0
+ADDRESSES = tuple((slot == Slot.SCRATCH) << 20 for slot in Slot)
 PLANE_BYTES = 16 * 8 * 8
 
 
@@ -55,7 +55,13 @@ class FakeCuda:
 
     def execC2C(self, handle, source, target, direction):
         self.ran.append(
-            (handle, (source - ADDRESSES[4]) // PLANE_BYTES, direction, self.work_area, self.stream)
+            (
+                handle,
+                (source - ADDRESSES[Slot.SCRATCH]) // PLANE_BYTES,
+                direction,
+                self.work_area,
+                self.stream,
+            )
         )
 
 
@@ -76,7 +82,7 @@ def step(count, work_planes=64, inverse=False):
 
 def test_batches_are_powers_of_two_on_the_callers_stream_and_workspace(cuda):
     step(40, inverse=True).load()(ADDRESSES, 7)
-    work_area = ADDRESSES[4] + 65536
+    work_area = ADDRESSES[Slot.SCRATCH] + 65536
     assert cuda.ran == [(32, 0, 1, work_area, 7), (8, 32, 1, work_area, 7)]
 
 

@@ -9,7 +9,8 @@ import pytest
 from algosel import measurements
 from algosel.cli import run
 from algosel.device import H100, H200
-from algosel.model import assessment, lookup, training
+from algosel.model.choice import lookup
+from algosel.model.training import assessment, trainer
 from tests.support import toy_gpu
 from tests.support.toy_gpu import SAMPLE_MODEL, measure, problems
 
@@ -28,7 +29,7 @@ def shipped(tmp_path_factory):
     with toy_gpu.registered(), pytest.MonkeyPatch.context() as patch:
         for module in (assessment, lookup):
             patch.setattr(module, "data_folder", lambda name: root / name)
-        training.train([write(root / "datasets/h100", H100, TRAINED)], root / "models/h100")
+        trainer.train([write(root / "datasets/h100", H100, TRAINED)], root / "models/h100")
         write(root / "datasets/h100-scoreboard", H100, UNSEEN)
         write(root / "datasets/h200-scoreboard", H200, UNSEEN[:8])
         yield root

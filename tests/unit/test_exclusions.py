@@ -13,10 +13,11 @@ from algosel import measurements, selection
 from algosel.algorithms import registry
 from algosel.errors import FileError
 from algosel.explanation.account import Explanation
-from algosel.model import evaluation, features, losers, store, training
-from algosel.model.exclusions import Exclusions
-from algosel.model.predictor import Model
-from algosel.model.samples import collect
+from algosel.model.choice import features, store
+from algosel.model.choice.exclusions import Exclusions
+from algosel.model.choice.predictor import Model
+from algosel.model.training import evaluation, losers, trainer
+from algosel.model.training.samples import collect
 from algosel.problem import Problem
 from algosel.workloads import Layer
 from tests.support import toy_gpu
@@ -119,8 +120,8 @@ def test_a_bases_box_is_kept_while_its_loser_goes_on_losing(is_same_device, coun
 
 def test_a_few_timings_on_top_of_a_model_keep_its_exclusions(tmp_path):
     samples, base = samples_of(tmp_path, problems(10, seed=3)), store.load(SAMPLE_3)
-    assert excludes(training.adapt(samples, DEVICE, base, folds=0).model())
-    assert training.adapt(samples, replace(DEVICE, key="another"), base, folds=0).exclusions is None
+    assert excludes(trainer.adapt(samples, DEVICE, base, folds=0).model())
+    assert trainer.adapt(samples, replace(DEVICE, key="another"), base, folds=0).exclusions is None
 
 
 def test_too_few_problems_exclude_nothing(results):
@@ -137,7 +138,7 @@ def test_the_sample_of_format_3_still_gives_what_was_recorded_with_it():
 
 def test_a_loser_is_costed_only_when_the_whole_ranking_is_read(tmp_path):
     folder, pointwise = with_exclusions(tmp_path, ["direct"], []), Problem(**USUAL | {"r": 1, "s": 1})
-    with mock.patch.object(toy_gpu.Direct, "configs", return_value=toy_gpu.Direct.tiles) as configs:
+    with mock.patch.object(toy_gpu.Direct, "candidates", wraps=toy_gpu.Direct().candidates) as configs:
         decision = selection.decide(pointwise, DEVICE, model=folder)
         assert decision.chosen.startswith("implicit_gemm") and not configs.called
         assert [each.algorithm for each in decision.refused] == ["winograd"] and configs.called

@@ -15,7 +15,7 @@ from algosel.algorithms.contract import FAMILIES
 from algosel.cli import run
 from algosel.device import H100
 from algosel.explanation import measuring
-from algosel.model.predictor import Model
+from algosel.model.choice.predictor import Model
 from algosel.problem import Problem
 from algosel.sweep.meter import Result
 from algosel.units import microseconds, size
@@ -46,7 +46,7 @@ def data(text):
 
 @pytest.fixture
 def no_model(monkeypatch, tmp_path):
-    monkeypatch.setattr("algosel.model.lookup.data_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("algosel.model.choice.lookup.data_folder", lambda name: tmp_path / name)
 
 
 @pytest.fixture

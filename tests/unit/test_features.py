@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from algosel.algorithms import registry
-from algosel.model import features
+from algosel.model.choice import features
 from algosel.problem import Problem
 from algosel.selection import resolve_device
 from tests.support import toy_gpu

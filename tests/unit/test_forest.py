@@ -4,7 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 
-from algosel.model.forest import Forest, export, join
+from algosel.model.choice.forest import Forest, export, join
 
 PARAMETERS = {"verbosity": -1, "num_threads": 1, "use_missing": False, "min_data_in_leaf": 2}
 

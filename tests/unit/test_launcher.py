@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ real = pytest.importorskip("cuda.bindings.driver")
 OK = real.CUresult.CUDA_SUCCESS
 
 MAP = TensorMap(INPUT + 32, "fp16", (8, 8), (16,), (8, 8), 0)
+BIASED = algosel.Problem(n=1, c=1, h=1, w=1, k=1, r=1, s=1, bias=True)
 PROGRAM = Program(steps=(Launch(Kernel.of("only"), (1, 1, 1), 32, (MAP, BIAS + 4, OUTPUT)),))
 
 
@@ -99,18 +101,17 @@ def gpu(api, monkeypatch):
 @pytest.mark.parametrize("current", [0, 1, 2], ids=["none", "another", "its own"])
 def test_a_launch_is_on_its_own_gpu_and_leaves_the_current_one(api, current):
     api.contexts[0], api.words = current, 3
-    executable = launcher.Executable(PROGRAM, 1)
-    executable(1024, 0, 2048, 4096, 0, 7)
-    executable(512, 0, 0, 4096, 0, 0)
+    launcher.Executable(PROGRAM, 1, BIASED.operands)((1024, 0, 2048, 4096), 0, 7)
+    launcher.Executable(PROGRAM, 1, replace(BIASED, bias=False).operands)((512, 0, 4096), 0, 0)
     assert api.launches == [(2, 7, 1056, 2052, 4096), (2, 0, 544, 0, 4096)]
     assert api.contexts == [current]
 
 
 def test_a_failed_launch_is_named_and_restores_the_context(api):
-    executable = launcher.Executable(PROGRAM, 1)
+    executable = launcher.Executable(PROGRAM, 1, BIASED.operands)
     api.status = real.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
     with pytest.raises(algosel.BackendError, match="launching only: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
-        executable(1024, 0, 0, 4096, 0, 0)
+        executable((1024, 0, 0, 4096), 0, 0)
     assert api.contexts == [0]
 
 
@@ -118,9 +119,9 @@ def test_eight_threads_never_mix_their_arguments(api, request):
     interval = sys.getswitchinterval()
     request.addfinalizer(lambda: sys.setswitchinterval(interval))
     sys.setswitchinterval(1e-6)
-    api.words, executable = 3, launcher.Executable(PROGRAM, 0)
+    api.words, executable = 3, launcher.Executable(PROGRAM, 0, BIASED.operands)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda at: executable(at, 0, at, at, 0, at), range(64, 64 * 1001, 64)))
+        list(pool.map(lambda at: executable((at, 0, at, at), 0, at), range(64, 64 * 1001, 64)))
     assert sorted(api.launches) == [(1, at, at + 32, at + 4, at) for at in range(64, 64 * 1001, 64)]
 
 

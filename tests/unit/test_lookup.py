@@ -12,12 +12,12 @@ import pytest
 
 import algosel
 from algosel import selection
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.cli import run
 from algosel.device import H100, H200
 from algosel.errors import FileError
-from algosel.model import lookup, staleness, winners
-from algosel.model.predictor import Model
+from algosel.model.choice import lookup, staleness, winners
+from algosel.model.choice.predictor import Model
 from algosel.resources import data_folder
 from tests.support import toy_gpu
 from tests.support.gpus import A100
@@ -31,7 +31,7 @@ WINNER, SECOND, THIRD = "winograd:64x64", "direct:32x16", "implicit_gemm:64x32"
 @pytest.fixture(autouse=True)
 def digests(tmp_path, monkeypatch):
     today = dict.fromkeys(("direct", "implicit_gemm", "winograd"), "0a1b2c3d")
-    monkeypatch.setattr(staleness, "digests", lambda kind: today)
+    monkeypatch.setattr(revisions, "fingerprints", lambda kind: today)
     monkeypatch.setattr(lookup, "data_folder", lambda name: tmp_path / name)
     selection._announce_borrowing.cache_clear()
     with toy_gpu.registered():

@@ -10,9 +10,10 @@ import pytest
 from algosel import measurements, selection
 from algosel.algorithms import registry
 from algosel.explanation.account import Explanation
-from algosel.model import calibration, evaluation, store
-from algosel.model.forest import Forest
-from algosel.model.samples import collect
+from algosel.model.choice import store
+from algosel.model.choice.forest import Forest
+from algosel.model.training import calibration, evaluation
+from algosel.model.training.samples import collect
 from algosel.problem import Problem
 from algosel.workloads import Layer
 from tests.support import toy_gpu

@@ -15,7 +15,7 @@ import pytest
 from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate
 from algosel.errors import ArgumentError, FileError
-from algosel.model import features, lookup, store
+from algosel.model.choice import features, lookup, store
 from algosel.problem import Problem
 from tests.support import toy_gpu
 from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL

@@ -6,13 +6,12 @@ from unittest import mock
 import pytest
 
 from algosel import measurements
-from algosel.algorithms import registry
-from algosel.algorithms.fingerprint import fingerprint
-from algosel.backends.cuda import compiler
+from algosel.algorithms import registry, revisions
 from algosel.device import H100
-from algosel.model import staleness, store, training
-from algosel.model.novelty import Seen
-from algosel.model.samples import collect
+from algosel.model.choice import staleness, store
+from algosel.model.choice.novelty import Seen
+from algosel.model.training import trainer
+from algosel.model.training.samples import collect
 from algosel.problem import Problem
 from tests.support import toy_gpu
 
@@ -50,59 +49,39 @@ def test_the_only_neighbour_among_thousands_of_problems_is_found():
     assert "combines sizes" in seen.novelty(Problem(**USUAL | {"n": 64}))[0]
 
 
-def forget_digests():
-    for cached in (staleness._digests, staleness._estimates):
-        cached.cache_clear()
-
-
 @pytest.fixture(autouse=True)
 def fresh():
     yield
-    forget_digests()
+    staleness._estimates.cache_clear()
 
 
 def real_rows(**changes):
     problem = Problem(**USUAL, precision="fp16", layout="nhwc")
     return [
         measurements.Measurement(
-            problem=problem, candidate=each.id, family=each.family, status="ok", time_us=each.cost.time_us,
-            full=True, fingerprint=changes.get(each.algorithm.name) or fingerprint(each, problem, H100),
+            problem=problem,
+            candidate=each.id,
+            family=each.family,
+            status="ok",
+            time_us=each.cost.time_us,
+            full=True,
+            fingerprint=changes.get(each.algorithm.name) or revisions.fingerprint(each.algorithm, "cuda"),
         )
         for each in registry.candidates(problem, H100)[0]
-    ]  # fmt: skip
+    ]
 
 
 @pytest.fixture
 def description(tmp_path):
     samples = collect(measurements.read(toy_gpu.write(tmp_path, real_rows()))).samples
-    return training.adapt(samples, H100, None).description
+    return trainer.adapt(samples, H100, None).description
 
 
-def test_an_edited_kernel_outdates_the_algorithms_that_launch_it(description, monkeypatch):
+def test_a_raised_revision_outdates_that_algorithm_alone(description, monkeypatch):
     assert staleness.changed(description, H100) == ()
-    real = compiler.source_digest
-    monkeypatch.setattr(
-        compiler, "source_digest", lambda name: real(name) + "!" * (name == "implicit_gemm_wgmma")
-    )
-    forget_digests()
-    changed = set(staleness.changed(description, H100))
-    assert {"implicit_gemm_wgmma", "winograd", "unroll_gemm"} <= changed
-    assert "direct" not in changed
-
-
-@pytest.mark.parametrize("problem", staleness._PROBES, ids=str)
-def test_an_algorithms_digest_covers_every_kernel_that_it_launches(problem, monkeypatch):
-    launched = {
-        (each.algorithm.name, kernel.source)
-        for each in registry.candidates(problem, H100)[0]
-        for kernel in each.plan(problem, H100).kernels
-    }
-    monkeypatch.setattr(compiler, "source_digest", str)
-    monkeypatch.setattr(staleness.fingerprint, "digest", list)
-    forget_digests()
-    assert [
-        (name, source) for name, source in launched if source not in staleness.digests("cuda")[name]
-    ] == []
+    winograd = next(each for each in registry.ALGORITHMS["cuda"] if each.name == "winograd")
+    monkeypatch.setattr(type(winograd), "revision", winograd.revision + 1)
+    assert staleness.changed(description, H100) == ("winograd",)
 
 
 @pytest.mark.parametrize("kind", ["cuda", "cpu"])
@@ -115,18 +94,18 @@ def test_a_changed_estimate_and_a_new_algorithm_are_noticed(tmp_path):
         name = "direct_newer"
 
     with toy_gpu.registered():
-        training.train([toy_gpu.write(tmp_path / "data", toy_gpu.measure(toy_gpu.problems(1, 0)))], tmp_path)
+        trainer.train([toy_gpu.write(tmp_path / "data", toy_gpu.measure(toy_gpu.problems(1, 0)))], tmp_path)
         trained = store.load(tmp_path).description
         assert staleness.changed(trained, H100) == ()
         registry.ALGORITHMS["cuda"] += (Newer(),)
         with mock.patch.object(toy_gpu.Winograd, "flops_per_us", 5e6):
             assert staleness.changed(trained, H100) == ("winograd", "direct_newer")
             assert staleness.changed(replace(trained, kernels={}), H100) == tuple(
-                staleness.digests("cuda")
+                revisions.fingerprints("cuda")
             )  # format 1
 
 
 def test_a_model_trained_on_measurements_of_older_kernels_predates_them_too(tmp_path):
     with pytest.warns(RuntimeWarning, match="predate today's winograd;"):
-        card = training.train([toy_gpu.write(tmp_path / "data", real_rows(winograd="0ld"))], tmp_path)
+        card = trainer.train([toy_gpu.write(tmp_path / "data", real_rows(winograd="0ld"))], tmp_path)
     assert staleness.changed(store.load(tmp_path).description, H100) == card.outdated == ("winograd",)

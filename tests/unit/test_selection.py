@@ -9,7 +9,7 @@ import algosel
 from algosel import selection
 from algosel.algorithms import registry
 from algosel.device import H100
-from algosel.model import lookup
+from algosel.model.choice import lookup
 from tests.support import fake_dispatch
 
 PROBLEM = algosel.Problem(n=1, c=2, h=8, w=8, k=4, r=3, s=3)

@@ -5,7 +5,7 @@ import pytest
 import algosel
 from algosel import measurements, workloads
 from algosel.algorithms.registry import ALGORITHMS
-from algosel.model import lookup
+from algosel.model.choice import lookup
 from algosel.resources import data_folder
 
 

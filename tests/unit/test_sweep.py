@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from algosel import cli, measurements, sweep
-from algosel.algorithms import fingerprint, registry
+from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate
 from algosel.backends import cpu
 from algosel.backends.cuda import compiler
@@ -55,7 +55,7 @@ def test_only_rows_of_changed_code_are_measured_again(tmp_path, layers, monkeypa
     measurements.create(tmp_path, sites.manifest_of(cpu.describe()))
     row = measurements.Measurement(
         problem=SMALL, candidate="toy:a", family="direct", status="failed", time_us=np.nan, full=False,
-        fingerprint=fingerprint.of_module(Toy),
+        fingerprint="r1",
     )  # fmt: skip
     measurements.append(tmp_path, [row, replace(row, candidate="toy:b", fingerprint="earlier")])
     sweep.run(tmp_path, cpu.describe(), workload=layers)

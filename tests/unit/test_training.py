@@ -13,8 +13,9 @@ from algosel import measurements
 from algosel.algorithms import registry
 from algosel.cli import run
 from algosel.errors import FileError
-from algosel.model import evaluation, features, store, training
-from algosel.model.samples import collect
+from algosel.model.choice import features, store
+from algosel.model.training import evaluation, trainer
+from algosel.model.training.samples import collect
 from algosel.problem import Problem
 from algosel.workloads import layer_key
 from tests.support import toy_gpu
@@ -32,7 +33,7 @@ def trained(tmp_path_factory):
     """From a sweep that cut short or skipped most of the losers."""
     folder = tmp_path_factory.mktemp("trained")
     rows = measure(problems(150, seed=0), cut_over=1.5, skip_over=2)
-    card = training.train([write(folder / "data", rows)], folder / "model")
+    card = trainer.train([write(folder / "data", rows)], folder / "model")
     return card, store.load(folder / "model")
 
 
@@ -119,8 +120,8 @@ def test_wrong_failed_and_retired_rows_leave_no_trace_in_the_model(tmp_path):
         if row.candidate == "direct:32x16"
     ]
     retired = [replace(rows[0], candidate="direct:gone", time_us=0.001)]
-    training.train([write(tmp_path / "sound", sound)], tmp_path / "a")
-    card = training.train([write(tmp_path / "mixed", retired + faulty + sound[::-1])], tmp_path / "b")
+    trainer.train([write(tmp_path / "sound", sound)], tmp_path / "a")
+    card = trainer.train([write(tmp_path / "mixed", retired + faulty + sound[::-1])], tmp_path / "b")
     assert (card.faulty_rows, card.retired_rows, sum(card.rows.values())) == (len(faulty), 1, len(sound))
     assert (tmp_path / "a/model.json").read_bytes() == (tmp_path / "b/model.json").read_bytes()
 
@@ -131,9 +132,9 @@ def test_an_excluded_layer_is_scored_and_leaves_no_trace_in_the_model(tmp_path):
     workload.parent.mkdir()
     workload.write_text(json.dumps([{**drawn[0].to_dict(), "n": 77, "precision": "bf16"}]))
     rows = measure(drawn)
-    card = training.train([write(tmp_path / "data", rows)], tmp_path / "out", exclude=[str(workload)])
+    card = trainer.train([write(tmp_path / "data", rows)], tmp_path / "out", exclude=[str(workload)])
     kept = [row for row in rows if layer_key(row.problem) != layer_key(drawn[0])]
-    training.train([write(tmp_path / "less", kept)], tmp_path / "same")
+    trainer.train([write(tmp_path / "less", kept)], tmp_path / "same")
 
     assert (tmp_path / "out/model.json").read_bytes() == (tmp_path / "same/model.json").read_bytes()
     assert store.load(tmp_path / "out").seen.layers == set(map(layer_key, drawn)) - {layer_key(drawn[0])}
@@ -147,7 +148,7 @@ def test_an_excluded_layer_is_scored_and_leaves_no_trace_in_the_model(tmp_path):
 def test_a_single_row_trains_and_is_not_called_validated(tmp_path):
     problem = problems(1, seed=5)[0]
     row = measure([problem])[0]
-    assert training.train([write(tmp_path / "data", [row])], tmp_path / "out").validation is None
+    assert trainer.train([write(tmp_path / "data", [row])], tmp_path / "out").validation is None
     predicted = store.load(tmp_path / "out").predict_us(
         problem, DEVICE, registry.candidates(problem, DEVICE)[0]
     )
@@ -156,7 +157,7 @@ def test_a_single_row_trains_and_is_not_called_validated(tmp_path):
 
 def test_nothing_to_train_on_is_an_error(tmp_path):
     with pytest.raises(FileError, match=r"nothing to train on in .*empty"):
-        training.train([write(tmp_path / "empty", [])], tmp_path / "out")
+        trainer.train([write(tmp_path / "empty", [])], tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -199,7 +200,7 @@ def test_intervals_hold_nine_in_ten_times_of_unseen_layers_as_the_card_says(tmp_
         spread = {"direct": 0.2, "implicit_gemm": 0.03, "winograd": 0.03}
         return [replace(row, time_us=row.time_us * noise.lognormal(0, spread[row.family])) for row in rows]
 
-    card = training.train([write(tmp_path / "data", noisy(7))], tmp_path / "model")
+    card = trainer.train([write(tmp_path / "data", noisy(7))], tmp_path / "model")
     model, inside, widths = store.load(tmp_path / "model"), [], {}
     for sample in samples_of(tmp_path / "test", noisy(8)):
         offered = registry.candidates(sample.problem, DEVICE)[0]
@@ -218,8 +219,8 @@ def test_a_layer_is_validated_by_a_fit_that_never_saw_it(tmp_path):
     rows = measure(drawn)
     spoilt = [replace(row, time_us=row.time_us * 9) if row.problem == drawn[0] else row for row in rows]
     samples = samples_of(tmp_path / "a", rows)
-    before = training.adapt(samples, DEVICE, None).out_of_fold_us
-    after = training.adapt(samples_of(tmp_path / "b", spoilt), DEVICE, None).out_of_fold_us
+    before = trainer.adapt(samples, DEVICE, None).out_of_fold_us
+    after = trainer.adapt(samples_of(tmp_path / "b", spoilt), DEVICE, None).out_of_fold_us
     same = {each.problem for each, a, b in zip(samples, before, after, strict=True) if np.array_equal(a, b)}
     assert set(drawn[:2]) <= same < set(drawn)
 
@@ -242,7 +243,7 @@ def test_a_few_measurements_adapt_a_model_to_another_gpu(trained, tmp_path, caps
 def test_adapting_keeps_what_the_base_knows_of_algorithms_that_were_not_measured(trained, tmp_path):
     base = trained[1]
     rows = [row for row in measure(problems(6, seed=12)) if row.family == "direct"]
-    adapted = training.adapt(samples_of(tmp_path, on_another_gpu(rows)), DEVICE, base, folds=0).model()
+    adapted = trainer.adapt(samples_of(tmp_path, on_another_gpu(rows)), DEVICE, base, folds=0).model()
     problem = Problem(n=8, c=64, h=20, w=20, k=64, r=3, s=3)
     others = [each for each in registry.candidates(problem, DEVICE)[0] if each.family != "direct"]
     np.testing.assert_allclose(*(model.predict_us(problem, DEVICE, others) for model in (adapted, base)))
@@ -258,7 +259,7 @@ def test_a_base_whose_lightgbm_file_is_damaged_is_named(trained, tmp_path, capsy
 def test_a_model_of_format_1_without_lightgbms_files_is_a_base_too(trained, tmp_path):
     out = shutil.copytree(trained[1].folder, tmp_path / "out")
     samples = samples_of(tmp_path / "data", on_another_gpu(measure(problems(30, seed=13))))
-    training.save(out, training.adapt(samples, DEVICE, store.load(SAMPLE_MODEL)))
+    trainer.save(out, trainer.adapt(samples, DEVICE, store.load(SAMPLE_MODEL)))
     assert evaluation.score(store.load(out), samples).groups["all"].model.median_error < 0.03
     assert {each.name for each in out.iterdir()} == {
         "model.json",

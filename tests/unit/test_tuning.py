@@ -16,10 +16,11 @@ import pytest
 
 import algosel
 from algosel import cli, measurements, selection, sweep
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.backends.cuda import driver
 from algosel.errors import BackendError
-from algosel.model import lookup, staleness, training
+from algosel.model.choice import lookup
+from algosel.model.training import trainer
 from algosel.sweep.summary import Summary
 from algosel.tuning import home, runner, verdict
 from algosel.tuning.clock import Clock
@@ -49,7 +50,7 @@ class ToySweeps:
 def gpu(monkeypatch, tmp_path):
     sweeps = ToySweeps()
     monkeypatch.setattr(sweep, "run", sweeps)
-    monkeypatch.setattr(training, "adapt", partial(training.adapt, folds=2))
+    monkeypatch.setattr(trainer, "adapt", partial(trainer.adapt, folds=2))
     monkeypatch.setattr(driver, "missing", lambda: None)
     monkeypatch.setattr(driver, "describe", lambda index: DEVICE)
     monkeypatch.setattr(driver, "driver_version", lambda: "13.0")
@@ -146,7 +147,7 @@ def test_training_starts_from_the_borrowed_model_unless_it_is_bare(gpu, tmp_path
 def test_changed_kernels_outdate_the_model_the_winners_and_the_timings(gpu, run, workload, monkeypatch):
     run("tune", "--budget", 30, "--workload", workload)
     monkeypatch.setattr(
-        staleness, "digests", lambda kind, old=staleness.digests: dict.fromkeys(old(kind), "x")
+        revisions, "fingerprints", lambda kind, old=revisions.fingerprints: dict.fromkeys(old(kind), "x")
     )
     shown = run("info")
     assert "predates today's direct, implicit_gemm, winograd" in shown and "2 unused" in shown
@@ -208,7 +209,7 @@ def test_a_failed_installation_changes_nothing(gpu, run, own, monkeypatch, faili
 
 def test_an_interrupted_training_keeps_the_timings(gpu, run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(training, "adapt", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(trainer, "adapt", lambda *_: signal.raise_signal(signal.SIGINT))
         assert "The timings are kept" in run("tune", "--budget", 30, status=130)
     gpu.layers = 0
     assert run("tune", "--budget", 30, "--json")["installed"]

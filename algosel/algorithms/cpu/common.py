@@ -1,13 +1,13 @@
 """What the CPU algorithms share: a schedule that both the cost and the plan are made from."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from algosel.algorithms.contract import Algorithm, Config, Cost
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Config, Cost
 from algosel.algorithms.cpu import epilogue, estimates
 from algosel.algorithms.cpu.blocks import Tile, tile_of
 from algosel.algorithms.cpu.estimates import Work
@@ -48,6 +48,11 @@ ScheduleT = TypeVar("ScheduleT", bound=Schedule)
 
 
 class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
+    scope = FORWARD_2D
+
+    @abstractmethod
+    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]: ...
+
     @abstractmethod
     def schedule(self, problem: Problem, config: ConfigT, device: Device) -> ScheduleT:
         """How the work is cut, and the memory that this needs."""
@@ -62,6 +67,10 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return None
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        configs = self.configs(problem, device)
+        return [Candidate(self, config, self.cost(problem, config, device)) for config in configs]
 
     def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost:
         schedule = self.schedule(problem, config, device)
@@ -91,11 +100,12 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Plan:
         schedule = self.schedule(problem, config, device)
 
-        def convolve(x: Array, w: Array, bias: Array | None, out: Array) -> None:
+        def convolve(arrays: Mapping[str, Array]) -> None:
+            operands = Operands(arrays["input"], arrays["weight"], arrays.get("bias"), arrays["output"])
             # Overflow and NaN are results, as they are on a GPU, and no reason to warn.
             with scratch.Buffers(schedule.buffers) as buffers, np.errstate(all="ignore"):
                 np.setbufsize(_UFUNC_BUFFER)  # undone with the error state
-                self.run(problem, schedule, buffers, Operands(x, w, bias, out))
+                self.run(problem, schedule, buffers, operands)
 
         return convolve
 

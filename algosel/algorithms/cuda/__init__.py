@@ -1,1 +1,1 @@
-"""GPU algorithms. `<name>.py` plans the launches of `kernels/<name>.cu`."""
+"""GPU algorithms. Each plans the launches of the files in kernels/ that bear its name."""

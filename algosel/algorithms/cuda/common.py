@@ -4,10 +4,12 @@ The estimates count instructions, cycles and bytes from the kernels' geometry. T
 fitted to H100 timings of sampled layers, for a small error and for the right order within a problem.
 """
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from math import cbrt
 from typing import TypeVar
 
-from algosel.algorithms.contract import Algorithm, Config
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Config, Cost
 from algosel.backends.cuda.program import Program
 from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
@@ -20,7 +22,17 @@ SHARED_RESERVED_BYTES = 1024  # what the driver keeps for each resident block
 
 
 class CudaAlgorithm(Algorithm[ConfigT, Program]):
-    pass
+    scope = FORWARD_2D
+
+    @abstractmethod
+    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]: ...
+
+    @abstractmethod
+    def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost: ...
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        configs = self.configs(problem, device)
+        return [Candidate(self, config, self.cost(problem, config, device)) for config in configs]
 
 
 def element_defines(problem: Problem) -> dict[str, int]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda.common import crowding, divisor, resident_blocks, transfer_us
-from algosel.algorithms.cuda.gemm import Gemm, Operands, tensor_core_refusal, weight_parts
-from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
+from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
+from algosel.algorithms.cuda.gemm.job import Gemm, Operands, tensor_core_refusal, weight_parts
 from algosel.backends.cuda.program import Kernel, Launch
 from algosel.device import Device
 from algosel.problem import Problem

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import Config, Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import cache_rate
-from algosel.algorithms.cuda.gemm import SLAB_ROWS, Gemm, Operands
-from algosel.algorithms.cuda.implicit_gemm import ImplicitGemm
+from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
+from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
-from algosel.algorithms.cuda.implicit_gemm_wgmma import ImplicitGemmWgmma
+from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
 from algosel.backends.cuda.program import Launch
 from algosel.device import Device
 

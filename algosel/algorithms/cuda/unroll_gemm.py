@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from math import hypot
 
 from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda import packing
 from algosel.algorithms.cuda.common import CudaAlgorithm, divisors, shape_argument, transfer_us
-from algosel.algorithms.cuda.gemm import (
+from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm.job import (
     SLAB_ROWS,
     Gemm,
     Operands,
@@ -19,8 +19,8 @@ from algosel.algorithms.cuda.gemm import (
     packed_channels,
     tensor_core_refusal,
 )
+from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
 from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, matrix_product, product_cost
-from algosel.algorithms.cuda.passes import PASS_DETAILS, Passes, with_passes
 from algosel.backends.cuda.program import (
     BIAS,
     INPUT,

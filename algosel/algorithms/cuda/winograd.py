@@ -13,7 +13,7 @@ from algosel.algorithms.cuda.common import (
     shape_argument,
     transfer_us,
 )
-from algosel.algorithms.cuda.gemm import (
+from algosel.algorithms.cuda.gemm.job import (
     Gemm,
     Operands,
     even_chunk,
@@ -21,8 +21,8 @@ from algosel.algorithms.cuda.gemm import (
     tensor_core_refusal,
     weight_parts,
 )
+from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
 from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, matrix_product, product_cost
-from algosel.algorithms.cuda.passes import PASS_DETAILS, Passes, with_passes
 from algosel.backends.cuda.program import (
     BIAS,
     FILTERS,

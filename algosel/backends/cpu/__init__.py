@@ -1,16 +1,16 @@
-"""The host as a device. A CPU plan is a callable `plan(x, w, bias, out)` on NumPy arrays."""
+"""The host as a device. A CPU plan is a callable that takes the operands as NumPy arrays, by role."""
 
 import math
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
 
-Plan = Callable[[Array, Array, Array | None, Array], None]
+Plan = Callable[[Mapping[str, Array]], None]
 
 # One AVX2 core. A model trained on the machine corrects these.
 _THREAD_FLOPS_PER_US = 95e3

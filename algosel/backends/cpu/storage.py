@@ -17,11 +17,10 @@ def dtype_of(precision: str) -> np.dtype[Any]:
 
 
 def empty(shape: Sequence[int], layout: str, precision: str) -> Array:
-    """An uninitialised array of NCHW (or KCRS) `shape`, dense in `layout`."""
-    n, c, h, w = shape
+    """An uninitialised array, dense in `layout`."""
     if layout == "nchw":
-        return np.empty((n, c, h, w), _DTYPES[precision])
-    return np.empty((n, h, w, c), _DTYPES[precision]).transpose(0, 3, 1, 2)
+        return np.empty(shape, _DTYPES[precision])
+    return np.moveaxis(np.empty((shape[0], *shape[2:], shape[1]), _DTYPES[precision]), -1, 1)
 
 
 def to_storage(values: ArrayLike, precision: str) -> Array:

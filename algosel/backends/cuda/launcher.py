@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property
+from operator import itemgetter
 from typing import Any
 
 from algosel.backends.cuda import compiler, nvtx
@@ -17,11 +18,13 @@ from algosel.backends.cuda.program import (
     Pointer,
     Program,
     Runner,
+    Slot,
     Step,
     TensorMap,
     aligned,
 )
 from algosel.backends.cuda.tensor_maps import EncodedMap
+from algosel.problem import Operand
 
 
 @cache
@@ -114,7 +117,10 @@ class _PackedLaunch:
 class Executable:
     """A Program loaded on one GPU. Threads may share it, and that GPU need not be their current one."""
 
-    def __init__(self, program: Program, index: int) -> None:
+    def __init__(self, program: Program, index: int, operands: Sequence[Operand] = ()) -> None:
+        """A call gives an address for each of `operands`; all other roles are null."""
+        slots = [*(Slot[each.role.upper()] for each in operands), Slot.SCRATCH, Slot.FILTERS]
+        self._by_slot = itemgetter(*(slots.index(slot) if slot in slots else -1 for slot in Slot))
         self.program = program
         self.workspace_bytes = program.workspace_bytes
         self._filters_at = aligned(program.scratch_bytes)
@@ -124,18 +130,16 @@ class Executable:
         self._lock = threading.Lock()  # a launch releases the GIL while it reads the packed arguments
         self._whole = self._load(program.all_steps)
 
-    def __call__(self, x: int, w: int, bias: int, y: int, workspace: int, stream: int) -> None:
-        """`bias` is 0 if there is none; `workspace` holds `workspace_bytes`."""
-        self._run(self._whole, (x, w, bias, y, workspace, workspace + self._filters_at), stream)
+    def __call__(self, operands: Sequence[int], workspace: int, stream: int) -> None:
+        """`workspace` holds `workspace_bytes`."""
+        self._run(self._whole, self._by_slot((*operands, workspace, workspace + self._filters_at, 0)), stream)
 
-    def transform_filters(self, w: int, filters: int, scratch: int, stream: int) -> None:
+    def transform_filters(self, operands: Sequence[int], scratch: int, filters: int, stream: int) -> None:
         """Fills `filters`, of `program.filter_bytes`, for `run_prepared`."""
-        self._run(self._filter_runners, (0, w, 0, 0, scratch, filters), stream)
+        self._run(self._filter_runners, self._by_slot((*operands, scratch, filters, 0)), stream)
 
-    def run_prepared(
-        self, x: int, w: int, bias: int, y: int, scratch: int, filters: int, stream: int
-    ) -> None:
-        self._run(self._prepared_runners, (x, w, bias, y, scratch, filters), stream)
+    def run_prepared(self, operands: Sequence[int], scratch: int, filters: int, stream: int) -> None:
+        self._run(self._prepared_runners, self._by_slot((*operands, scratch, filters, 0)), stream)
 
     @cached_property
     def _filter_runners(self) -> list[Runner]:

@@ -12,14 +12,15 @@ SCRATCH_ALIGNMENT = 256
 
 
 class Slot(IntEnum):
-    """The buffers whose addresses arrive with each call."""
+    """The buffers whose addresses arrive with each call: the operands, by their roles, and the workspace."""
 
     INPUT = 0
     WEIGHT = 1
     BIAS = 2  # null when the problem has none
     OUTPUT = 3
-    SCRATCH = 4
-    FILTERS = 5  # transformed weights: after the scratch in the workspace, or kept by `prepare`
+    RESIDUAL = 4
+    SCRATCH = 5
+    FILTERS = 6  # transformed weights: after the scratch in the workspace, or kept by `prepare`
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,7 @@ class Pointer:
         return Pointer(self.slot, self.offset_bytes + offset_bytes)
 
 
-INPUT, WEIGHT, BIAS, OUTPUT, SCRATCH, FILTERS = map(Pointer, Slot)
+INPUT, WEIGHT, BIAS, OUTPUT, RESIDUAL, SCRATCH, FILTERS = map(Pointer, Slot)
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,7 @@ class GpuTimer:
         self._pool = self._pool_bytes = 0
         free_bytes, _ = check(api.cuMemGetInfo(), "reading the free memory")
         self._reserve(min(_POOL_BYTES, free_bytes // 4))
-        self._clock = self.load(probes.clock())
+        self._clock = Executable(probes.clock(), index)
         self._reading_us = self._calibrate()
 
     def close(self) -> None:
@@ -66,8 +66,8 @@ class GpuTimer:
             self._pool + AT["positions"], positions.ctypes.data, positions.nbytes, self._stream
         )
         check(sent, "copying to the GPU")
-        self._probe(self.load(probes.setup(arena, self._samples, self._device)))
-        self._inspection = self.load(probes.inspection(arena, self._samples, self._device))
+        self._probe(Executable(probes.setup(arena, self._samples, self._device), self._index))
+        self._inspection = Executable(probes.inspection(arena, self._samples, self._device), self._index)
         sums = self._read_report(AT["positions"])["expected"][: self._samples]
         if problem.activation is None:
             return np.array(sums)
@@ -80,7 +80,7 @@ class GpuTimer:
         return not all(isinstance(step, Launch) for step in plan.all_steps)
 
     def load(self, plan: Program) -> Executable:
-        return Executable(plan, self._index)
+        return Executable(plan, self._index, self._arena.problem.operands)
 
     def repetitions(self, call_us: float, best_us: float) -> tuple[int, int]:
         # Every candidate makes the same calls, so that each finds as much of its operands in the cache.
@@ -89,12 +89,12 @@ class GpuTimer:
 
     def prepare(self, loaded: Executable, calls: int, rounds: int) -> Run:
         arena, pool, stream = self._arena, self._pool, int(self._stream)
-        bias = pool + arena.bias if arena.problem.bias else 0
+        bias = [pool + arena.bias] * arena.problem.bias
 
         def enqueue() -> None:
             for copy in reversed(range(calls)):  # the output that stays is the first copy's
                 x, w = pool + arena.inputs[copy], pool + arena.weights[copy]
-                loaded(x, w, bias, pool + arena.output, pool + arena.workspace, stream)
+                loaded((x, w, *bias, pool + arena.output), pool + arena.workspace, stream)
 
         def start() -> None:
             # The workspace too, or a candidate could pass on what the one before left there.
@@ -126,7 +126,7 @@ class GpuTimer:
             self._pool_bytes = size_bytes
 
     def _probe(self, probe: Executable) -> None:
-        probe(0, 0, 0, 0, self._pool, int(self._stream))
+        probe((), self._pool, int(self._stream))
 
     def _set_bytes(self, start: int, stop: int, value: int) -> None:
         check(self._api.cuMemsetD8Async(self._pool + start, value, stop - start, self._stream), "filling")

@@ -1,0 +1,1 @@
+"""`direct_depthwise`: depthwise layers on the CUDA cores."""

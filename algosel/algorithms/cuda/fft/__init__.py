@@ -1,0 +1,1 @@
+"""`fft`: large filters as products of spectra."""

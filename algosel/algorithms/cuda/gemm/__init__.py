@@ -1,0 +1,1 @@
+"""What the algorithms that end in a matrix product share."""

@@ -1,0 +1,177 @@
+"""What the implicit-GEMM kernels share: packing what they cannot read as it lies, a chunk at a time."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+from algosel.algorithms.contract import Candidate, Cost, ceil_div
+from algosel.algorithms.cuda.common import ConfigT, CudaAlgorithm
+from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm.bands import Bands, bands_of
+from algosel.algorithms.cuda.gemm.job import (
+    MOST_ROWS,
+    Gemm,
+    Operands,
+    even_chunk,
+    output_plane,
+    packed_channels,
+)
+from algosel.algorithms.cuda.gemm.packing import Packing
+from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
+from algosel.backends.cuda.program import (
+    BIAS,
+    FILTERS,
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    SCRATCH_ALIGNMENT,
+    WEIGHT,
+    Launch,
+    Pointer,
+    Program,
+    Work,
+    workspace_bytes,
+)
+from algosel.device import Device
+from algosel.problem import Problem
+
+
+class _Chunks(NamedTuple):
+    """As many images at a time as fit the workspace and the kernels' indices, or bands of one image."""
+
+    number: int
+    gemm: Gemm  # the largest chunk
+    images: Packing | None  # of its input
+    weights: Packing
+    whole: Gemm  # `gemm` before it is cut into bands
+    bands: Bands | None
+
+
+def _chunks(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool) -> _Chunks:
+    pixels, group_c = problem.h * problem.w, problem.group_c
+    plane = pixels if problem.layout == "nchw" else 1
+    is_copied = not planar and (plane > 1 or packed_channels(group_c, problem) > group_c)
+    pitch = packed_channels(group_c, problem, whole_lines and is_copied)
+    weights = packing.weight_packing(problem, taps=problem.r * problem.s, pitch=pitch)
+    tile_columns = problem.groups * ceil_div(problem.group_k, 16)
+    most = MOST_ROWS // (max(pixels, 2 * problem.p * problem.q + 64) * ceil_div(tile_columns, 64))
+    bands = None
+    if is_copied:
+        spare_bytes = workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
+        most_pixels = spare_bytes // (problem.groups * pitch * problem.element_bytes)
+        most = min(most, most_pixels // pixels)
+        if most_pixels < pixels:
+            bands = bands_of(problem, most_pixels)
+    n = even_chunk(problem.n, most)
+    whole = Gemm(
+        precision=problem.precision, n=n, h=problem.h, w=problem.w, p=problem.p, q=problem.q,
+        groups=problem.groups, group_c=pitch, group_k=problem.group_k,
+        r=problem.r, s=problem.s, stride=problem.stride, pad=problem.pad, pad_after=problem.pad_after,
+        dilation=problem.dilation, planar=planar, output_plane=output_plane(problem),
+        activation=problem.activation, follows_pass=is_copied or weights.needed,
+    )  # fmt: skip
+    gemm, count = (bands.largest(problem, whole), bands.number) if bands else (whole, 1)
+    rows = n * gemm.h * gemm.w
+    images = Packing(problem.precision, rows, problem.groups, group_c, pitch, plane) if is_copied else None
+    return _Chunks(count * ceil_div(problem.n, n), gemm, images, weights, whole, bands)
+
+
+def _passes(problem: Problem, chunks: _Chunks, device: Device) -> Passes:
+    images, weights = chunks.images, chunks.weights
+    filter_bytes = weights.packed_bytes
+    if not (images or filter_bytes):
+        return Passes()
+    blocks, moved = (weights.blocks, weights.moved_bytes) if filter_bytes else (0, 0)
+    launches, scratch_bytes = 1, 0
+    if images:
+        launches, scratch_bytes = chunks.number, images.packed_bytes
+        blocks, moved = blocks + launches * images.blocks, moved + launches * images.moved_bytes
+    busy_us, latency_us = packing.times_us(blocks, moved, problem, device)
+    needed_bytes = workspace_bytes(scratch_bytes, filter_bytes)
+    return Passes(launches, moved, busy_us, launches * latency_us, needed_bytes, blocks)
+
+
+def _pieces(problem: Problem, chunks: _Chunks) -> Iterator[tuple[Gemm, Pointer, Pointer]]:
+    """Each chunk, with where its input and its output start."""
+    size, nhwc = problem.element_bytes, problem.layout == "nhwc"
+    x_pixel_bytes, y_pixel_bytes = (size * problem.c, size * problem.k) if nhwc else (size, size)
+    for first in range(0, problem.n, chunks.whole.n):
+        x = INPUT + first * (problem.input_bytes // problem.n)
+        y = OUTPUT + first * (problem.output_bytes // problem.n)
+        if chunks.bands is None:
+            yield replace(chunks.whole, n=min(chunks.whole.n, problem.n - first)), x, y
+        else:
+            for gemm, first_input, first_output in chunks.bands.each(problem, chunks.whole):
+                yield gemm, x + first_input * x_pixel_bytes, y + first_output * y_pixel_bytes
+
+
+class ImplicitGemm(CudaAlgorithm[ConfigT]):
+    """A subclass answers for one kernel on one `Gemm`."""
+
+    family = "implicit_gemm"
+    detail_names: ClassVar[tuple[str, ...]] = PASS_DETAILS  # a subclass appends those of `gemm_cost`
+    wants_whole_lines = False  # as in `packed_channels`
+
+    @abstractmethod
+    def tiles(self, gemm: Gemm, device: Device) -> Sequence[ConfigT]: ...
+
+    @abstractmethod
+    def gemm_cost(self, gemm: Gemm, tile: ConfigT, device: Device) -> Cost: ...
+
+    @abstractmethod
+    def launch(self, gemm: Gemm, tile: ConfigT, operands: Operands, device: Device) -> Launch: ...
+
+    def reads_planes(self, problem: Problem) -> bool:
+        """Whether the kernel takes this problem's NCHW input as it lies."""
+        return False
+
+    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[ConfigT, Cost]]:
+        """`tiles`, each with its `gemm_cost`. A kernel overrides this where the two share their work."""
+        return [(tile, self.gemm_cost(gemm, tile, device)) for tile in self.tiles(gemm, device)]
+
+    def counted_launch(self, gemm: Gemm, tile: ConfigT, operands: Operands, device: Device) -> Launch:
+        """`launch`, with its work."""
+        cost = self.gemm_cost(gemm, tile, device)
+        work = Work(cost.flops, cost.bytes, tensor_cores=True)
+        return replace(self.launch(gemm, tile, operands, device), work=work)
+
+    def _chunks(self, problem: Problem, device: Device) -> _Chunks:
+        return _chunks(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
+
+    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]:
+        return self.tiles(self._chunks(problem, device).gemm, device)
+
+    def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost:
+        chunks = self._chunks(problem, device)
+        product = self.gemm_cost(chunks.gemm, config, device)
+        return with_passes(product, chunks.number, _passes(problem, chunks, device))
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        chunks = self._chunks(problem, device)
+        passes = _passes(problem, chunks, device)
+        return [
+            Candidate(self, tile, with_passes(product, chunks.number, passes))
+            for tile, product in self.costed_tiles(chunks.gemm, device)
+        ]
+
+    def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
+        chunks = self._chunks(problem, device)
+        filter_steps, weights = packing.filter_steps(chunks.weights)
+        steps: list[Launch] = []
+        fused_head = None
+        for gemm, x, y in _pieces(problem, chunks):
+            if chunks.images:
+                job = chunks.images._replace(rows=gemm.n * gemm.h * gemm.w), x, SCRATCH
+                if filter_steps and not steps:
+                    fused_head = packing.launch(job, (chunks.weights, WEIGHT, FILTERS))
+                steps.append(packing.launch(job))
+            operands = Operands(SCRATCH if chunks.images else x, weights, BIAS, y)
+            steps.append(self.counted_launch(gemm, config, operands, device))
+        return Program(
+            steps=tuple(steps),
+            filter_steps=filter_steps,
+            fused_head=fused_head,
+            scratch_bytes=chunks.images.packed_bytes if chunks.images else 0,
+            filter_bytes=chunks.weights.packed_bytes,
+        )

@@ -1,0 +1,119 @@
+"""Launches of kernels/packing.cu, which brings inputs and weights into a GEMM's packed form."""
+
+from math import hypot
+from typing import NamedTuple
+
+from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.cuda.common import divisor, transfer_us
+from algosel.algorithms.cuda.gemm.job import weight_parts
+from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer, Work
+from algosel.device import Device
+from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
+
+THREADS = 256
+
+
+def copy_defines(precision: str) -> dict[str, int]:
+    """The macros of a kernel that only moves elements, so that all of one size share a binary."""
+    return {
+        "PRECISION": PRECISIONS.index("fp16" if ELEMENT_BYTES[precision] == 2 else "fp32"),
+        "ACTIVATION": 0,
+    }
+
+
+def matrix_blocks(rows: int, vectors: int) -> int:
+    return ceil_div(rows, 64) * ceil_div(vectors, 8)
+
+
+def matrix_argument(rows: int, vectors: int, along_rows: bool) -> tuple[int, ...]:
+    """The `Matrix` of common/matrix_writer.cuh."""
+    return rows, vectors, int(along_rows), *divisor(ceil_div(vectors, 8))
+
+
+class Packing(NamedTuple):
+    """From `[outer][groups x group_c][plane]` to the first `rows` of `[outer x plane][groups][pitch]`."""
+
+    precision: str
+    rows: int
+    groups: int
+    group_c: int
+    pitch: int  # group_c with its padding
+    plane: int
+    split: bool = False  # into TF32 high and low parts
+
+    @property
+    def needed(self) -> bool:
+        return self.split or self.plane > 1 or self.pitch != self.group_c
+
+    @property
+    def group_vectors(self) -> int:
+        return self.pitch * ELEMENT_BYTES[self.precision] // 16
+
+    @property
+    def packed_bytes(self) -> int:
+        """0 if the source is fit for use as it is."""
+        return self.needed * (1 + self.split) * self.rows * self.groups * self.group_vectors * 16
+
+    @property
+    def moved_bytes(self) -> int:
+        """Read and written."""
+        source_bytes = self.rows * self.groups * self.group_c * ELEMENT_BYTES[self.precision]
+        return self.needed * source_bytes + self.packed_bytes
+
+    @property
+    def blocks(self) -> int:
+        return matrix_blocks(self.rows, self.groups * self.group_vectors)
+
+    def argument(self) -> tuple[int, ...]:
+        matrix = matrix_argument(self.rows, self.groups * self.group_vectors, self.plane > 1)
+        sizes = self.groups * self.group_c, self.group_c, int(self.split)
+        return *matrix, *sizes, *divisor(self.plane), *divisor(self.group_vectors)
+
+
+def weight_packing(problem: Problem, *, taps: int, pitch: int) -> Packing:
+    """Into KRSC, taking each filter as `taps` taps: r x s, or 1 to keep its terms in their order."""
+    turned = problem.weight_layout == "nchw"
+    return Packing(
+        precision=problem.precision,
+        rows=problem.k * taps,
+        groups=1,
+        group_c=problem.terms // taps,
+        pitch=pitch,
+        plane=taps if turned else 1,
+        split=weight_parts(problem.precision) == 2,
+    )
+
+
+def times_us(blocks: int, moved_bytes: int, problem: Problem, device: Device) -> tuple[float, float]:
+    """How long a launch is busy, and its latency. It gathers element by element, which may bound it."""
+    turns = blocks / device.processors
+    gather_us = turns * 630 / (problem.element_bytes * device.clock_mhz)
+    return hypot(transfer_us(moved_bytes, device), gather_us), 1.1 + 0.84 * min(1.0, turns / 1.4)
+
+
+Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where
+
+
+def launch(*jobs: Job) -> Launch:
+    """One job or two."""
+    (first, first_from, first_to), (second, second_from, second_to) = jobs[0], jobs[-1]
+    return Launch(
+        Kernel.of("packing", None, **copy_defines(first.precision)),
+        grid=(sum(job.blocks for job, _, _ in jobs), 1, 1),
+        threads=THREADS,
+        arguments=(
+            first_from,
+            first_to,
+            first.argument(),
+            second_from,
+            second_to,
+            second.argument(),
+            first.blocks,
+        ),
+        work=Work(0, sum(job.moved_bytes for job, _, _ in jobs)),
+    )
+
+
+def filter_steps(weights: Packing) -> tuple[tuple[Launch, ...], Pointer]:
+    """The steps that pack the weights, if any are needed, and where the GEMM then finds them."""
+    return ((launch((weights, WEIGHT, FILTERS)),), FILTERS) if weights.needed else ((), WEIGHT)

@@ -1,0 +1,1 @@
+"""`implicit_gemm_thin`: few channels or filters on tensor cores."""

@@ -1,0 +1,227 @@
+"""Few channels, few filters or narrow groups on tensor cores, from a halo in shared memory."""
+
+from dataclasses import replace
+from itertools import accumulate
+from math import gcd
+
+from algosel.algorithms.contract import Candidate, Cost, ceil_div
+from algosel.algorithms.cuda.common import (
+    SHARED_RESERVED_BYTES,
+    CudaAlgorithm,
+    divisor,
+    element_defines,
+    shape_argument,
+)
+from algosel.algorithms.cuda.thin.estimate import DETAILS, cost_of, walkers_of
+from algosel.algorithms.cuda.thin.tiling import (
+    LONGEST,
+    MOST_FILTERS,
+    STEP_BYTES,
+    Share,
+    ThinConfig,
+    Tiling,
+    is_huge,
+    is_one_row,
+    plane_of,
+    share_of,
+    tiling_of,
+    window_of,
+)
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
+from algosel.device import Device
+from algosel.problem import Problem
+
+SMALLEST = ThinConfig(pixels=8, filters=16, shifts=1, warps=8)
+RADIX_BITS = 15
+SHORT_SUM_STEPS = 28  # over so few, truncating additions cost under half of the float32 bound
+
+
+def _shifts(problem: Problem, device: Device) -> list[int]:
+    """How many neighbouring outputs should share a window: the best, and a second where that is close."""
+    if window_of(problem, 1).across.dilation > 1 or (problem.group_k > 24 and problem.group_c > 2):
+        return [1]
+    ranked = []
+    for shifts in (1, 2, 4):
+        steps = window_of(problem, shifts).steps
+        if shifts == 1 or (shifts <= problem.q and 2 * 16 * steps * STEP_BYTES < device.shared_bytes):
+            # Loads from shared memory for one output; a wider window also has more filters to stage.
+            ranked.append(((steps + 1) * (ceil_div(problem.group_k * shifts, 16) + 1) / shifts**0.7, shifts))
+    ranked.sort()
+    return [shifts for work, shifts in ranked[:2] if work < 1.35 * ranked[0][0]]
+
+
+def _block_filters(problem: Problem, device: Device) -> tuple[int, int, int]:
+    """The likeliest first."""
+    if problem.output_bytes < 4096 * problem.element_bytes * device.processors:
+        return 16, 32, 64  # staging the filters is most of the work
+    if problem.groups == 1:
+        return 64, MOST_FILTERS, 32
+    # Only NHWC needs many groups to a block for its accesses to be wide.
+    return (64, 32, 16) if problem.layout == "nhwc" else (problem.group_k, 32, 16)
+
+
+def _tiles(problem: Problem, share: Share, shifts: int, device: Device) -> tuple[tuple[int, int], ...]:
+    """Pixels and warps, from the largest tile that leaves room for two blocks and no multiprocessor idle."""
+    room = device.shared_bytes // 2 - SHARED_RESERVED_BYTES - share.filter_bytes
+    if 2 * room < share.filter_bytes:
+        room = device.shared_bytes - share.filter_bytes
+    halo_bytes = 1.2 * share.pixel_bytes * share.window.down.stride * share.window.across.stride
+    most = room / (halo_bytes + share.groups * share.group_filters * problem.element_bytes + 4 / shifts)
+    spread = 1.5 * problem.n * problem.p * problem.q * share.per_group * share.per_tile / device.processors
+    pixels = 1 << int(max(8 * shifts, min(most, max(spread, 32), 1024 * shifts))).bit_length() - 1
+    if most < spread and problem.precision == "fp32":  # small blocks feed its products best
+        return (pixels, 8), (pixels // 2, 4), (pixels, 4), (pixels // 4, 4)
+    if most < spread:
+        return (pixels, 8), (pixels // 2, 4), (pixels, 4), (pixels // 2, 8)
+    return (pixels, 8), (pixels // 2, 8), (pixels // 2, 4)
+
+
+def _fits(tiling: Tiling, device: Device) -> bool:
+    countable = tiling.largest_index < 1 << RADIX_BITS and tiling.tiles < LONGEST
+    return countable and tiling.shared_bytes <= device.shared_bytes
+
+
+def _first_choices(problem: Problem, device: Device) -> list[ThinConfig]:
+    best, *others = _shifts(problem, device)
+    widths = _block_filters(problem, device)
+    plans = [
+        (widths[0], best),
+        *((widths[0], shifts) for shifts in others),
+        *((w, best) for w in widths[1:]),
+    ]
+    found: list[ThinConfig] = []
+    shares, tilings = set(), set()
+    for filters, shifts in plans:
+        least = 16 // shifts
+        filters = 1 << (max(min(filters, problem.k, MOST_FILTERS), least) - 1).bit_length()
+        share = share_of(problem, filters, shifts)
+        while filters > least and 3 * share.filter_bytes > 2 * device.shared_bytes:
+            filters //= 2
+            share = share_of(problem, filters, shifts)
+        if (share, shifts) in shares:
+            continue
+        shares.add((share, shifts))
+        for pixels, warps in _tiles(problem, share, shifts, device)[: (4, 2, 1, 1)[len(shares) - 1]]:
+            while pixels >= 8 * shifts:
+                config = ThinConfig(pixels, filters, shifts, warps)
+                tiling = tiling_of(problem, config)
+                if _fits(tiling, device):
+                    if (tiling, warps) not in tilings:
+                        tilings.add((tiling, warps))
+                        found.append(config)
+                    break
+                pixels //= 2
+    return found or [SMALLEST]
+
+
+def _shortlist(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]]:
+    """Tiles of powers of two, and the best of them half as large again if that looks as good."""
+    tilings = {config: tiling_of(problem, config) for config in _first_choices(problem, device)}
+    costed = [(config, cost_of(problem, config, tiling, device)) for config, tiling in tilings.items()]
+    best, least = min(costed, key=lambda pair: pair[1].time_us)
+    if best.pixels >= 32:
+        larger = ThinConfig(best.pixels * 3 // 2, best.filters, best.shifts, warps=8)
+        tiling = tiling_of(problem, larger)
+        if _fits(tiling, device) and tiling not in tilings.values():
+            cost = cost_of(problem, larger, tiling, device)
+            if cost.time_us < 1.03 * least.time_us:
+                costed.append((larger, cost))
+    return costed
+
+
+class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
+    name = "implicit_gemm_thin"
+    family = "implicit_gemm"
+    detail_names = DETAILS
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if device.arch < 80:
+            return "needs the tensor cores of compute capability 8.0 or later"
+        if problem.group_c == 1 and problem.groups > 1:
+            return "a depthwise layer leaves the tensor cores almost empty"
+        if problem.group_c > 64 and problem.group_k > 32:
+            return "needs groups of at most 64 channels or at most 32 filters"
+        height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
+        if max(height, width, problem.c, problem.k) >= LONGEST:
+            return "needs fewer than 2^30 channels, filters, and pixels to a padded side"
+        if max(problem.stride) > 2**16:
+            return "needs a stride of at most 65,536"
+        if not _fits(tiling_of(problem, SMALLEST), device):
+            return "16 filters and their input do not fit in shared memory, or there are 2^30 tiles"
+        return None
+
+    def configs(self, problem: Problem, device: Device) -> list[ThinConfig]:
+        return [config for config, _ in _shortlist(problem, device)]
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        return [Candidate(self, config, cost) for config, cost in _shortlist(problem, device)]
+
+    def cost(self, problem: Problem, config: ThinConfig, device: Device) -> Cost:
+        return cost_of(problem, config, tiling_of(problem, config), device)
+
+    def plan(self, problem: Problem, config: ThinConfig, device: Device) -> Program:
+        tiling = tiling_of(problem, config)
+        share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
+        walkers, _ = walkers_of(config, tiling, device)
+        only_unit = share.pixel_units == share.groups == 1
+        kernel = Kernel.of(
+            self.name,
+            None,
+            **element_defines(problem),
+            NHWC=nhwc,
+            HUGE_SAMPLE=is_huge(problem),
+            SHIFTS=config.shifts,
+            LONG_SUM=problem.precision == "fp32" and window.steps > SHORT_SUM_STEPS,
+            M_TILES=tiling.m_tiles,
+            N_TILES=tiling.n_tiles,
+            UNIT_ELEMENTS=share.unit_elements,
+            LOAD_ELEMENTS=share.load_elements,
+            ONLY_CHANNELS=problem.group_c if only_unit else 0,
+            RAGGED=not only_unit and gcd(problem.c, share.groups * problem.group_c) % share.unit_elements > 0,
+        )
+
+        # The kernel's structs, field by field.
+        p, q = plane_of(problem)
+        shape = shape_argument(replace(problem, h=p, w=q) if is_one_row(problem) else problem)
+        pixels = tiling.images * tiling.rows * tiling.width
+        blocks = (
+            *divisor(share.per_group),
+            *divisor(share.per_tile),
+            *_radices(share.products // tiling.m_tiles),
+            *(walkers, share.groups, problem.groups, share.group_filters),
+        )
+        tile = (
+            *divisor(ceil_div(q, tiling.width)),
+            *divisor(ceil_div(p, tiling.rows)),
+            *_radices(tiling.rows, tiling.width, tiling.width // config.shifts, tiling.turns),
+            *_radices((share.groups * share.group_filters if nhwc else pixels) // tiling.store_elements),
+            *(tiling.tiles, tiling.images, pixels, tiling.store_elements),
+        )
+        halo = (
+            *_radices(tiling.halo_rows, tiling.halo_columns),
+            *_radices(share.pixel_units if nhwc else tiling.halo_units // share.pixel_units),
+            *(tiling.halo_units, share.pixel_bytes, window.down.skip, window.across.skip),
+            *(window.down.stride, window.across.stride, window.down.dilation, window.across.dilation),
+        )
+        reduction = (
+            *_radices(window.columns, window.channels, window.steps * STEP_BYTES // problem.element_bytes),
+            window.steps,
+            *((1, problem.group_c) if problem.weight_layout == "nhwc" else (problem.r * problem.s, 1)),
+        )
+        zeros, filters, results, chunks, windows, bias, _ = accumulate(tiling.sizes_bytes)
+        places = (
+            *(zeros, filters, share.filter_pitch_bytes, results, tiling.result_pitch_bytes),
+            *(chunks, windows, bias),
+        )
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape, blocks, tile, halo, reduction, places
+        grid = walkers * share.per_group * share.per_tile, 1, 1
+        return Program(steps=(Launch(kernel, grid, 32 * config.warps, arguments, tiling.shared_bytes),))
+
+
+def _radices(*values: int) -> list[int]:
+    """The fields of the kernel's `Radix`, for each value."""
+    fields: list[int] = []
+    for value in values:
+        shift = RADIX_BITS + (value - 1).bit_length()
+        fields += value, -value, ceil_div(1 << shift, value), shift
+    return fields

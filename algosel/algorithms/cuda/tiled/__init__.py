@@ -1,0 +1,1 @@
+"""`direct_tiled`: thin layers from shared memory, on the CUDA cores."""

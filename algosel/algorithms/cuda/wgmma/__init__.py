@@ -1,0 +1,1 @@
+"""`implicit_gemm_wgmma`: Hopper's implicit GEMM."""

@@ -1,0 +1,145 @@
+"""Hopper's implicit GEMM: TMA loads, wgmma products, and reductions split across a cluster."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.cuda.common import divisor, is_pointwise
+from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
+from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
+from algosel.algorithms.cuda.wgmma import estimate, shortlist, table
+from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Tile
+from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap, Work
+from algosel.device import Device
+from algosel.problem import Problem
+
+_SHORTLIST = 12
+_NO_MAP = (0,) * 32  # in the place of a map that no tile reads
+
+
+def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
+    size, channels = gemm.element_bytes, gemm.groups * gemm.group_c
+    pixels, pixel_bytes, row = gemm.h * gemm.w, channels * size, tile.row_bytes // size
+    if gemm.planar:
+        strides = pixels * size, pixels * pixel_bytes
+        return TensorMap(x, gemm.precision, (pixels, channels, gemm.n), strides, (128 // size, row, 1), 128)
+    if gemm.pointwise:
+        dims, strides = (channels, gemm.rows, 1), (pixel_bytes, gemm.rows * pixel_bytes)
+        return TensorMap(x, gemm.precision, dims, strides, (row, tile.bm, 1), tile.row_bytes)
+    right = gemm.pad_after[1] - (gemm.s - 1) * gemm.dilation[1]
+    bottom = gemm.pad_after[0] - (gemm.r - 1) * gemm.dilation[0]
+    rows = tile.bm
+    if tile.taps > 1:
+        right += gemm.line_rows - gemm.q
+        rows += HALO_BYTES // tile.row_bytes
+    return TensorMap(
+        x,
+        gemm.precision,
+        dims=(channels, gemm.w, gemm.h, gemm.n),
+        strides_bytes=(pixel_bytes, gemm.w * pixel_bytes, pixels * pixel_bytes),
+        box=(row, rows),
+        swizzle_bytes=tile.row_bytes,
+        corners=((-gemm.pad[1], -gemm.pad[0]), (right, bottom)),
+        steps=(1, gemm.stride[1], gemm.stride[0], 1),
+    )
+
+
+def _tap_channels(gemm: Gemm) -> int:
+    """The weights of one tap may run on into the next only where the input's channels end in zeros."""
+    return gemm.group_c if gemm.groups == 1 and gemm.r * gemm.s > 1 else 0
+
+
+def _short_box(gemm: Gemm, tile: Tile) -> int:
+    """The filters of a group's last tile, if that is not whole. A pair's halves start on swizzle patterns."""
+    left = gemm.group_k % tile.bn
+    return round_up(left, 16) // 2 if tile.team > 1 else left
+
+
+def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap | tuple[int, ...]:
+    if not filters:
+        return _NO_MAP
+    size, terms = gemm.element_bytes, gemm.r * gemm.s * gemm.group_c
+    row = terms if _tap_channels(gemm) else gemm.group_c
+    return TensorMap(
+        w,
+        gemm.precision,
+        dims=(row, terms // row, gemm.weight_parts * gemm.groups * gemm.group_k),
+        strides_bytes=(row * size, terms * size),
+        box=(tile.row_bytes // size, 1, filters),
+        swizzle_bytes=tile.row_bytes,
+    )
+
+
+class ImplicitGemmWgmma(ImplicitGemm[Tile]):
+    name = "implicit_gemm_wgmma"
+    detail_names = (*ImplicitGemm.detail_names, *estimate.DETAILS)
+    wants_whole_lines = True
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if not device.uses_wgmma:
+            return "needs Hopper's own instructions, which this device lacks or has switched off"
+        if max(problem.stride) > 8:
+            return "TMA unrolls with strides up to 8"
+        # Beyond these the hardware's 8-bit fields wrap without an error.
+        uppers = [after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)]
+        if max(problem.span) > 256 or max(problem.pad) > 127 or min(uppers) < -128:
+            return "TMA unrolls filters that reach at most 128 pixels past their padding of at most 127"
+        return tensor_core_refusal(problem, device)
+
+    def reads_planes(self, problem: Problem) -> bool:
+        pixels = problem.h * problem.w
+        return (
+            problem.layout == "nchw"
+            and is_pointwise(problem)
+            and pixels * problem.element_bytes % 16 == 0
+            and problem.group_c * problem.element_bytes % 16 == 0
+            and (2 * pixels >= SLAB_ROWS or problem.n == 1)
+        )
+
+    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+        return estimate.fastest(gemm, *shortlist.plausible(gemm, device), device, _SHORTLIST)
+
+    def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
+        return [tile for tile, _ in self.costed_tiles(gemm, device)]
+
+    def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
+        return estimate.fastest(gemm, *shortlist.only(tile, gemm, device), device, 1)[0][1]
+
+    def counted_launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
+        return self.launch(gemm, tile, operands, device)  # which counts its work without an estimate
+
+    def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
+        _, spread = shortlist.only(tile, gemm, device)
+        tiles, steps, stages = int(spread.tiles[0]) // tile.team, int(spread.steps[0]), int(spread.stages[0])
+        if tile.taps > 1:
+            gemm = replace(gemm, line_rows=shortlist.halo_line_rows(gemm))
+
+        consumers = table.consumers(tile.bm)
+        most_blocks = table.most_blocks(tile.bm, tile.bn, gemm.precision, gemm.planar)
+        through_registers = table.through_registers(gemm.precision, gemm.planar)
+        spare_registers = through_registers and consumers == 2 and most_blocks == 1
+        kernel = Kernel.of(
+            self.name, self.name, BM=tile.bm, BN=tile.bn, ROW_BYTES=tile.row_bytes, TAPS=tile.taps,
+            CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1,
+            SPLIT=tile.split > 1, RESIDENT=tile.resident, SPARE_REGISTERS=spare_registers, **gemm.defines(),
+        )  # fmt: skip
+
+        groups_first, middle_tiles = gemm.tile_order(tile.team * tile.bm, device)
+        whole_box, short_box = tile.bn // tile.team * (gemm.group_k >= tile.bn), _short_box(gemm, tile)
+        work = (
+            stages, tiles, steps, int(gemm.pointwise), groups_first, short_box, _tap_channels(gemm),
+            gemm.group_c, *gemm.stride, *gemm.pad, *gemm.dilation,
+            *divisor(tile.split), *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
+            *divisor(gemm.r * gemm.s), *divisor(gemm.s), *divisor(gemm.line_rows or gemm.q), *divisor(gemm.p),
+        )  # fmt: skip
+        weight_maps = (_weight_map(gemm, tile, operands.w, box) for box in (whole_box, short_box))
+        maps = _input_map(gemm, tile, operands.x), *weight_maps
+        return Launch(
+            kernel,
+            grid=(int(spread.grid[0]), 1, 1),
+            threads=128 * consumers + (128 if spare_registers else 32),
+            arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
+            shared_bytes=int(spread.shared_bytes[0]),
+            cluster=tile.split * tile.team,
+            work=Work(tiles * tile.team * steps * tile.step_flops(gemm), gemm.bytes, tensor_cores=True),
+        )

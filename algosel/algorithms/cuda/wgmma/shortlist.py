@@ -1,0 +1,115 @@
+"""Which configurations of Hopper's implicit GEMM suit a job, and how each spreads over the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from algosel.algorithms.contract import ceil_div, round_up
+from algosel.algorithms.cuda.gemm.job import Gemm
+from algosel.algorithms.cuda.wgmma import table
+from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Floats, Tile, Tiles
+from algosel.device import Device
+
+_MOST_STAGES = 12.0
+
+
+class Spread(NamedTuple):
+    """How tiles divide one job. Counts are those of the busiest block or multiprocessor."""
+
+    tiles: Floats
+    columns: Floats  # of tiles, over all groups
+    steps: Floats  # of one tile's reduction
+    block_steps: Floats  # a block's share of them
+    grid: Floats  # blocks
+    block_tiles: Floats
+    turns: Floats  # a multiprocessor's tiles
+    stages: Floats
+    shared_bytes: Floats
+
+
+def halo_line_rows(gemm: Gemm) -> int:
+    """The rows that stand for an output line when it is padded to the width of the input under it."""
+    keeps_wide_stores = 4 if gemm.output_plane and gemm.q % 4 == 0 else 1
+    return round_up(gemm.q + (gemm.s - 1) * gemm.dilation[1], keeps_wide_stores)
+
+
+def _halo_pays(gemm: Gemm) -> bool:
+    reach = (gemm.s - 1) * gemm.dilation[1]
+    legal = gemm.stride[1] == 1 and 0 < reach <= HALO_BYTES // 128 and gemm.pad_after[1] < 124
+    return legal and gemm.s in (2, 3, 5) and gemm.q >= 6 * reach and gemm.precision != "fp32"
+
+
+def _counts(gemm: Gemm, tiles: Tiles, has_halo: bool) -> tuple[Floats, Floats, Floats]:
+    """`tiles`, `columns` and `steps` of a `Spread`."""
+    rows: Floats | int = gemm.rows
+    columns = np.ceil(gemm.group_k / tiles.bn)
+    steps = np.ceil(gemm.group_c * gemm.element_bytes / tiles.row_bytes)
+    if gemm.groups > 1:
+        columns *= gemm.groups
+    if gemm.r * gemm.s > 1:
+        steps *= gemm.r * gemm.s
+    if has_halo:
+        rows = np.where(tiles.taps > 1, gemm.n * gemm.p * halo_line_rows(gemm), rows)
+        steps /= tiles.taps
+    return tiles.team * np.ceil(rows / (tiles.team * tiles.bm)) * columns, columns, steps
+
+
+def _turns(count: Floats, grid: Floats, processors: Floats | int) -> Floats:
+    rounds = np.floor(count / grid)
+    turns: Floats = rounds * np.ceil(grid / processors) + np.ceil((count - rounds * grid) / processors)
+    return turns
+
+
+def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
+    """Those that are legal and of a fitting size. Weights stay resident where that costs nothing."""
+    processors, channel_bytes = device.processors, gemm.group_c * gemm.element_bytes
+    narrow = ceil_div(channel_bytes, 64) <= 1.7 * ceil_div(channel_bytes, 128)  # long steps hold padding
+    has_halo = _halo_pays(gemm)
+    fields, tiles, suits = table.of_all(gemm.precision, gemm.planar, gemm.s * has_halo, narrow, device)
+    count, columns, steps = _counts(gemm, tiles, has_halo)
+    loads = np.ceil(steps / tiles.split) * np.ceil(count / tiles.places)
+
+    keep = (count >= suits.least_tiles) & (count <= suits.most_tiles) & (steps >= suits.least_steps)
+    keep &= (loads >= suits.least_loads) & (loads <= suits.most_loads)
+    keep &= (count <= suits.placed_tiles) | (loads > suits.deep_loads)
+    keep &= tiles.bn < max(17, 2 * gemm.group_k)
+    most_tiles = count[count.argmax()]
+    if most_tiles > 8 * processors:
+        is_large = (tiles.bn >= min(gemm.group_k, 192) / 3) & (tiles.bm + tiles.bn > 96)
+        keep &= is_large | (count <= 8 * processors)
+
+    index = keep.nonzero()[0]
+    tiles = Tiles._make(fields.take(index, axis=1))
+    count, columns, steps = count[index], columns[index], steps[index]
+    has_resident = most_tiles > 2 * processors and (gemm.groups == 1 or gemm.groups_first(device))
+    if has_resident:
+        places = tiles.places
+        grid = np.maximum(places - places % columns, 1)
+        resident = (tiles.team * tiles.split == 1) & (count > 2 * places) & (columns <= places)
+        resident &= tiles.room_bytes - steps * tiles.w_bytes >= 4 * tiles.x_bytes
+        resident &= _turns(count, grid, processors) <= 1.03 * np.ceil(count / processors)
+        tiles.resident[:] = resident
+    return tiles, _spread(tiles, count, columns, steps, has_resident)
+
+
+def only(tile: Tile, gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
+    tiles = table.of_one(tile, gemm.precision, gemm.planar, device)
+    return tiles, _spread(tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
+
+
+def _spread(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_resident: bool) -> Spread:
+    jobs, block_steps = count * tiles.split, np.ceil(steps / tiles.split)
+    multiple, stage_bytes = tiles.team, tiles.x_bytes + tiles.w_bytes
+    room_bytes, other_bytes = tiles.room_bytes, tiles.other_bytes
+    if has_resident:
+        # A block's tiles lie a grid apart, so a multiple of the columns gives them the same weights.
+        multiple, kept_bytes = np.where(tiles.resident, columns, multiple), tiles.resident * tiles.w_bytes
+        stage_bytes -= kept_bytes
+        kept_bytes *= steps
+        room_bytes, other_bytes = room_bytes - kept_bytes, other_bytes + kept_bytes
+    grid = np.where(tiles.is_split, jobs, np.minimum(jobs, np.floor(tiles.places / multiple) * multiple))
+    block_tiles = np.ceil(jobs / grid)
+    stages = np.minimum(np.floor(room_bytes / stage_bytes), _MOST_STAGES)
+    stages = np.minimum(stages, np.maximum(block_steps * block_tiles, 2.0))
+    turns, shared_bytes = _turns(jobs, grid, tiles.usable), stages * stage_bytes + other_bytes
+    return Spread(count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes)

@@ -1,0 +1,1 @@
+"""What a choice needs of a model. It imports nothing heavier than NumPy."""

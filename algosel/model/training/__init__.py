@@ -1,0 +1,1 @@
+"""From measurements to a model, and how well that chooses."""
