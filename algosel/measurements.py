@@ -3,11 +3,12 @@
 Every file appears by an atomic rename and is never changed, so the folder is readable at any moment.
 """
 
+import io
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -17,34 +18,34 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from algosel import files
 from algosel.device import Device
 from algosel.errors import FileError
 from algosel.problem import Problem
+from algosel.problem import fields as problem_fields
 
-FORMAT = "algosel-measurements"
-VERSION = 1
+FORMAT = files.Format(
+    name="algosel-measurements", version=2, purpose="hold algosel's measurements", remedy="measure again"
+)
 MANIFEST = "manifest.json"
 STATUSES = ("ok", "cut", "wrong", "failed")
+PROBLEM_COLUMNS = list(problem_fields.COLUMNS)
 
-_SIZES = ("n", "c", "h", "w", "k", "r", "s")
-_PAIRS = ("stride_h", "stride_w", "pad_h", "pad_w", "dil_h", "dil_w")
-_PROBLEM_TYPES = {
-    **dict.fromkeys((*_SIZES, *_PAIRS, "groups"), pa.int32()),
-    **dict.fromkeys(("precision", "layout", "weight_layout"), pa.string()),
-    "bias": pa.bool_(),
-    "activation": pa.string(),
-}
+_ARROW_TYPES = {int: pa.int32(), str: pa.string(), bool: pa.bool_()}
 _RESULT_TYPES = {
     **dict.fromkeys(("candidate", "family", "status"), pa.string()),
     "time_us": pa.float32(),
     "full": pa.bool_(),
     **dict.fromkeys(("fingerprint", "note"), pa.string()),
 }
-PROBLEM_COLUMNS = list(_PROBLEM_TYPES)
-_SCHEMA = pa.schema(_PROBLEM_TYPES | _RESULT_TYPES, metadata={FORMAT: str(VERSION)})
-_UNEVEN_SAME = -1  # in pad_h and pad_w
+_SCHEMA = pa.schema(
+    {field.column: _ARROW_TYPES[field.type] for field in problem_fields.FIELDS} | _RESULT_TYPES,
+    metadata={FORMAT.name: str(FORMAT.version)},
+)
 _PART_SUFFIX = ".part.parquet"
 _READ_ATTEMPTS = 5
+
+problem_values = problem_fields.row_of
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -57,7 +58,7 @@ class Measurement:
     status: str
     time_us: float  # NaN for "wrong" and "failed"
     full: bool  # the problem is of the random share on which every family is timed in full
-    fingerprint: str  # of the candidate's code
+    fingerprint: str  # of the algorithm's revision
     note: str = ""  # what was wrong, or what failed
 
 
@@ -75,27 +76,9 @@ class Dataset:
     manifests: tuple[Manifest, ...] = ()
 
 
-def problem_values(problem: Problem) -> tuple[Any, ...]:
-    """What the problem has under PROBLEM_COLUMNS."""
-    pad = (_UNEVEN_SAME, _UNEVEN_SAME) if isinstance(problem.padding, str) else problem.padding
-    return (
-        *(getattr(problem, size) for size in _SIZES), *problem.stride, *pad, *problem.dilation,
-        problem.groups, problem.precision, problem.layout, problem.weight_layout, problem.bias,
-        problem.activation or "",
-    )  # fmt: skip
-
-
 def problem_of(row: Any) -> Problem:
     """The problem of a table's row: a named tuple from `itertuples`, a Series or a mapping."""
-    cell = row.__getitem__ if hasattr(row, "keys") else row.__getattribute__
-    return Problem(
-        **{size: cell(size) for size in (*_SIZES, "groups", "precision", "layout", "weight_layout")},
-        stride=(cell("stride_h"), cell("stride_w")),
-        padding="same" if cell("pad_h") == _UNEVEN_SAME else (cell("pad_h"), cell("pad_w")),
-        dilation=(cell("dil_h"), cell("dil_w")),
-        bias=bool(cell("bias")),
-        activation=cell("activation") or None,
-    )
+    return problem_fields.problem_of(row if hasattr(row, "keys") else row._asdict())
 
 
 def read(folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Dataset:
@@ -119,8 +102,8 @@ def create(folder: Path, manifest: Manifest) -> None:
     if not (folder / MANIFEST).exists():
         if table:
             raise FileError(f"{table} belongs to no dataset, as there is no {MANIFEST}; use another folder")
-        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(manifest)}, indent=2) + "\n"
-        _publish(folder / MANIFEST, lambda file: file.write(text.encode()), _move_if_first)
+        text = json.dumps(FORMAT.header | asdict(manifest), indent=2) + "\n"
+        files.write(folder, {MANIFEST: text.encode()}, _move_if_first)
     found = _read_manifest(folder)
     for what, theirs, ours in (
         ("on", found.device.name, manifest.device.name),
@@ -159,61 +142,30 @@ def _move_if_first(staged: Path, path: Path) -> None:
             staged.replace(path)
 
 
-def _publish(
-    path: Path, write: Callable[[Any], object], move: Callable[[Path, Path], object] = os.replace
-) -> None:
-    staged = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with staged.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        move(staged, path)
-    except OSError as error:
-        raise FileError(f"{path}: cannot be written: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            staged.unlink()
-
-
 def _write_table(path: Path, table: pa.Table) -> None:
-    options = {
-        "compression": "zstd",
-        "compression_level": 9,
-        "use_dictionary": [name for name in _SCHEMA.names if name != "time_us"],
-        "use_byte_stream_split": ["time_us"],
-        "write_page_checksum": True,
-    }
-    _publish(path, lambda file: pq.write_table(table, file, **options))
-
-
-def _check_version(path: Path, version: Any) -> None:
-    if not str(version).isdecimal():
-        raise FileError(f"{path}: not a file of algosel's measurements")
-    if int(version) > VERSION:
-        raise FileError(f"{path}: has format version {version}, and this algosel reads {VERSION}; upgrade it")
+    content = io.BytesIO()
+    pq.write_table(
+        table,
+        content,
+        compression="zstd",
+        compression_level=9,
+        use_dictionary=[name for name in _SCHEMA.names if name != "time_us"],
+        use_byte_stream_split=["time_us"],
+        write_page_checksum=True,
+    )
+    files.write(path.parent, {path.name: content.getvalue()})
 
 
 def _read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        stored = json.loads(path.read_bytes())
-        is_ours = isinstance(stored, dict) and stored.get("format") == FORMAT
-        _check_version(path, stored.get("version") if is_ours else None)
-        known = {
-            field.name for field in fields(Device)
-        }  # a later release may describe devices in more detail
-        device = Device(**{name: value for name, value in dict(stored["device"]).items() if name in known})
-        return Manifest(device=device, driver=stored["driver"], method=stored["method"])
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise FileError(
-            f"{folder}: holds no {MANIFEST}; `algosel sweep --out DIR` makes a dataset"
-        ) from error
-    except OSError as error:
-        raise FileError(f"{path}: cannot be read: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise FileError(f"{path}: is damaged ({type(error).__name__}: {error})") from error
+    if not (folder / MANIFEST).exists():
+        raise FileError(f"{folder}: holds no {MANIFEST}; `algosel sweep --out DIR` makes a dataset")
+    return FORMAT.read(folder / MANIFEST, _parse_manifest)
+
+
+def _parse_manifest(stored: dict[str, Any]) -> Manifest:
+    known = {field.name for field in fields(Device)}  # a later release may describe devices in more detail
+    device = Device(**{name: value for name, value in stored["device"].items() if name in known})
+    return Manifest(device=device, driver=stored["driver"], method=stored["method"])
 
 
 def _read_files(folder: Path, pattern: str) -> tuple[list[Path], pa.Table]:
@@ -228,9 +180,19 @@ def _read_files(folder: Path, pattern: str) -> tuple[list[Path], pa.Table]:
 def _read_table(path: Path) -> pa.Table:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            version = (file.schema_arrow.metadata or {}).get(FORMAT.encode(), b"")
-            _check_version(path, version.decode())
-            return file.read().select(_SCHEMA.names).cast(_SCHEMA)
+            version = (file.schema_arrow.metadata or {}).get(FORMAT.name.encode(), b"").decode()
+            FORMAT.check_version(path, version)
+            table = file.read()
+        # An unknown column may tell problems apart. Refusing it spares each new one a new version.
+        if version != "1" and (unknown := set(table.column_names) - set(_SCHEMA.names)):
+            raise FileError(
+                f"{path} has the column {min(unknown)!r}, which is new to this algosel: upgrade it"
+            )
+        for field in problem_fields.FIELDS:
+            if field.column not in table.column_names and field.default is not None:
+                default = pa.scalar(field.default, _ARROW_TYPES[field.type])
+                table = table.append_column(field.column, pa.repeat(default, len(table)))
+        return table.select(_SCHEMA.names).cast(_SCHEMA)
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             raise
