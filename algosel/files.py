@@ -31,7 +31,7 @@ def staging(folder: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as name:
             yield Path(name)
     except OSError as error:
-        raise FileError(f"cannot write to {folder}: {error.strerror or error}") from None
+        raise FileError(f"{folder}: cannot be written to: {error.strerror or error}") from None
 
 
 def write(
