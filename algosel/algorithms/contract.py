@@ -73,7 +73,7 @@ class Algorithm(ABC, Generic[ConfigT, PlanT]):
 
     name: ClassVar[str]
     family: ClassVar[str]
-    scope: ClassVar[Scope]
+    scope: ClassVar[Scope]  # each algorithm states its own, so that none takes a new kind by inheritance
     revision: ClassVar[int] = 1  # raised when a change makes stored times untrue; see CONTRIBUTING.md
     detail_names: ClassVar[tuple[str, ...]] = ()  # at most 24; the model sees them as features
 

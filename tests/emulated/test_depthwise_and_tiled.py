@@ -75,4 +75,4 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(layout):
 def test_tiled_in_several_passes_with_a_partial_last_one(layout):
     problem = Problem(n=2, c=1, h=99, w=86, k=4, r=7, s=7, layout=layout, bias=True)
     algorithm, tile = DirectTiled(), Tile(width=8, filters=4, threads=160, passes=3)
-    emulator.check(problem, Candidate(algorithm, tile, algorithm.cost(problem, tile, H100)))
+    emulator.check(problem, Candidate(algorithm, tile, cost=None))

@@ -47,7 +47,7 @@ def test_random_shapes():
 def test_chunks_stay_under_the_workspace_limit(changes):
     problem, device = Problem(**SMALL | changes), replace(H100, workspace_limit=300_000)
     tile = FftTile(16, 16, 256)
-    candidate = Candidate(Fft(), tile, Fft().cost(problem, tile, device))
+    candidate = Candidate(Fft(), tile, cost=None)
     program = candidate.plan(problem, device)
     assert program.workspace_bytes <= device.workspace_limit
     assert len(program.steps) > len(candidate.plan(problem, H100).steps)

@@ -49,7 +49,7 @@ def test_small_integers_come_out_exact(problem, config):
 
 def test_a_long_positive_sum_keeps_float32_accuracy():
     problem, config = layer(1, 32, 14, 14, 16, 7, "fp32", "nchw"), ThinConfig(64, 16, 1, 4)
-    emulator.check(problem, Candidate(THIN, config, THIN.cost(problem, config, H100)), positive=True)
+    emulator.check(problem, Candidate(THIN, config, cost=None), positive=True)
 
 
 def test_an_infinity_stays_infinite_in_strict_float32():

@@ -81,7 +81,7 @@ def test_every_feature_of_the_hopper_kernel_in_every_mode():
     algorithm, device = ImplicitGemmWgmma(), driver.describe(0)
     for problem in spatial + pointwise:
         legal = tiles[::2] if problem.precision == "fp32" else tiles + halos * (problem.s == 3)
-        chosen = [Candidate(algorithm, tile, algorithm.cost(problem, tile, device)) for tile in legal]
+        chosen = [Candidate(algorithm, tile, cost=None) for tile in legal]
         plans = [(each, each.plan(problem, device)) for each in chosen]
         gpu.compile_all(program for _, program in plans)
         assert gpu.faults(problem, plans, gpu.draws(problem)) == []
@@ -97,7 +97,7 @@ def test_hoppers_resident_weights_and_short_filter_tiles(c, k, groups):
         tiles = [Tile(128, 32, 128, 1, 1, resident=1), Tile(128, 96, 64, 1, 1, team=2)]
         if problem.s == 3 and problem.precision != "fp32":
             tiles.append(Tile(256, 32, 64, 1, 1, taps=3, resident=1))
-        chosen = [Candidate(algorithm, tile, algorithm.cost(problem, tile, device)) for tile in tiles]
+        chosen = [Candidate(algorithm, tile, cost=None) for tile in tiles]
         plans = [(each, each.plan(problem, device)) for each in chosen]
         gpu.compile_all(program for _, program in plans)
         assert gpu.faults(problem, plans, gpu.draws(problem)) == []

@@ -12,6 +12,7 @@ from algosel.algorithms.cuda.wgmma.table import Tile
 from algosel.algorithms.registry import ALGORITHMS
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap
+from algosel.backends.cuda.structs import words
 from algosel.device import H100
 from algosel.errors import BackendError
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
@@ -25,7 +26,7 @@ every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS["cuda"], ids=l
 
 def size_of(argument):
     if isinstance(argument, tuple):
-        return 4 * len(argument)
+        return 4 * len(words(argument))
     return {TensorMap: 128, Pointer: 8, Int64: 8, int: 4, float: 4}[type(argument)]
 
 

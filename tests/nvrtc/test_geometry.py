@@ -7,6 +7,7 @@ import pytest
 
 from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda.program import Int64, Launch, Pointer, Slot, TensorMap
+from algosel.backends.cuda.structs import words
 from algosel.device import H100
 from algosel.model.choice.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES
@@ -50,7 +51,7 @@ def check_argument(argument, buffers):
     elif isinstance(argument, Int64):
         assert -(2**63) <= argument.value < 2**63
     elif isinstance(argument, tuple):
-        assert all(isinstance(field, int) and -(2**31) <= field < 2**32 for field in argument)
+        assert all(isinstance(field, int) and -(2**31) <= field < 2**32 for field in words(argument))
     else:
         assert isinstance(argument, float) or (isinstance(argument, int) and -(2**31) <= argument < 2**31)
 

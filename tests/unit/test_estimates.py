@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from algosel.algorithms.registry import ALGORITHMS, candidates
+from algosel.algorithms.registry import candidates
 from algosel.backends.cuda.program import Launch
 from algosel.device import H100
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
-from tests.support.gpus import A100
 from tests.support.problems import random_problems
 
 PROBLEMS = random_problems(21, 66)
@@ -26,18 +25,6 @@ LAYERS = {  # channels, filters, filter size, stride, groups
 
 def fastest(problem):
     return min(candidates(problem, H100)[0], key=lambda each: each.cost.time_us)
-
-
-@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.key)
-@pytest.mark.parametrize("algorithm", ALGORITHMS["cuda"], ids=lambda algorithm: algorithm.name)
-def test_candidates_are_the_configurations_with_their_costs(algorithm, device):
-    for problem in (each for each in PROBLEMS if not algorithm.refusal(each, device)):
-        offered = algorithm.candidates(problem, device)
-        assert [each.config for each in offered] == list(algorithm.configs(problem, device))
-        for each in offered:
-            alone = algorithm.cost(problem, each.config, device)
-            assert each.cost.time_us == pytest.approx(alone.time_us), f"{each.id} on {problem}"
-            assert each.cost.workspace_bytes == alone.workspace_bytes
 
 
 def test_the_launches_of_a_longer_plan_state_their_work():

@@ -12,7 +12,7 @@ import numpy as np
 from algosel.algorithms.contract import ceil_div
 from algosel.backends.cpu import storage
 from algosel.backends.cpu.storage import Array
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
 
 _SHORT_RUN_BYTES = 1024  # beyond this, NumPy's cost per inner loop no longer shows
 _SMALL_COPY = 8192  # elements; below this, looking for runs costs more than it saves
@@ -37,7 +37,7 @@ class Block:
     def outputs(self, problem: Problem, out: Array) -> Array:
         return out[self.images, self.filters(problem), self.rows, self.columns]
 
-    def corner(self, problem: Problem) -> Pair:
+    def corner(self, problem: Problem) -> Sides:
         """Where its first window starts in the input; negative in the padding."""
         return (
             self.rows.start * problem.stride[0] - problem.pad[0],
@@ -71,7 +71,7 @@ class Tile:
                         yield Block(some_groups, images, rows, columns)
 
 
-def tile_of(problem: Problem, groups: int, pixels: int, granule: Pair = (1, 1)) -> Tile:
+def tile_of(problem: Problem, groups: int, pixels: int, granule: Sides = (1, 1)) -> Tile:
     """An even cut into about `pixels` or fewer, made of whole granules and at least one."""
     height, width = ceil_div(problem.p, granule[0]), ceil_div(problem.q, granule[1])
     cells = pixels // (granule[0] * granule[1])
@@ -97,14 +97,14 @@ def _scaled(part: slice, factor: int) -> slice:
     return slice(part.start * factor, part.stop * factor)
 
 
-def window_size(problem: Problem, rows: int, columns: int) -> Pair:
+def window_size(problem: Problem, rows: int, columns: int) -> Sides:
     """The padded input that `rows x columns` outputs read."""
     return (rows - 1) * problem.stride[0] + problem.span[0], (columns - 1) * problem.stride[1] + problem.span[
         1
     ]
 
 
-def phases(taps: int, stride: int, dilation: int) -> Pair:
+def phases(taps: int, stride: int, dilation: int) -> Sides:
     """Along one axis: into how many phases the taps fall, and how far apart those of one phase lie.
 
     Taps `i, i + count, ...` read the same every-`stride`-th subsample of the input, at shifts that are
@@ -130,7 +130,7 @@ def matrices(images: Array, groups: int) -> Array:
     return images.transpose(1, 0, 2, 3).reshape(groups, images.shape[1] // groups, -1)
 
 
-def gather(x: Array, corner: Pair, step: Pair, target: Array) -> Array:
+def gather(x: Array, corner: Sides, step: Sides, target: Array) -> Array:
     """Fill `target` with every `step`-th pixel of `x` from `corner` on, and zeros where that is outside."""
     rows, from_rows = _overlap(corner[0], step[0], target.shape[2], x.shape[2])
     columns, from_columns = _overlap(corner[1], step[1], target.shape[3], x.shape[3])

@@ -7,14 +7,14 @@ from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Config, Cost
+from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost
 from algosel.algorithms.cpu import epilogue, estimates
 from algosel.algorithms.cpu.blocks import Tile, tile_of
 from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import Plan, scratch
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
 
 _CALL_US = 10.0
 _STEP_US = 10.0
@@ -43,16 +43,10 @@ class Schedule:
         return 4 * (scratch.floats_for(self.buffers) + self.temporary_floats)
 
 
-ConfigT = TypeVar("ConfigT", bound=Config)
 ScheduleT = TypeVar("ScheduleT", bound=Schedule)
 
 
 class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
-    scope = FORWARD_2D
-
-    @abstractmethod
-    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]: ...
-
     @abstractmethod
     def schedule(self, problem: Problem, config: ConfigT, device: Device) -> ScheduleT:
         """How the work is cut, and the memory that this needs."""
@@ -68,11 +62,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return None
 
-    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        configs = self.configs(problem, device)
-        return [Candidate(self, config, self.cost(problem, config, device)) for config in configs]
-
-    def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost:
+    def costed(self, problem: Problem, config: ConfigT, device: Device) -> Candidate:
         schedule = self.schedule(problem, config, device)
         work = self.work(problem, schedule, device)
         tiles, workspace_bytes = schedule.tile.count(problem), schedule.workspace_bytes
@@ -83,7 +73,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
         compute_us = work.compute_us + estimates.epilogue_us(problem)
         memory_us = work.copy_us + moved_bytes / device.bytes_per_us
         latency_us = _CALL_US + _STEP_US * work.steps
-        return Cost(
+        cost = Cost(
             flops=work.flops,
             bytes=moved_bytes,
             workspace_bytes=workspace_bytes,
@@ -96,6 +86,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
             latency_us=latency_us,
             time_us=compute_us + memory_us + latency_us,
         )
+        return Candidate(self, config, cost)
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Plan:
         schedule = self.schedule(problem, config, device)
@@ -138,7 +129,7 @@ class ChunkedAlgorithm(CpuAlgorithm[Chunking, Schedule]):
     """One whose configurations are block sizes: small ones stay in cache, large ones make better products."""
 
     sizes_kib: ClassVar[tuple[int, ...]]
-    granule: ClassVar[Pair] = (1, 1)
+    granule: ClassVar[Sides] = (1, 1)
 
     @abstractmethod
     def pixel_floats(self, problem: Problem) -> int:
@@ -153,13 +144,13 @@ class ChunkedAlgorithm(CpuAlgorithm[Chunking, Schedule]):
     def temporary_floats(self, problem: Problem, tile: Tile) -> int:
         return epilogue.temporary_floats(problem, tile.groups * problem.group_k * tile.pixels)
 
-    def configs(self, problem: Problem, device: Device) -> list[Chunking]:
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         distinct: dict[tuple[str, Tile], Chunking] = {}
         for layout in self.layouts(problem):
             for kib in self.sizes_kib:
                 tile = self._tile(problem, layout, min(kib << 10, device.workspace_limit))
                 distinct.setdefault((layout, tile), Chunking(kib, int(layout == "nhwc")))
-        return list(distinct.values())
+        return [self.costed(problem, config, device) for config in distinct.values()]
 
     def schedule(self, problem: Problem, config: Chunking, device: Device) -> Schedule:
         def schedule_for(budget: int) -> Schedule:

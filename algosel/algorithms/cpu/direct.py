@@ -1,10 +1,10 @@
 """The sum as it is written, in tiles of a fixed size: it accepts every problem and has no workspace."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from algosel.algorithms.contract import Cost, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, Candidate, ceil_div
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Block, even_share, gather, matrices, pieces, planes, shaped, tile_of
 from algosel.algorithms.cpu.common import CpuAlgorithm, Operands, Schedule
@@ -35,9 +35,13 @@ class DirectSchedule(Schedule):
 class Direct(CpuAlgorithm[Config, DirectSchedule]):
     name = "direct"
     family = "direct"
+    scope = FORWARD_2D
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
-        return [Config(128, 384)]
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        candidate = self.costed(problem, Config(128, 384), device)
+        # The tiles stay under 1 MiB whatever the problem: they are to this what registers are to a kernel.
+        candidate.cost.workspace_bytes = 0
+        return [candidate]
 
     def schedule(self, problem: Problem, config: Config, device: Device) -> DirectSchedule:
         channels = even_share(problem.group_c, config.channels)
@@ -53,10 +57,6 @@ class Direct(CpuAlgorithm[Config, DirectSchedule]):
             channels=channels,
             filters=filters,
         )
-
-    def cost(self, problem: Problem, config: Config, device: Device) -> Cost:
-        # The tiles stay under 1 MiB whatever the problem: they are to this what registers are to a kernel.
-        return replace(super().cost(problem, config, device), workspace_bytes=0)
 
     def work(self, problem: Problem, schedule: DirectSchedule, device: Device) -> Work:
         tile, channels, filters = schedule.tile, schedule.channels, schedule.filters

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from algosel.algorithms.contract import FORWARD_2D
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, pieces, planes, shaped, window_size
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
@@ -26,6 +27,7 @@ _LOOP_US = 12e-3
 class DirectDepthwise(ChunkedAlgorithm):
     name = "direct_depthwise"
     family = "direct"
+    scope = FORWARD_2D
     sizes_kib = (1024, 4096)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:

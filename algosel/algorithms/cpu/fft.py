@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.contract import FORWARD_2D, Candidate, ceil_div
 from algosel.algorithms.cpu import epilogue, estimates
 from algosel.algorithms.cpu.blocks import (
     copy,
@@ -28,7 +28,7 @@ from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import blas, storage
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
 
 _BLOCK_BYTES = 8 << 20
 _FILTER_SHARE = 4  # the filters' spectra may take this many times a block's memory
@@ -46,8 +46,8 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FftSchedule(Schedule):
-    size: Pair  # of a transform
-    kept: Pair  # the outputs that one patch yields
+    size: Sides  # of a transform
+    kept: Sides  # the outputs that one patch yields
     filters: int  # of one group, at a time; a tile of several groups holds them whole
     workers: int
 
@@ -55,6 +55,7 @@ class FftSchedule(Schedule):
 class Fft(CpuAlgorithm[Config, FftSchedule]):
     name = "fft"
     family = "fft"
+    scope = FORWARD_2D
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         # Rounding errors scale with all inputs of a patch, also with those that no output reads.
@@ -66,11 +67,11 @@ class Fft(CpuAlgorithm[Config, FftSchedule]):
             return "would transform mostly padding: the dilation is larger than the image"
         return None
 
-    def configs(self, problem: Problem, device: Device) -> list[Config]:
-        distinct: dict[Pair, Config] = {}
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        distinct: dict[Sides, Config] = {}
         for side in (16, 40, 120):
             distinct.setdefault(_patch(problem, side)[0], Config(side))
-        return list(distinct.values())
+        return [self.costed(problem, config, device) for config in distinct.values()]
 
     def schedule(self, problem: Problem, config: Config, device: Device) -> FftSchedule:
         size, kept = _patch(problem, config.side)
@@ -154,7 +155,7 @@ def _fast_size(least: int) -> int:
     return int(min(odd << (ceil_div(least, odd) - 1).bit_length() for odd in odd_parts))
 
 
-def _patch(problem: Problem, side: int) -> tuple[Pair, Pair]:
+def _patch(problem: Problem, side: int) -> tuple[Sides, Sides]:
     """The transform's size, and the outputs that it yields."""
     sizes, kept = [], []
     whole = window_size(problem, problem.p, problem.q)
@@ -167,7 +168,7 @@ def _patch(problem: Problem, side: int) -> tuple[Pair, Pair]:
     return (sizes[0], sizes[1]), (kept[0], kept[1])
 
 
-def _staged_size(problem: Problem, size: Pair, kept: Pair, rows: int, columns: int) -> Pair:
+def _staged_size(problem: Problem, size: Sides, kept: Sides, rows: int, columns: int) -> Sides:
     return (
         (ceil_div(rows, kept[0]) - 1) * kept[0] * problem.stride[0] + size[0],
         (ceil_div(columns, kept[1]) - 1) * kept[1] * problem.stride[1] + size[1],

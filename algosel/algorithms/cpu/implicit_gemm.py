@@ -7,6 +7,7 @@ on each of which the taps are shifts again.
 
 import numpy as np
 
+from algosel.algorithms.contract import FORWARD_2D
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, matrices, phases, planes, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
@@ -15,7 +16,7 @@ from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
 
 _FOREIGN_CALL_US = 2.0
 
@@ -23,6 +24,7 @@ _FOREIGN_CALL_US = 2.0
 class ImplicitGemm(ChunkedAlgorithm):
     name = "implicit_gemm"
     family = "implicit_gemm"
+    scope = FORWARD_2D
     sizes_kib = (1024, 4096)
 
     def pixel_floats(self, problem: Problem) -> int:
@@ -90,6 +92,7 @@ class ImplicitGemmPointwise(ChunkedAlgorithm):
 
     name = "implicit_gemm_pointwise"
     family = "implicit_gemm"
+    scope = FORWARD_2D
     sizes_kib = (2048, 8192, 32768)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -127,14 +130,14 @@ class ImplicitGemmPointwise(ChunkedAlgorithm):
             finish(problem, out, operands.bias, block.filters(problem), out)
 
 
-def _phases(problem: Problem) -> tuple[Pair, Pair]:
+def _phases(problem: Problem) -> tuple[Sides, Sides]:
     return (
         phases(problem.r, problem.stride[0], problem.dilation[0]),
         phases(problem.s, problem.stride[1], problem.dilation[1]),
     )
 
 
-def _padded_size(problem: Problem, rows: int, columns: int) -> Pair:
+def _padded_size(problem: Problem, rows: int, columns: int) -> Sides:
     """The outputs, and beyond them the largest shift of any tap."""
     (row_phases, row_gap), (column_phases, column_gap) = _phases(problem)
     return rows + (problem.r - 1) // row_phases * row_gap, columns + (

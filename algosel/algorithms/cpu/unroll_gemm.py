@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from numpy.lib.stride_tricks import as_strided
 
+from algosel.algorithms.contract import FORWARD_2D
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import (
     Tile,
@@ -26,12 +27,13 @@ from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
 
 
 class UnrollGemm(ChunkedAlgorithm):
     name = "unroll_gemm"
     family = "unroll_gemm"
+    scope = FORWARD_2D
     sizes_kib = (2048, 8192, 32768)
 
     def layouts(self, problem: Problem) -> Sequence[str]:
@@ -99,7 +101,7 @@ class UnrollGemm(ChunkedAlgorithm):
             finish(problem, sums, operands.bias, block.filters(problem), out)
 
 
-def _staged_size(problem: Problem, layout: str, rows: int, columns: int) -> Pair:
+def _staged_size(problem: Problem, layout: str, rows: int, columns: int) -> Sides:
     height, width = window_size(problem, rows, columns)
     if layout == "nhwc":
         return height, width
@@ -108,7 +110,7 @@ def _staged_size(problem: Problem, layout: str, rows: int, columns: int) -> Pair
 
 
 def _unroll_planar(
-    problem: Problem, x: Array, corner: Pair, size: Pair, staged: Array, buffer: Array
+    problem: Problem, x: Array, corner: Sides, size: Sides, staged: Array, buffer: Array
 ) -> Array:
     """Groups x CRS x pixels. Columns are staged a phase at a time, so that every copied row is contiguous."""
     n, c = x.shape[:2]
@@ -125,7 +127,7 @@ def _unroll_planar(
 
 
 def _unroll_channels_last(
-    problem: Problem, x: Array, corner: Pair, size: Pair, staged: Array, buffer: Array
+    problem: Problem, x: Array, corner: Sides, size: Sides, staged: Array, buffer: Array
 ) -> Array:
     """Groups x RSC x pixels, with the pixels outermost in each group."""
     n, c = x.shape[:2]

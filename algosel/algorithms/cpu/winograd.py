@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.contract import FORWARD_2D, ceil_div
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, copy, gather, shaped, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
@@ -17,7 +17,7 @@ from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
 
 _G = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 _A_T = np.array([[1, 1, 1, 0], [0, 1, -1, -1]], np.float32)
@@ -28,6 +28,7 @@ _OUTPUT_TRANSFORM = np.kron(_A_T, _A_T)
 class Winograd(ChunkedAlgorithm):
     name = "winograd"
     family = "winograd"
+    scope = FORWARD_2D
     sizes_kib = (2048, 8192, 32768)
     granule = (2, 2)
 
@@ -104,7 +105,7 @@ def _transform_filters(problem: Problem, w: Array, packed: Array, buffer: Array)
     return transformed.reshape(16, problem.groups, problem.group_k, -1).swapaxes(2, 3)
 
 
-def _transform_input(x: Array, corner: Pair, patches: Pair, first: Array, second: Array) -> Array:
+def _transform_input(x: Array, corner: Sides, patches: Sides, first: Array, second: Array) -> Array:
     """4 x 4 x images x rows x columns x channels, in `first`."""
     (n, c), (rows, columns) = x.shape[:2], patches
     even, odd = shaped(first, 2, n, 2 * rows + 2, columns + 1, c)

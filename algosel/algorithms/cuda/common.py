@@ -4,35 +4,14 @@ The estimates count instructions, cycles and bytes from the kernels' geometry. T
 fitted to H100 timings of sampled layers, for a small error and for the right order within a problem.
 """
 
-from abc import abstractmethod
-from collections.abc import Sequence
 from math import cbrt
-from typing import TypeVar
 
-from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Config, Cost
-from algosel.backends.cuda.program import Program
 from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
-
-ConfigT = TypeVar("ConfigT", bound=Config)
 
 LAUNCH_US = 1.3  # a kernel that loads and stores once, inside a graph
 INT32_MAX = 2**31 - 1
 SHARED_RESERVED_BYTES = 1024  # what the driver keeps for each resident block
-
-
-class CudaAlgorithm(Algorithm[ConfigT, Program]):
-    scope = FORWARD_2D
-
-    @abstractmethod
-    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]: ...
-
-    @abstractmethod
-    def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost: ...
-
-    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        configs = self.configs(problem, device)
-        return [Candidate(self, config, self.cost(problem, config, device)) for config in configs]
 
 
 def element_defines(problem: Problem) -> dict[str, int]:
@@ -46,23 +25,6 @@ def element_defines(problem: Problem) -> dict[str, int]:
 def cuda_core_defines(problem: Problem) -> dict[str, int]:
     """The same without tensor cores, where tf32 is computed as fp32 and shares its binary."""
     return element_defines(problem) | ({"PRECISION": 0} if problem.precision == "tf32" else {})
-
-
-def shape_argument(problem: Problem) -> tuple[int, ...]:
-    """The `Shape` of common/indexing.cuh."""
-    sizes = problem.n, problem.c, problem.h, problem.w, problem.k, problem.r, problem.s, problem.p, problem.q
-    return *sizes, *problem.stride, *problem.pad, *problem.dilation, problem.group_c, problem.group_k
-
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """The `Divisor` of common/indexing.cuh: division by a multiplication and a shift."""
-    shift = (value - 1).bit_length()
-    return value, (1 << 32) * ((1 << shift) - value) // value + 1, shift
-
-
-def divisors(*values: int) -> tuple[int, ...]:
-    """One `Divisor` after another, as fields of a struct."""
-    return tuple(word for value in values for word in divisor(value))
 
 
 def is_pointwise(problem: Problem) -> bool:

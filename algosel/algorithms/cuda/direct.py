@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass
 from math import hypot
-from typing import cast
 
-from algosel.algorithms.contract import Candidate, Cost, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
-    CudaAlgorithm,
     cuda_core_defines,
     overlapped,
     resident_blocks,
-    shape_argument,
     transfer_us,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Int64, Kernel, Launch, Program
+from algosel.backends.cuda.structs import shape_argument
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -45,25 +43,23 @@ def _blocks(problem: Problem, tile: DirectTile) -> int:
     return pixel_blocks * problem.groups * ceil_div(problem.group_k, tile.filters)
 
 
-class Direct(CudaAlgorithm[DirectTile]):
+class Direct(Algorithm[DirectTile, Program]):
     name = "direct"
     family = "direct"
+    scope = FORWARD_2D
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return None
 
-    def configs(self, problem: Problem, device: Device) -> list[DirectTile]:
-        return [cast(DirectTile, each.config) for each in self.candidates(problem, device)]
-
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         many = problem.group_k > 4
         tiles = _MANY_FILTERS if many else _ONE_FILTER if problem.group_k == 1 else _FEW_FILTERS
-        costed = [Candidate(self, tile, self.cost(problem, tile, device)) for tile in tiles]
+        costed = [Candidate(self, tile, self._cost(problem, tile, device)) for tile in tiles]
         if many and device.arch >= 80:  # only a fallback where there are tensor cores
             return [min(costed, key=lambda each: each.cost.time_us)]
         return costed
 
-    def cost(self, problem: Problem, config: DirectTile, device: Device) -> Cost:
+    def _cost(self, problem: Problem, config: DirectTile, device: Device) -> Cost:
         pixels, filters, terms = config.pixels, config.filters, problem.terms
         blocks, sums = _blocks(problem, config), pixels * filters
         resident = resident_blocks(device, THREADS, THREADS * (16 + 4 * filters), 48 + 4 * sums)
@@ -101,7 +97,7 @@ class Direct(CudaAlgorithm[DirectTile]):
 
     def plan(self, problem: Problem, config: DirectTile, device: Device) -> Program:
         defines = cuda_core_defines(problem) | {"PIXELS": config.pixels, "FILTERS": config.filters}
-        kernel = Kernel.of("direct", "direct", **defines)
+        kernel = Kernel.of(self.name, **defines)
         blocks = _blocks(problem, config)
         layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
         tiling = ceil_div(problem.group_k, config.filters), Int64(blocks)

@@ -1,5 +1,6 @@
 """The portable implicit GEMM, for sm_80 and later."""
 
+from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,11 +8,12 @@ from math import hypot
 from operator import itemgetter
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda.common import crowding, divisor, resident_blocks, transfer_us
+from algosel.algorithms.contract import FORWARD_2D, Cost, ceil_div
+from algosel.algorithms.cuda.common import crowding, resident_blocks, transfer_us
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import Gemm, Operands, tensor_core_refusal, weight_parts
-from algosel.backends.cuda.program import Kernel, Launch
+from algosel.backends.cuda.program import Kernel, Launch, Work
+from algosel.backends.cuda.structs import divisor
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -19,6 +21,12 @@ _ROW_BYTES = 128
 _SHORTLIST = 4
 _HOPPER_SHORTLIST = 2  # beside wgmma it wins one layer in 200
 _OPERAND_CYCLES = {"fp32": 1.05, "tf32": 0.82, "fp16": 0.79, "bf16": 0.79}  # a row in shared memory
+
+_Work = namedtuple(
+    "_Work",
+    "h w c group_c stride_h stride_w pad_h pad_w dilation_h dilation_w vectors groups_first "
+    "filter_tiles middle_tiles tap_vectors s q p",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +56,10 @@ _TILES = (
 
 def _vectors(gemm: Gemm) -> int:
     return gemm.r * gemm.s * gemm.group_c * gemm.element_bytes // 16
+
+
+def _tile_flops(gemm: Gemm, tile: Tile) -> int:
+    return 2 * ceil_div(_vectors(gemm), 8) * tile.bm * tile.bn * _ROW_BYTES // gemm.element_bytes
 
 
 def _resident(tile: Tile, precision: str, device: Device) -> int:
@@ -108,7 +120,7 @@ def _fastest(gemm: Gemm, paces: Sequence[_Pace], count: int, device: Device) -> 
     timed.sort(key=itemgetter(0))
     fastest = []
     for time_us, tile, tiles, most_resident, compute_us, latency_us, details in timed[:count]:
-        flops = 2 * tiles * steps * tile.bm * tile.bn * _ROW_BYTES // size
+        flops = tiles * _tile_flops(gemm, tile)
         cost = Cost(
             flops=flops * gemm.products,
             bytes=moved,
@@ -129,6 +141,7 @@ def _fastest(gemm: Gemm, paces: Sequence[_Pace], count: int, device: Device) -> 
 
 class ImplicitGemmMma(ImplicitGemm[Tile]):
     name = "implicit_gemm_mma"
+    scope = FORWARD_2D
     detail_names = (
         *ImplicitGemm.detail_names, "steps", "turns", "resident_blocks", "busy_share", "wait_share",
         "ends_share",
@@ -137,34 +150,30 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return tensor_core_refusal(problem, device)
 
-    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+    def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
         too_wide = max(17, 2 * gemm.group_k)
         paces = [pace for pace in _fitting(gemm.precision, device) if pace.tile.bn < too_wide]
         return _fastest(gemm, paces, _HOPPER_SHORTLIST if device.uses_wgmma else _SHORTLIST, device)
 
-    def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
-        return [tile for tile, _ in self.costed_tiles(gemm, device)]
-
-    def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
-        return _fastest(gemm, [_pace(tile, gemm.precision, device)], 1, device)[0][1]
-
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
-        kernel = Kernel.of(
-            self.name, self.name, BM=tile.bm, BN=tile.bn, TEAMS=tile.teams, STAGES=tile.stages,
-            BLOCKS_PER_SM=_resident(tile, gemm.precision, device), **gemm.defines(),
-        )  # fmt: skip
-        groups_first, middle_tiles = gemm.tile_order(tile.bm, device)
-        work = (
-            gemm.h, gemm.w, gemm.groups * gemm.group_c, gemm.group_c, *gemm.stride, *gemm.pad, *gemm.dilation,
-            _vectors(gemm), groups_first, *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
-            *divisor(gemm.group_c * gemm.element_bytes // 16), *divisor(gemm.s), *divisor(gemm.q),
-            *divisor(gemm.p),
-        )  # fmt: skip
+        sizes = {"BM": tile.bm, "BN": tile.bn, "TEAMS": tile.teams, "STAGES": tile.stages}
+        resident = _resident(tile, gemm.precision, device)
+        kernel = Kernel.of(self.name, **sizes, BLOCKS_PER_SM=resident, **gemm.defines())
+        work = _Work(
+            h=gemm.h,
+            w=gemm.w,
+            c=gemm.groups * gemm.group_c,
+            vectors=_vectors(gemm),
+            tap_vectors=divisor(gemm.group_c * gemm.element_bytes // 16),
+            **gemm.work_fields(tile.bm, tile.bn, device),
+        )
+        tiles = gemm.tiles(tile.bm, tile.bn)
         out = gemm.output_argument(operands.first_row)
         return Launch(
             kernel,
-            grid=(gemm.tiles(tile.bm, tile.bn), 1, 1),
+            grid=(tiles, 1, 1),
             threads=128 * tile.teams,
             arguments=(operands.x, operands.w, operands.bias, operands.y, work, out),
             shared_bytes=tile.shared_bytes(gemm.precision),
+            work=Work(tiles * _tile_flops(gemm, tile) * gemm.products, gemm.bytes, tensor_cores=True),
         )

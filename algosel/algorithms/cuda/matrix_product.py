@@ -1,9 +1,10 @@
 """The matrix product inside `unroll_gemm` and `winograd`: the device's best GEMM kernel and tile."""
 
+from collections.abc import Callable
 from math import hypot
-from typing import Any, NamedTuple
+from typing import Any
 
-from algosel.algorithms.contract import Config, Cost, ceil_div, round_up
+from algosel.algorithms.contract import Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import cache_rate
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands
@@ -17,18 +18,11 @@ _MOST_SPLIT = 8
 _PORTABLE_SLOWDOWN = 1.8  # of the portable kernel beside wgmma
 
 
-class MatrixProduct(NamedTuple):
-    kernel: ImplicitGemm[Any]
-    tile: Config
-
-    def launch(self, gemm: Gemm, operands: Operands, device: Device) -> Launch:
-        """`gemm` may have fewer rows than the one that the tile was chosen for."""
-        return self.kernel.counted_launch(gemm, self.tile, operands, device)
-
-
-def matrix_product(gemm: Gemm, device: Device) -> MatrixProduct:
+def product_launcher(gemm: Gemm, device: Device) -> Callable[[Gemm, Operands], Launch]:
+    """For chunks of at most the rows of `gemm`, all on the tile that is best for it."""
     kernel: ImplicitGemm[Any] = ImplicitGemmWgmma() if device.uses_wgmma else ImplicitGemmMma()
-    return MatrixProduct(kernel, kernel.tiles(gemm, device)[0])
+    tile, _ = kernel.best_tiles(gemm, device)[0]
+    return lambda chunk, operands: kernel.launch(chunk, tile, operands, device)
 
 
 def product_cost(gemm: Gemm, device: Device) -> Cost:

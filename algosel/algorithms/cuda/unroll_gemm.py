@@ -3,12 +3,12 @@
 The permutation into NCHW is the GEMM kernel's own store, so it costs no pass of its own.
 """
 
-from collections.abc import Sequence
+from collections import namedtuple
 from dataclasses import dataclass, replace
 from math import hypot
 
-from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda.common import CudaAlgorithm, divisors, shape_argument, transfer_us
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, ceil_div
+from algosel.algorithms.cuda.common import transfer_us
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.job import (
     SLAB_ROWS,
@@ -20,7 +20,7 @@ from algosel.algorithms.cuda.gemm.job import (
     tensor_core_refusal,
 )
 from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
-from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, matrix_product, product_cost
+from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, product_cost, product_launcher
 from algosel.backends.cuda.program import (
     BIAS,
     INPUT,
@@ -34,8 +34,11 @@ from algosel.backends.cuda.program import (
     Work,
     workspace_bytes,
 )
+from algosel.backends.cuda.structs import divisors, shape_argument
 from algosel.device import Device
 from algosel.problem import Problem
+
+_Work = namedtuple("_Work", "matrix first_pixel nhwc group_vectors group_c r s q p")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,19 +81,25 @@ def _moved_bytes(problem: Problem, gemm: Gemm) -> float:
 def _unroll(problem: Problem, gemm: Gemm, x: Pointer, first_pixel: int) -> Launch:
     rows, vectors, nhwc = gemm.rows, _row_bytes(gemm) // 16, problem.layout == "nhwc"
     krsc = problem.weight_layout == "nhwc"
-    sizes = vectors // problem.groups, problem.group_c, problem.r, problem.s, problem.q, problem.p
-    work = *packing.matrix_argument(rows, vectors, not nhwc), first_pixel, int(nhwc)
+    work = _Work(
+        matrix=packing.matrix_argument(rows, vectors, not nhwc),
+        first_pixel=first_pixel,
+        nhwc=nhwc,
+        **divisors(group_vectors=vectors // problem.groups, group_c=problem.group_c),
+        **divisors(r=problem.r, s=problem.s, q=problem.q, p=problem.p),
+    )
     return Launch(
-        Kernel.of("unroll_gemm", None, **packing.copy_defines(problem.precision), KRSC=krsc),
+        Kernel.of("unroll_gemm", **packing.copy_defines(problem.precision), KRSC=krsc),
         grid=(packing.matrix_blocks(rows, vectors), 1, 1),
         threads=packing.THREADS,
-        arguments=(x, SCRATCH, shape_argument(problem), work + divisors(*sizes)),
+        arguments=(x, SCRATCH, shape_argument(problem), work),
         work=Work(0, _moved_bytes(problem, gemm)),
     )
 
 
-class UnrollGemm(CudaAlgorithm[Chunking]):
+class UnrollGemm(Algorithm[Chunking, Program]):
     name = family = "unroll_gemm"
+    scope = FORWARD_2D
     detail_names = *PASS_DETAILS, *PRODUCT_DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -98,10 +107,8 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
             return "one row of the unrolled matrix is too long for 32-bit indices"
         return tensor_core_refusal(problem, device)
 
-    def configs(self, problem: Problem, device: Device) -> Sequence[Chunking]:
-        return (Chunking(512),)  # chunks small enough for L2 lose more to their launches than they gain
-
-    def cost(self, problem: Problem, config: Chunking, device: Device) -> Cost:
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        config = Chunking(512)  # chunks small enough for L2 lose more to their launches than they gain
         weights = _weights(problem)
         gemm = _chunk(problem, config, weights, device)
         rows, row_bytes, filter_bytes = gemm.rows, _row_bytes(gemm), weights.packed_bytes
@@ -121,12 +128,12 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
             launches, moved = launches + 1, moved + weights.moved_bytes
             busy_us, latency_us = busy_us + weights_busy_us, latency_us + launch_us
         passes = Passes(launches, moved, busy_us, latency_us, workspace_bytes(rows * row_bytes, filter_bytes))
-        return with_passes(product_cost(gemm, device), chunks, passes)
+        return [Candidate(self, config, with_passes(product_cost(gemm, device), chunks, passes))]
 
     def plan(self, problem: Problem, config: Chunking, device: Device) -> Program:
         weights = _weights(problem)
         gemm = _chunk(problem, config, weights, device)
-        product = matrix_product(gemm, device)
+        multiply = product_launcher(gemm, device)
         filter_steps, w = packing.filter_steps(weights)
         pixels, steps = problem.p * problem.q, []
         for first in range(0, problem.n * pixels, gemm.rows):
@@ -137,7 +144,7 @@ class UnrollGemm(CudaAlgorithm[Chunking]):
             chunk = replace(gemm, w=rows, q=rows)
             steps += [
                 _unroll(problem, chunk, INPUT + image * (problem.input_bytes // problem.n), pixel),
-                product.launch(chunk, Operands(SCRATCH, w, BIAS, y, first_row), device),
+                multiply(chunk, Operands(SCRATCH, w, BIAS, y, first_row)),
             ]
         return Program(
             steps=tuple(steps),

@@ -1,18 +1,12 @@
 """Winograd's F(2x2,3x3) and F(4x4,3x3): transforms around one batched product on tensor cores."""
 
-from collections.abc import Sequence
+from collections import namedtuple
 from dataclasses import dataclass, replace
 from math import hypot
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda.common import (
-    CudaAlgorithm,
-    divisor,
-    element_defines,
-    shape_argument,
-    transfer_us,
-)
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
+from algosel.algorithms.cuda.common import element_defines, transfer_us
 from algosel.algorithms.cuda.gemm.job import (
     Gemm,
     Operands,
@@ -22,7 +16,7 @@ from algosel.algorithms.cuda.gemm.job import (
     weight_parts,
 )
 from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
-from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, matrix_product, product_cost
+from algosel.algorithms.cuda.matrix_product import PRODUCT_DETAILS, product_cost, product_launcher
 from algosel.backends.cuda.program import (
     BIAS,
     FILTERS,
@@ -40,6 +34,7 @@ from algosel.backends.cuda.program import (
     aligned,
     workspace_bytes,
 )
+from algosel.backends.cuda.structs import divisors, shape_argument
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -47,6 +42,8 @@ _PASSES = ("filters", "inputs", "outputs")
 _LINE_FLOPS = {2: (7, 12, 6), 4: (18, 28, 16)}  # of each pass's one-dimensional transform, by tile
 _THREADS = 256
 _MOST_SCRATCH_BYTES = 1 << 31  # keeps every count of a chunk within an int32
+
+_Work = namedtuple("_Work", "items pitch channel_bits nhwc channel_blocks tiles_w tiles_h")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,10 +102,9 @@ def _transform(problem: Problem, config: Variant, which: str, items: int, *point
     # the image's order and the matrix's.
     channel_bits = 5 if nhwc or which == "filters" else 3
     channel_blocks = ceil_div(pitch, 1 << channel_bits)
-    work = (
-        items, pitch, channel_bits, int(nhwc), *divisor(channel_blocks),
-        *divisor(ceil_div(problem.q, config.tile)), *divisor(ceil_div(problem.p, config.tile)),
-    )  # fmt: skip
+    tiles_h, tiles_w = ceil_div(problem.p, config.tile), ceil_div(problem.q, config.tile)
+    counts = divisors(channel_blocks=channel_blocks, tiles_w=tiles_w, tiles_h=tiles_h)
+    work = _Work(items=items, pitch=pitch, channel_bits=channel_bits, nhwc=nhwc, **counts)
     defines = element_defines(problem) | ({} if which == "outputs" else {"ACTIVATION": 0})
     return Launch(
         Kernel.of("winograd", f"winograd_{which}", PASS=_PASSES.index(which), TILE=config.tile, **defines),
@@ -119,8 +115,9 @@ def _transform(problem: Problem, config: Variant, which: str, items: int, *point
     )
 
 
-class Winograd(CudaAlgorithm[Variant]):
+class Winograd(Algorithm[Variant, Program]):
     name = family = "winograd"
+    scope = FORWARD_2D
     detail_names = *PASS_DETAILS, *PRODUCT_DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -132,11 +129,12 @@ class Winograd(CudaAlgorithm[Variant]):
             return "too many channels for 32-bit indices"
         return tensor_core_refusal(problem, device)
 
-    def configs(self, problem: Problem, device: Device) -> Sequence[Variant]:
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         # F(4x4) amplifies rounding fivefold, for which only float32's bound leaves room.
-        return (Variant(2), Variant(4)) if problem.precision == "fp32" else (Variant(2),)
+        variants = (Variant(2), Variant(4)) if problem.precision == "fp32" else (Variant(2),)
+        return [Candidate(self, variant, self._cost(problem, variant, device)) for variant in variants]
 
-    def cost(self, problem: Problem, config: Variant, device: Device) -> Cost:
+    def _cost(self, problem: Problem, config: Variant, device: Device) -> Cost:
         chunk = _chunk(problem, config, device)
         gemm, chunks = chunk.gemm, ceil_div(problem.n, chunk.images)
         moved = (problem.input_bytes + problem.output_bytes) / chunks + chunk.scratch_bytes
@@ -156,7 +154,7 @@ class Winograd(CudaAlgorithm[Variant]):
 
     def plan(self, problem: Problem, config: Variant, device: Device) -> Program:
         chunk = _chunk(problem, config, device)
-        product, products = matrix_product(chunk.gemm, device), SCRATCH + chunk.products_at
+        multiply, products = product_launcher(chunk.gemm, device), SCRATCH + chunk.products_at
         steps = []
         for first in range(0, problem.n, chunk.images):
             images = min(chunk.images, problem.n - first)
@@ -164,9 +162,7 @@ class Winograd(CudaAlgorithm[Variant]):
             y = OUTPUT + first * (problem.output_bytes // problem.n)
             steps += [
                 _transform(problem, config, "inputs", images * chunk.image_tiles, x, SCRATCH),
-                product.launch(
-                    replace(chunk.gemm, n=images), Operands(SCRATCH, FILTERS, NULL, products), device
-                ),
+                multiply(replace(chunk.gemm, n=images), Operands(SCRATCH, FILTERS, NULL, products)),
                 _transform(problem, config, "outputs", images * chunk.image_tiles, products, BIAS, y),
             ]
         return Program(

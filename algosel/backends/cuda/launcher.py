@@ -23,6 +23,7 @@ from algosel.backends.cuda.program import (
     TensorMap,
     aligned,
 )
+from algosel.backends.cuda.structs import Struct, words
 from algosel.backends.cuda.tensor_maps import EncodedMap
 from algosel.problem import Operand
 
@@ -58,11 +59,12 @@ def _attributes(cluster: int, overlap: bool) -> list[Any]:
     return attributes
 
 
-def _constant(argument: Int64 | int | float | tuple[int, ...]) -> Any:
+def _constant(argument: Int64 | int | float | Struct) -> Any:
     if isinstance(argument, Int64):
         return ctypes.c_int64(argument.value)
     if isinstance(argument, tuple):
-        return (ctypes.c_uint32 * len(argument))(*argument)
+        packed = words(argument)
+        return (ctypes.c_uint32 * len(packed))(*packed)
     return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int32(argument)
 
 

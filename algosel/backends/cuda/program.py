@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
+from algosel.backends.cuda.structs import Struct
+
 SCRATCH_ALIGNMENT = 256
 
 
@@ -57,8 +59,7 @@ class TensorMap:
     steps: tuple[int, ...] | None = None
 
 
-# An int is an int32, a float a float32, and a tuple a struct of 32-bit integers.
-Argument = Pointer | TensorMap | Int64 | int | float | tuple[int, ...]
+Argument = Pointer | TensorMap | Struct | Int64 | int | float  # an int is an int32, a float a float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ class Kernel:
     defines: tuple[tuple[str, int], ...]
 
     @classmethod
-    def of(cls, source: str, entry: str | None = None, **defines: int) -> "Kernel":
+    def of(cls, source: str, entry: str | None = None, /, **defines: int) -> "Kernel":
         return cls(source, entry or source, tuple((name, int(value)) for name, value in defines.items()))
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.fft
 
 from algosel.backends.cuda.program import Int64, Pointer, Slot
+from algosel.backends.cuda.structs import words
 from tests.support.emulator import build
 from tests.support.emulator.build import EmulationError
 
@@ -54,7 +55,8 @@ def _pack(argument, memory):
     if isinstance(argument, Int64):
         return ctypes.c_int64(argument.value)
     if isinstance(argument, tuple):
-        return (ctypes.c_uint32 * len(argument))(*argument)
+        packed = words(argument)
+        return (ctypes.c_uint32 * len(packed))(*packed)
     return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int32(argument)
 
 

@@ -4,20 +4,16 @@ The layouts have a kernel each. They differ in which way a thread's vector loads
 in NHWC, along the row in NCHW.
 """
 
-from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Candidate, Cost, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
-    CudaAlgorithm,
     crowding,
     cuda_core_defines,
-    divisor,
     overlapped,
     resident_blocks,
-    shape_argument,
     transfer_us,
 )
 from algosel.algorithms.cuda.depthwise.tiling import (
@@ -36,6 +32,7 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     usable_tiles,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
+from algosel.backends.cuda.structs import Struct, divisor, shape_argument
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -148,16 +145,10 @@ def _cost(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cost:
     )  # fmt: skip
 
 
-def _shortlist(problem: Problem, device: Device) -> list[tuple[Tile, Thread]]:
-    """The largest tiles that still give every multiprocessor work, or else the three smallest."""
-    busy, usable = BUSY_THREADS * device.processors, enumerate(usable_tiles(problem))
-    tiles = [(tile, thread) for rank, (tile, thread, threads) in usable if rank < 3 or threads >= busy]
-    return tiles[-MOST_CONFIGS:]
-
-
-class DirectDepthwise(CudaAlgorithm[Tile]):
+class DirectDepthwise(Algorithm[Tile, Program]):
     name = "direct_depthwise"
     family = "direct"
+    scope = FORWARD_2D
     detail_names = (
         "resident_blocks", "registers", "window_registers", "row_tiles", "instructions", "l1_share",
         "cache_share", "chain_share",
@@ -180,15 +171,13 @@ class DirectDepthwise(CudaAlgorithm[Tile]):
             return "needs more than 2^31 threads"
         return None
 
-    def configs(self, problem: Problem, device: Device) -> Sequence[Tile]:
-        return [tile for tile, _ in _shortlist(problem, device)]
-
-    def cost(self, problem: Problem, config: Tile, device: Device) -> Cost:
-        return _cost(problem, config, thread_of(problem, config), device)
-
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        shortlist = _shortlist(problem, device)
-        return [Candidate(self, tile, _cost(problem, tile, thread, device)) for tile, thread in shortlist]
+        """The largest tiles that still give every multiprocessor work, or else the three smallest."""
+        busy, usable = BUSY_THREADS * device.processors, enumerate(usable_tiles(problem))
+        kept = [(tile, thread) for rank, (tile, thread, threads) in usable if rank < 3 or threads >= busy]
+        return [
+            Candidate(self, tile, _cost(problem, tile, each, device)) for tile, each in kept[-MOST_CONFIGS:]
+        ]
 
     def plan(self, problem: Problem, config: Tile, device: Device) -> Program:
         thread = thread_of(problem, config)
@@ -206,7 +195,7 @@ class DirectDepthwise(CudaAlgorithm[Tile]):
             "WINDOW_REGISTERS": WINDOW_REGISTERS,
         }
         arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), down.argument, across.argument
-        own: tuple[tuple[int, ...] | int, ...]
+        own: tuple[Struct | int, ...]
         if along_channels(problem):
             source = "direct_depthwise_nhwc"
             defines |= {
@@ -226,5 +215,5 @@ class DirectDepthwise(CudaAlgorithm[Tile]):
             }
             own = divisor(problem.k), divisor(problem.group_k)
         blocks, shared_bytes = grid_of(problem, config, thread)
-        kernel = Kernel.of(source, source, **defines)
+        kernel = Kernel.of(source, **defines)
         return Program(steps=(Launch(kernel, (blocks, 1, 1), THREADS, (*arguments, *own), shared_bytes),))

@@ -1,12 +1,14 @@
 """How the depthwise kernels cut a problem into one thread's tiles, and those into blocks."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
-from algosel.algorithms.cuda.common import INT32_MAX, divisor
+from algosel.algorithms.cuda.common import INT32_MAX
+from algosel.backends.cuda.structs import Struct, divisors
 from algosel.problem import Problem
 
 THREADS = 128
@@ -16,13 +18,15 @@ SMALL_FILTER_TAPS = 12  # memory, not arithmetic, bounds these
 MOST_UNROLLED_TAPS = 121
 MOST_UNROLLED_PRODUCTS = 1600  # keeps a compilation under a second
 
-# Height and width, by rising thread per thread. NHWC's also have the bytes of a vector.
+# Height and width, by rising work per thread. NHWC's also have the bytes of a vector.
 NCHW_TILES = ((1, 1), (2, 1), (2, 2), (7, 1), (4, 2), (7, 2), (4, 4), (7, 4), (4, 8))
 NCHW_ROW_TILES = ((1, 1), (1, 2), (1, 4), (1, 8))  # for an output of one row
 NHWC_SMALL_FILTER_TILES = ((1, 1, 4), (1, 2, 8), (2, 2, 4), (2, 2, 8), (2, 2, 16), (2, 4, 8), (4, 4, 8))
 NHWC_TILES = ((1, 1, 4), (1, 2, 4), (2, 2, 4), (2, 4, 4), (4, 4, 4), (2, 4, 8), (4, 7, 4), (4, 4, 8))
 NHWC_ROW_TILES = ((1, 1, 4), (1, 2, 4), (1, 2, 8), (1, 4, 8), (1, 8, 8))
 NHWC_ROLLED_TILES = ((1, 1, 4), (1, 4, 4), (1, 8, 4), (1, 16, 4))
+
+_Axis = namedtuple("_Axis", "tiles spacing")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +49,8 @@ class Axis(NamedTuple):
     window: int
 
     @property
-    def argument(self) -> tuple[int, ...]:
-        return *divisor(self.tiles), *divisor(self.spacing)
+    def argument(self) -> Struct:
+        return _Axis(**divisors(tiles=self.tiles, spacing=self.spacing))
 
 
 class Thread(NamedTuple):

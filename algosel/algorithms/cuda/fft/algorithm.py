@@ -1,16 +1,11 @@
 """Overlap-save convolution: cuFFT transforms tiles, and a kernel multiplies their spectra by the filters'."""
 
 import math
+from collections import namedtuple
 from functools import lru_cache
 
-from algosel.algorithms.contract import Cost, ceil_div
-from algosel.algorithms.cuda.common import (
-    INT32_MAX,
-    CudaAlgorithm,
-    cuda_core_defines,
-    divisor,
-    shape_argument,
-)
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
+from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines
 from algosel.algorithms.cuda.fft.tiling import (
     SIZES,
     Chunks,
@@ -35,6 +30,7 @@ from algosel.backends.cuda.program import (
     Step,
     Work,
 )
+from algosel.backends.cuda.structs import divisor, divisors, shape_argument, sides
 from algosel.backends.cuda.transforms import Transforms
 from algosel.device import Device
 from algosel.problem import Problem
@@ -44,6 +40,9 @@ _MOST_FILTER_BYTES = 2 << 30  # keeps thread indices and cuFFT's sizes within 32
 _CACHED_MIB, _LARGE_MIB = 16, 256
 _MOST_CACHED_CHUNKS = 64
 _OWN_LAUNCH_US, _LIBRARY_LAUNCH_US = 1.2, 2.3
+
+_Tiling = namedtuple("_Tiling", "height width outputs_h outputs_w down across")
+_Order = namedtuple("_Order", "near_channels columns rows far_channels count")
 
 
 def _register_tile(problem: Problem, tiles: int) -> tuple[int, int]:
@@ -64,8 +63,9 @@ class _Planner:
         self.problem, self.tile, self.chunks = problem, tile, chunks
         down, across = axes_of(problem)
         self.outputs = down.per_tile(tile.height), across.per_tile(tile.width)
-        counts = *divisor(down.tiles(tile.height)), *divisor(across.tiles(tile.width))
-        self.geometry = shape_argument(problem), (tile.height, tile.width, *self.outputs, *counts)
+        counts = divisors(down=down.tiles(tile.height), across=across.tiles(tile.width))
+        tiling = _Tiling(height=tile.height, width=tile.width, **sides(outputs=self.outputs), **counts)
+        self.geometry = shape_argument(problem), tiling
 
     def filter_steps(self) -> tuple[Step, ...]:
         problem, tile = self.problem, self.tile
@@ -96,8 +96,10 @@ class _Planner:
     ) -> Launch:
         count, channels, rows, columns = extent
         near = min(channels, 32 // self.problem.element_bytes) if layout == "nhwc" else 1
-        sizes = near, columns, rows, ceil_div(channels, near)
-        order = (*(field for size in sizes for field in divisor(size)), count)
+        far = ceil_div(channels, near)
+        order = _Order(
+            **divisors(near_channels=near, columns=columns, rows=rows, far_channels=far), count=count
+        )
         defines = cuda_core_defines(self.problem) | ({} if entry == "fft_scatter" else {"ACTIVATION": 0})
         share = count / self.chunks.tiles
         plain_bytes = {
@@ -107,7 +109,9 @@ class _Planner:
         }[entry]
         work = Work(0, plain_bytes + 16 * math.prod(extent))  # a thread moves four floats of a plane
         arguments = *pointers, *self.geometry, order, int(layout == "nhwc"), last
-        return _launch(Kernel.of("fft", entry, **defines), count * math.prod(sizes), work, *arguments)
+        return _launch(
+            Kernel.of("fft", entry, **defines), count * near * far * rows * columns, work, *arguments
+        )
 
     def _transform(self, data: Pointer, planes: int, inverse: bool) -> Transforms:
         height, width = self.tile.height, self.tile.width
@@ -121,17 +125,18 @@ class _Planner:
         defines = {"PRODUCT_TILES": tiles_each, "PRODUCT_FILTERS": filters_each}
         kernel = Kernel.of("fft", "fft_multiply", PRECISION=0, ACTIVATION=0, **defines)
         blocks = _frequency_blocks(tile), ceil_div(tiles, tiles_each), ceil_div(problem.group_k, filters_each)
-        divisors = map(divisor, (tile.width // 2, *blocks))
+        counts = map(divisor, (tile.width // 2, *blocks))
         threads, shape = 32 * math.prod(blocks) * problem.groups, shape_argument(problem)
         planes = tiles * (problem.c + problem.k) + problem.k * problem.group_c
         flops = 16 * threads * problem.group_c * tiles_each * filters_each
         work = Work(flops, 4 * tile.height * tile.width * planes)
-        return _launch(kernel, threads, work, SCRATCH, FILTERS, results, shape, tile.height, *divisors, tiles)
+        return _launch(kernel, threads, work, SCRATCH, FILTERS, results, shape, tile.height, *counts, tiles)
 
 
-class Fft(CudaAlgorithm[FftTile]):
+class Fft(Algorithm[FftTile, Program]):
     name = "fft"
     family = "fft"
+    scope = FORWARD_2D
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.r == problem.s == 1:
@@ -142,7 +147,7 @@ class Fft(CudaAlgorithm[FftTile]):
             return f"the filters' spectra would exceed {_MOST_FILTER_BYTES >> 30} GiB, or the tiles 2^31"
         return None
 
-    def configs(self, problem: Problem, device: Device) -> list[FftTile]:
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         ranked = self._ranked(problem, device)
         # A small filter saves too little arithmetic to pay for the planes, whatever the tile.
         large_filter = problem.r * problem.s >= 49 * math.prod(problem.stride)
@@ -155,7 +160,7 @@ class Fft(CudaAlgorithm[FftTile]):
             small, large = (chunks_of(problem, each, device.workspace_limit) for each in (cached, tile))
             if small.tiles / _MOST_CACHED_CHUNKS <= small.per_chunk < large.per_chunk:
                 tiles.append(cached)
-        return tiles
+        return [Candidate(self, tile, self._cost(problem, tile, device)) for tile in tiles]
 
     @staticmethod
     @lru_cache(maxsize=16)
@@ -173,7 +178,7 @@ class Fft(CudaAlgorithm[FftTile]):
             sorted(each for each in ranked if least_planes * each[1] <= device.workspace_limit) or ranked[:1]
         )
 
-    def cost(self, problem: Problem, config: FftTile, device: Device) -> Cost:
+    def _cost(self, problem: Problem, config: FftTile, device: Device) -> Cost:
         chunks = chunks_of(problem, config, device.workspace_limit)
         count, points = ceil_div(chunks.tiles, chunks.per_chunk), config.height * config.width
         plane_bytes, passes = 4 * points, 2 if config.height > 1 else 1

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
-from algosel.algorithms.contract import Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import ConfigT, CudaAlgorithm
+from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost, ceil_div
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.bands import Bands, bands_of
 from algosel.algorithms.cuda.gemm.job import (
@@ -30,7 +29,6 @@ from algosel.backends.cuda.program import (
     Launch,
     Pointer,
     Program,
-    Work,
     workspace_bytes,
 )
 from algosel.device import Device
@@ -106,18 +104,16 @@ def _pieces(problem: Problem, chunks: _Chunks) -> Iterator[tuple[Gemm, Pointer, 
                 yield gemm, x + first_input * x_pixel_bytes, y + first_output * y_pixel_bytes
 
 
-class ImplicitGemm(CudaAlgorithm[ConfigT]):
+class ImplicitGemm(Algorithm[ConfigT, Program]):
     """A subclass answers for one kernel on one `Gemm`."""
 
     family = "implicit_gemm"
-    detail_names: ClassVar[tuple[str, ...]] = PASS_DETAILS  # a subclass appends those of `gemm_cost`
+    detail_names: ClassVar[tuple[str, ...]] = PASS_DETAILS  # a subclass appends those of its product
     wants_whole_lines = False  # as in `packed_channels`
 
     @abstractmethod
-    def tiles(self, gemm: Gemm, device: Device) -> Sequence[ConfigT]: ...
-
-    @abstractmethod
-    def gemm_cost(self, gemm: Gemm, tile: ConfigT, device: Device) -> Cost: ...
+    def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[ConfigT, Cost]]:
+        """The fastest first, each with the cost of its one launch."""
 
     @abstractmethod
     def launch(self, gemm: Gemm, tile: ConfigT, operands: Operands, device: Device) -> Launch: ...
@@ -126,33 +122,15 @@ class ImplicitGemm(CudaAlgorithm[ConfigT]):
         """Whether the kernel takes this problem's NCHW input as it lies."""
         return False
 
-    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[ConfigT, Cost]]:
-        """`tiles`, each with its `gemm_cost`. A kernel overrides this where the two share their work."""
-        return [(tile, self.gemm_cost(gemm, tile, device)) for tile in self.tiles(gemm, device)]
-
-    def counted_launch(self, gemm: Gemm, tile: ConfigT, operands: Operands, device: Device) -> Launch:
-        """`launch`, with its work."""
-        cost = self.gemm_cost(gemm, tile, device)
-        work = Work(cost.flops, cost.bytes, tensor_cores=True)
-        return replace(self.launch(gemm, tile, operands, device), work=work)
-
     def _chunks(self, problem: Problem, device: Device) -> _Chunks:
         return _chunks(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
-
-    def configs(self, problem: Problem, device: Device) -> Sequence[ConfigT]:
-        return self.tiles(self._chunks(problem, device).gemm, device)
-
-    def cost(self, problem: Problem, config: ConfigT, device: Device) -> Cost:
-        chunks = self._chunks(problem, device)
-        product = self.gemm_cost(chunks.gemm, config, device)
-        return with_passes(product, chunks.number, _passes(problem, chunks, device))
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         chunks = self._chunks(problem, device)
         passes = _passes(problem, chunks, device)
         return [
             Candidate(self, tile, with_passes(product, chunks.number, passes))
-            for tile, product in self.costed_tiles(chunks.gemm, device)
+            for tile, product in self.best_tiles(chunks.gemm, device)
         ]
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
@@ -167,7 +145,7 @@ class ImplicitGemm(CudaAlgorithm[ConfigT]):
                     fused_head = packing.launch(job, (chunks.weights, WEIGHT, FILTERS))
                 steps.append(packing.launch(job))
             operands = Operands(SCRATCH if chunks.images else x, weights, BIAS, y)
-            steps.append(self.counted_launch(gemm, config, operands, device))
+            steps.append(self.launch(gemm, config, operands, device))
         return Program(
             steps=tuple(steps),
             filter_steps=filter_steps,

@@ -4,20 +4,23 @@ Packed means that channels are innermost and that each group's fill a multiple o
 batched matrix product is the same job with 1x1 filters, which is how `unroll_gemm` and `winograd` use it.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
-from algosel.algorithms.cuda.common import divisor
 from algosel.backends.cuda.program import Int64, Pointer
+from algosel.backends.cuda.structs import Struct, divisors, sides
 from algosel.device import Device
-from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Pair, Problem
+from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Problem, Sides
 
 MOST_ROWS = 2**31 - 1024  # the kernels count rows, and those of a last tile, in an int32
 SLAB_ROWS = 64
 STAGING_BYTES = 10240  # as in common/gemm_output.cuh
 _MOST_TERMS = 65536
+
+_Output = namedtuple("_Output", "rows k group_k vector pixels first_row q image_rows line_rows")
 
 
 @dataclass(kw_only=True, slots=True, unsafe_hash=True)
@@ -35,10 +38,10 @@ class Gemm:
     group_k: int
     r: int = 1
     s: int = 1
-    stride: Pair = (1, 1)
-    pad: Pair = (0, 0)
-    pad_after: Pair = (0, 0)
-    dilation: Pair = (1, 1)
+    stride: Sides = (1, 1)
+    pad: Sides = (0, 0)
+    pad_after: Sides = (0, 0)
+    dilation: Sides = (1, 1)
     planar: bool = False  # the input is NCHW, and the filters are 1x1
     line_rows: int = 0  # that stand for one output line, where those are more than q
     output_plane: int = 0  # the pixels of one image if the output is NCHW; 0 for NHWC
@@ -109,28 +112,35 @@ class Gemm:
             "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
         }
 
-    def output_argument(self, first_row: int) -> tuple[int, ...]:
+    def output_argument(self, first_row: int) -> Struct:
         """The `Output` of common/gemm_output.cuh."""
         image_rows = self.image_rows if self.planar else self.output_plane or 1
-        sizes = self.rows, self.groups * self.group_k, self.group_k
-        return (
-            *sizes,
-            self.store_vector,
-            self.output_plane,
-            first_row,
-            self.q,
-            *divisor(image_rows),
-            *divisor(self.line_rows or 1),
+        return _Output(
+            rows=self.rows,
+            k=self.groups * self.group_k,
+            group_k=self.group_k,
+            vector=self.store_vector,
+            pixels=self.output_plane,
+            first_row=first_row,
+            q=self.q,
+            **divisors(image_rows=image_rows, line_rows=self.line_rows or 1),
         )
 
     def groups_first(self, device: Device) -> bool:
         """Neighbouring tiles differ in their group, unless all groups' weights would crowd the cache."""
         return self.weight_bytes < device.cache_bytes // 8
 
-    def tile_order(self, bm: int, device: Device) -> tuple[int, tuple[int, int, int]]:
-        """The kernels' `groups_first` and `middle_tiles`."""
+    def work_fields(self, bm: int, bn: int, device: Device) -> dict[str, Any]:
+        """What the `Work` structs of both kernels have: the window, and the order of the tiles."""
         groups_first = self.groups_first(device)
-        return int(groups_first), divisor(self.groups if groups_first else ceil_div(self.rows, bm))
+        middle_tiles = self.groups if groups_first else ceil_div(self.rows, bm)
+        return {
+            "group_c": self.group_c,
+            "groups_first": groups_first,
+            **sides(stride=self.stride, pad=self.pad, dilation=self.dilation),
+            **divisors(filter_tiles=ceil_div(self.group_k, bn), middle_tiles=middle_tiles),
+            **divisors(s=self.s, q=self.line_rows or self.q, p=self.p),
+        }
 
     def tiles(self, bm: int, bn: int) -> int:
         return ceil_div(self.rows, bm) * self.groups * ceil_div(self.group_k, bn)

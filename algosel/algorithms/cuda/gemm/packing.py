@@ -1,16 +1,21 @@
 """Launches of kernels/packing.cu, which brings inputs and weights into a GEMM's packed form."""
 
+from collections import namedtuple
 from math import hypot
 from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div
-from algosel.algorithms.cuda.common import divisor, transfer_us
+from algosel.algorithms.cuda.common import transfer_us
 from algosel.algorithms.cuda.gemm.job import weight_parts
 from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer, Work
+from algosel.backends.cuda.structs import Struct, divisor, divisors
 from algosel.device import Device
 from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
 
 THREADS = 256
+
+_Matrix = namedtuple("_Matrix", "rows vectors along_rows column_blocks")
+_Job = namedtuple("_Job", "matrix channels group_c split plane group_vectors")
 
 
 def copy_defines(precision: str) -> dict[str, int]:
@@ -25,9 +30,10 @@ def matrix_blocks(rows: int, vectors: int) -> int:
     return ceil_div(rows, 64) * ceil_div(vectors, 8)
 
 
-def matrix_argument(rows: int, vectors: int, along_rows: bool) -> tuple[int, ...]:
+def matrix_argument(rows: int, vectors: int, along_rows: bool) -> Struct:
     """The `Matrix` of common/matrix_writer.cuh."""
-    return rows, vectors, int(along_rows), *divisor(ceil_div(vectors, 8))
+    column_blocks = divisor(ceil_div(vectors, 8))
+    return _Matrix(rows=rows, vectors=vectors, along_rows=along_rows, column_blocks=column_blocks)
 
 
 class Packing(NamedTuple):
@@ -64,10 +70,14 @@ class Packing(NamedTuple):
     def blocks(self) -> int:
         return matrix_blocks(self.rows, self.groups * self.group_vectors)
 
-    def argument(self) -> tuple[int, ...]:
-        matrix = matrix_argument(self.rows, self.groups * self.group_vectors, self.plane > 1)
-        sizes = self.groups * self.group_c, self.group_c, int(self.split)
-        return *matrix, *sizes, *divisor(self.plane), *divisor(self.group_vectors)
+    def argument(self) -> Struct:
+        return _Job(
+            matrix=matrix_argument(self.rows, self.groups * self.group_vectors, self.plane > 1),
+            channels=self.groups * self.group_c,
+            group_c=self.group_c,
+            split=self.split,
+            **divisors(plane=self.plane, group_vectors=self.group_vectors),
+        )
 
 
 def weight_packing(problem: Problem, *, taps: int, pitch: int) -> Packing:
@@ -96,20 +106,12 @@ Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where
 
 def launch(*jobs: Job) -> Launch:
     """One job or two."""
-    (first, first_from, first_to), (second, second_from, second_to) = jobs[0], jobs[-1]
+    (first, *first_pointers), (second, *second_pointers) = jobs[0], jobs[-1]
     return Launch(
-        Kernel.of("packing", None, **copy_defines(first.precision)),
+        Kernel.of("packing", **copy_defines(first.precision)),
         grid=(sum(job.blocks for job, _, _ in jobs), 1, 1),
         threads=THREADS,
-        arguments=(
-            first_from,
-            first_to,
-            first.argument(),
-            second_from,
-            second_to,
-            second.argument(),
-            first.blocks,
-        ),
+        arguments=(*first_pointers, first.argument(), *second_pointers, second.argument(), first.blocks),
         work=Work(0, sum(job.moved_bytes for job, _, _ in jobs)),
     )
 

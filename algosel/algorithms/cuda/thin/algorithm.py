@@ -1,21 +1,17 @@
 """Few channels, few filters or narrow groups on tensor cores, from a halo in shared memory."""
 
+from collections import namedtuple
 from dataclasses import replace
 from itertools import accumulate
 from math import gcd
 
-from algosel.algorithms.contract import Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import (
-    SHARED_RESERVED_BYTES,
-    CudaAlgorithm,
-    divisor,
-    element_defines,
-    shape_argument,
-)
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
+from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, element_defines
 from algosel.algorithms.cuda.thin.estimate import DETAILS, cost_of, walkers_of
 from algosel.algorithms.cuda.thin.tiling import (
     LONGEST,
     MOST_FILTERS,
+    SHARED_PARTS,
     STEP_BYTES,
     Share,
     ThinConfig,
@@ -27,13 +23,25 @@ from algosel.algorithms.cuda.thin.tiling import (
     tiling_of,
     window_of,
 )
-from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Argument, Kernel, Launch, Program
+from algosel.backends.cuda.structs import divisors, shape_argument, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
 SMALLEST = ThinConfig(pixels=8, filters=16, shifts=1, warps=8)
 RADIX_BITS = 15
 SHORT_SUM_STEPS = 28  # over so few, truncating additions cost under half of the float32 bound
+
+_Radix = namedtuple("_Radix", "value negated multiplier shift")
+_Blocks = namedtuple("_Blocks", "per_group per_tile slices walkers groups all_groups group_filters")
+_Tile = namedtuple(
+    "_Tile", "across down rows width row_windows turns vectors count images pixels store_elements"
+)
+_Halo = namedtuple(
+    "_Halo", "rows columns inner units pixel_bytes skip_h skip_w stride_h stride_w dilation_h dilation_w"
+)
+_Window = namedtuple("_Window", "columns channels slots steps weight_channel_stride weight_tap_stride")
+_Places = namedtuple("_Places", "zeros filters filter_pitch results result_pitch chunks windows bias")
 
 
 def _shifts(problem: Problem, device: Device) -> list[int]:
@@ -129,9 +137,10 @@ def _shortlist(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]
     return costed
 
 
-class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
+class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
     name = "implicit_gemm_thin"
     family = "implicit_gemm"
+    scope = FORWARD_2D
     detail_names = DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -150,14 +159,8 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
             return "16 filters and their input do not fit in shared memory, or there are 2^30 tiles"
         return None
 
-    def configs(self, problem: Problem, device: Device) -> list[ThinConfig]:
-        return [config for config, _ in _shortlist(problem, device)]
-
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         return [Candidate(self, config, cost) for config, cost in _shortlist(problem, device)]
-
-    def cost(self, problem: Problem, config: ThinConfig, device: Device) -> Cost:
-        return cost_of(problem, config, tiling_of(problem, config), device)
 
     def plan(self, problem: Problem, config: ThinConfig, device: Device) -> Program:
         tiling = tiling_of(problem, config)
@@ -166,7 +169,6 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
         only_unit = share.pixel_units == share.groups == 1
         kernel = Kernel.of(
             self.name,
-            None,
             **element_defines(problem),
             NHWC=nhwc,
             HUGE_SAMPLE=is_huge(problem),
@@ -179,49 +181,58 @@ class ImplicitGemmThin(CudaAlgorithm[ThinConfig]):
             ONLY_CHANNELS=problem.group_c if only_unit else 0,
             RAGGED=not only_unit and gcd(problem.c, share.groups * problem.group_c) % share.unit_elements > 0,
         )
-
-        # The kernel's structs, field by field.
-        p, q = plane_of(problem)
-        shape = shape_argument(replace(problem, h=p, w=q) if is_one_row(problem) else problem)
-        pixels = tiling.images * tiling.rows * tiling.width
-        blocks = (
-            *divisor(share.per_group),
-            *divisor(share.per_tile),
-            *_radices(share.products // tiling.m_tiles),
-            *(walkers, share.groups, problem.groups, share.group_filters),
-        )
-        tile = (
-            *divisor(ceil_div(q, tiling.width)),
-            *divisor(ceil_div(p, tiling.rows)),
-            *_radices(tiling.rows, tiling.width, tiling.width // config.shifts, tiling.turns),
-            *_radices((share.groups * share.group_filters if nhwc else pixels) // tiling.store_elements),
-            *(tiling.tiles, tiling.images, pixels, tiling.store_elements),
-        )
-        halo = (
-            *_radices(tiling.halo_rows, tiling.halo_columns),
-            *_radices(share.pixel_units if nhwc else tiling.halo_units // share.pixel_units),
-            *(tiling.halo_units, share.pixel_bytes, window.down.skip, window.across.skip),
-            *(window.down.stride, window.across.stride, window.down.dilation, window.across.dilation),
-        )
-        reduction = (
-            *_radices(window.columns, window.channels, window.steps * STEP_BYTES // problem.element_bytes),
-            window.steps,
-            *((1, problem.group_c) if problem.weight_layout == "nhwc" else (problem.r * problem.s, 1)),
-        )
-        zeros, filters, results, chunks, windows, bias, _ = accumulate(tiling.sizes_bytes)
-        places = (
-            *(zeros, filters, share.filter_pitch_bytes, results, tiling.result_pitch_bytes),
-            *(chunks, windows, bias),
-        )
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape, blocks, tile, halo, reduction, places
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *_structs(problem, config, tiling, walkers)
         grid = walkers * share.per_group * share.per_tile, 1, 1
         return Program(steps=(Launch(kernel, grid, 32 * config.warps, arguments, tiling.shared_bytes),))
 
 
-def _radices(*values: int) -> list[int]:
-    """The fields of the kernel's `Radix`, for each value."""
-    fields: list[int] = []
-    for value in values:
+def _structs(problem: Problem, config: ThinConfig, tiling: Tiling, walkers: int) -> tuple[Argument, ...]:
+    share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
+    (p, q), pixels = plane_of(problem), tiling.images * tiling.rows * tiling.width
+    shape = shape_argument(replace(problem, h=p, w=q) if is_one_row(problem) else problem)
+    blocks = _Blocks(
+        **divisors(per_group=share.per_group, per_tile=share.per_tile),
+        **_radices(slices=share.products // tiling.m_tiles),
+        walkers=walkers,
+        groups=share.groups,
+        all_groups=problem.groups,
+        group_filters=share.group_filters,
+    )
+    tile = _Tile(
+        **divisors(across=ceil_div(q, tiling.width), down=ceil_div(p, tiling.rows)),
+        **_radices(rows=tiling.rows, width=tiling.width),
+        **_radices(row_windows=tiling.width // config.shifts, turns=tiling.turns),
+        **_radices(vectors=(share.groups * share.group_filters if nhwc else pixels) // tiling.store_elements),
+        count=tiling.tiles,
+        images=tiling.images,
+        pixels=pixels,
+        store_elements=tiling.store_elements,
+    )
+    down, across = window.down, window.across
+    halo = _Halo(
+        **_radices(rows=tiling.halo_rows, columns=tiling.halo_columns),
+        **_radices(inner=share.pixel_units if nhwc else tiling.halo_units // share.pixel_units),
+        units=tiling.halo_units,
+        pixel_bytes=share.pixel_bytes,
+        **sides(skip=(down.skip, across.skip), stride=(down.stride, across.stride)),
+        **sides(dilation=(down.dilation, across.dilation)),
+    )
+    krsc, slots = problem.weight_layout == "nhwc", window.steps * STEP_BYTES // problem.element_bytes
+    reduction = _Window(
+        **_radices(columns=window.columns, channels=window.channels, slots=slots),
+        steps=window.steps,
+        weight_channel_stride=1 if krsc else problem.r * problem.s,
+        weight_tap_stride=problem.group_c if krsc else 1,
+    )
+    starts = dict(zip(SHARED_PARTS[1:], accumulate(tiling.sizes_bytes[:-1]), strict=True))
+    places = _Places(**starts, filter_pitch=share.filter_pitch_bytes, result_pitch=tiling.result_pitch_bytes)
+    return shape, blocks, tile, halo, reduction, places
+
+
+def _radices(**values: int) -> dict[str, _Radix]:
+    fields = {}
+    for name, value in values.items():
         shift = RADIX_BITS + (value - 1).bit_length()
-        fields += value, -value, ceil_div(1 << shift, value), shift
+        multiplier = ceil_div(1 << shift, value)
+        fields[name] = _Radix(value=value, negated=-value, multiplier=multiplier, shift=shift)
     return fields

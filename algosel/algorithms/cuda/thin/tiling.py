@@ -17,6 +17,7 @@ CHUNK_BYTES = 8
 STEP_BYTES = 32
 LONGEST = 2**30  # of a side, of a count of tiles, and of a sample whose offsets take 32 bits
 MOST_FILTERS = 128  # of a block: each takes a thread to load its bias
+SHARED_PARTS = "halo", "zeros", "filters", "results", "chunks", "windows", "bias"  # of shared memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +83,7 @@ class Tiling(NamedTuple):
     turns: int
     store_elements: int
     result_pitch_bytes: int
-    sizes_bytes: tuple[int, ...]  # in shared memory: halo, zeros, filters, results, chunks, windows, bias
+    sizes_bytes: tuple[int, ...]  # of SHARED_PARTS
     shared_bytes: int
     largest_index: int  # that the kernel takes apart with a Radix
 

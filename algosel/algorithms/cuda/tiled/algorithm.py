@@ -1,18 +1,15 @@
 """Direct convolution from shared memory, on the CUDA cores, for layers too thin to fill a tensor core."""
 
-from collections.abc import Sequence
+from collections import namedtuple
 from math import gcd
 
-from algosel.algorithms.contract import Cost, ceil_div, round_up
+from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
-    CudaAlgorithm,
     crowding,
     cuda_core_defines,
-    divisors,
     overlapped,
     resident_blocks,
-    shape_argument,
     transfer_us,
 )
 from algosel.algorithms.cuda.tiled.tiling import (
@@ -27,6 +24,7 @@ from algosel.algorithms.cuda.tiled.tiling import (
     window_of,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
+from algosel.backends.cuda.structs import divisors, shape_argument
 from algosel.device import Device
 from algosel.problem import Problem, strides
 
@@ -36,11 +34,20 @@ MOST_FP32_FILTERS = 64
 LEAST_DEPTHWISE_TAPS = 81
 MOST_TERMS = 8192  # one float32 sum keeps the error bound
 
+_Blocks = namedtuple("_Blocks", "chunks groups across down")
+_Patch = namedtuple("_Patch", "rows padded_rows pitch columns channels weave segments")
+_Strides = namedtuple("_Strides", "channel row column")
 
-def _input_strides(problem: Problem) -> tuple[int, int, int]:
+
+def _strides(shape: tuple[int, ...], layout: str) -> _Strides:
+    _, channel, row, column = strides(shape, layout)
+    return _Strides(channel=channel, row=row, column=column)
+
+
+def _input_strides(problem: Problem) -> _Strides:
     """A lone channel needs no step to the next, however large its plane."""
-    _, channel, row, column = strides(problem.input_shape, problem.layout)
-    return channel if problem.c > 1 else 1, row, column
+    steps = _strides(problem.input_shape, problem.layout)
+    return steps if problem.c > 1 else steps._replace(channel=1)
 
 
 def _bank_conflicts(problem: Problem, tile: Tile, block: Block) -> float:
@@ -57,9 +64,10 @@ def _registers(tile: Tile, window_quads: int) -> int:
     return min(most, outputs + 4 * window_quads + 30 + 20 * looped)
 
 
-class DirectTiled(CudaAlgorithm[Tile]):
+class DirectTiled(Algorithm[Tile, Program]):
     name = "direct_tiled"
     family = "direct"
+    scope = FORWARD_2D
     detail_names = (
         "resident_warps", "shared_bytes", "passes", "bank_conflicts", "store_width", "staging_share",
         "shared_share", "cache_share", "chain_share",
@@ -80,10 +88,10 @@ class DirectTiled(CudaAlgorithm[Tile]):
             return "the input under one tile does not fit in registers and shared memory"
         return None
 
-    def configs(self, problem: Problem, device: Device) -> Sequence[Tile]:
-        return tiles_of(problem)
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        return [Candidate(self, tile, self._cost(problem, tile, device)) for tile in tiles_of(problem)]
 
-    def cost(self, problem: Problem, config: Tile, device: Device) -> Cost:
+    def _cost(self, problem: Problem, config: Tile, device: Device) -> Cost:
         block, size, clock_mhz = block_of(problem, config), problem.element_bytes, device.clock_mhz
         outputs, warps, down = config.width * config.filters, block.threads // 32, block.counts[3]
         filter_rows, passes = problem.group_c * problem.r, ceil_div(problem.p, block.pass_rows) / down
@@ -155,8 +163,7 @@ class DirectTiled(CudaAlgorithm[Tile]):
     def plan(self, problem: Problem, config: Tile, device: Device) -> Program:
         block = block_of(problem, config)
         kernel = Kernel.of(
-            "direct_tiled",
-            "direct_tiled",
+            self.name,
             **cuda_core_defines(problem),
             NHWC=is_nhwc(problem),
             S=problem.s,
@@ -169,18 +176,18 @@ class DirectTiled(CudaAlgorithm[Tile]):
             BATCH=BATCH,
             MOST_THREADS=MOST_THREADS,
         )
-        divided = block.patch_columns, problem.group_c, block.weave, block.segments
-        patch = block.patch_rows, round_up(block.patch_rows, BATCH), block.pitch, *divisors(*divided)
-        arguments = (
-            *(INPUT, WEIGHT, BIAS, OUTPUT),
-            shape_argument(problem),
-            divisors(*block.counts),
-            patch,
-            _input_strides(problem),
-            strides(problem.weight_shape, problem.weight_layout)[1:],
-            block.rows,
-            block.pass_rows,
+        chunks, groups, across, down = block.counts
+        blocks = _Blocks(**divisors(chunks=chunks, groups=groups, across=across, down=down))
+        patch = _Patch(
+            rows=block.patch_rows,
+            padded_rows=round_up(block.patch_rows, BATCH),
+            pitch=block.pitch,
+            **divisors(columns=block.patch_columns, channels=problem.group_c),
+            **divisors(weave=block.weave, segments=block.segments),
         )
+        steps = _input_strides(problem), _strides(problem.weight_shape, problem.weight_layout)
+        structs = shape_argument(problem), blocks, patch, *steps
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *structs, block.rows, block.pass_rows
         return Program(
             steps=(Launch(kernel, (block.blocks, 1, 1), block.threads, arguments, block.shared_bytes),)
         )

@@ -42,7 +42,7 @@ class Block(NamedTuple):
     patch_columns: int
     pitch: int
     shared_bytes: int
-    counts: tuple[int, int, int, int]  # the kernel's `Blocks`
+    counts: tuple[int, int, int, int]  # of blocks: chunks of filters, groups, across, down
     blocks: int
 
 
@@ -92,11 +92,11 @@ def _block(problem: Problem, tile: Tile) -> Block | None:
 
 def block_of(problem: Problem, tile: Tile) -> Block:
     block = _block(problem, tile)
-    assert block is not None, "configs offers only tiles that fit"
+    assert block is not None, "`candidates` offers only tiles that fit"
     return block
 
 
-@lru_cache(maxsize=1)  # `refusal` and `configs` both ask
+@lru_cache(maxsize=1)  # `refusal` and `candidates` both ask
 def tiles_of(problem: Problem) -> list[Tile]:
     count = problem.group_k
     filters = count if count <= 4 else 4 if count <= 12 and count % 8 in (1, 2, 3, 4) else 8

@@ -1,20 +1,28 @@
 """Hopper's implicit GEMM: TMA loads, wgmma products, and reductions split across a cluster."""
 
+from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import replace
 
-from algosel.algorithms.contract import Cost, ceil_div, round_up
-from algosel.algorithms.cuda.common import divisor, is_pointwise
+from algosel.algorithms.contract import FORWARD_2D, Cost, round_up
+from algosel.algorithms.cuda.common import is_pointwise
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
 from algosel.algorithms.cuda.wgmma import estimate, shortlist, table
 from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Tile
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap, Work
+from algosel.backends.cuda.structs import Struct, divisors
 from algosel.device import Device
 from algosel.problem import Problem
 
 _SHORTLIST = 12
 _NO_MAP = (0,) * 32  # in the place of a map that no tile reads
+
+_Work = namedtuple(
+    "_Work",
+    "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
+    "dilation_h dilation_w split filter_tiles middle_tiles taps s q p",
+)
 
 
 def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
@@ -55,7 +63,7 @@ def _short_box(gemm: Gemm, tile: Tile) -> int:
     return round_up(left, 16) // 2 if tile.team > 1 else left
 
 
-def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap | tuple[int, ...]:
+def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap | Struct:
     if not filters:
         return _NO_MAP
     size, terms = gemm.element_bytes, gemm.r * gemm.s * gemm.group_c
@@ -72,6 +80,7 @@ def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap |
 
 class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     name = "implicit_gemm_wgmma"
+    scope = FORWARD_2D
     detail_names = (*ImplicitGemm.detail_names, *estimate.DETAILS)
     wants_whole_lines = True
 
@@ -96,17 +105,8 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             and (2 * pixels >= SLAB_ROWS or problem.n == 1)
         )
 
-    def costed_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+    def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
         return estimate.fastest(gemm, *shortlist.plausible(gemm, device), device, _SHORTLIST)
-
-    def tiles(self, gemm: Gemm, device: Device) -> Sequence[Tile]:
-        return [tile for tile, _ in self.costed_tiles(gemm, device)]
-
-    def gemm_cost(self, gemm: Gemm, tile: Tile, device: Device) -> Cost:
-        return estimate.fastest(gemm, *shortlist.only(tile, gemm, device), device, 1)[0][1]
-
-    def counted_launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
-        return self.launch(gemm, tile, operands, device)  # which counts its work without an estimate
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
         _, spread = shortlist.only(tile, gemm, device)
@@ -119,19 +119,32 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         through_registers = table.through_registers(gemm.precision, gemm.planar)
         spare_registers = through_registers and consumers == 2 and most_blocks == 1
         kernel = Kernel.of(
-            self.name, self.name, BM=tile.bm, BN=tile.bn, ROW_BYTES=tile.row_bytes, TAPS=tile.taps,
-            CONSUMERS=consumers, BLOCKS_PER_SM=most_blocks, PLANAR=gemm.planar, PAIRED=tile.team > 1,
-            SPLIT=tile.split > 1, RESIDENT=tile.resident, SPARE_REGISTERS=spare_registers, **gemm.defines(),
-        )  # fmt: skip
+            self.name,
+            BM=tile.bm,
+            BN=tile.bn,
+            ROW_BYTES=tile.row_bytes,
+            TAPS=tile.taps,
+            CONSUMERS=consumers,
+            BLOCKS_PER_SM=most_blocks,
+            PLANAR=gemm.planar,
+            PAIRED=tile.team > 1,
+            SPLIT=tile.split > 1,
+            RESIDENT=tile.resident,
+            SPARE_REGISTERS=spare_registers,
+            **gemm.defines(),
+        )
 
-        groups_first, middle_tiles = gemm.tile_order(tile.team * tile.bm, device)
         whole_box, short_box = tile.bn // tile.team * (gemm.group_k >= tile.bn), _short_box(gemm, tile)
-        work = (
-            stages, tiles, steps, int(gemm.pointwise), groups_first, short_box, _tap_channels(gemm),
-            gemm.group_c, *gemm.stride, *gemm.pad, *gemm.dilation,
-            *divisor(tile.split), *divisor(ceil_div(gemm.group_k, tile.bn)), *middle_tiles,
-            *divisor(gemm.r * gemm.s), *divisor(gemm.s), *divisor(gemm.line_rows or gemm.q), *divisor(gemm.p),
-        )  # fmt: skip
+        work = _Work(
+            stages=stages,
+            tiles=tiles,
+            steps=steps,
+            pointwise=gemm.pointwise,
+            short_box=short_box,
+            tap_channels=_tap_channels(gemm),
+            **divisors(split=tile.split, taps=gemm.r * gemm.s),
+            **gemm.work_fields(tile.team * tile.bm, tile.bn, device),
+        )
         weight_maps = (_weight_map(gemm, tile, operands.w, box) for box in (whole_box, short_box))
         maps = _input_map(gemm, tile, operands.x), *weight_maps
         return Launch(

@@ -1,0 +1,43 @@
+"""The structs that kernels take as arguments.
+
+A C++ struct is mirrored by a named tuple with the same fields in the same order, and is filled by keyword.
+A field is a 32-bit integer or another struct. tests/nvrtc checks every offset against the kernel's source.
+"""
+
+from collections import namedtuple
+from typing import Any
+
+from algosel.problem import Problem
+
+Struct = tuple[Any, ...]
+
+# Those of kernels/common/indexing.cuh.
+Divisor = namedtuple("Divisor", "value multiplier shift")
+Shape = namedtuple(
+    "Shape", "n c h w k r s p q stride_h stride_w pad_h pad_w dilation_h dilation_w group_c group_k"
+)
+
+
+def words(struct: Struct) -> list[int]:
+    """As they lie in memory."""
+    return [word for field in struct for word in (words(field) if isinstance(field, tuple) else (field,))]
+
+
+def divisor(value: int) -> Divisor:
+    """Division by a multiplication and a shift."""
+    shift = (value - 1).bit_length()
+    return Divisor(value=value, multiplier=(1 << 32) * ((1 << shift) - value) // value + 1, shift=shift)
+
+
+def divisors(**values: int) -> dict[str, Divisor]:
+    return {name: divisor(value) for name, value in values.items()}
+
+
+def sides(**pairs: tuple[int, ...]) -> dict[str, int]:
+    """`stride=(2, 1)` gives the fields `stride_h` and `stride_w`."""
+    return {f"{name}_{side}": pair[at] for name, pair in pairs.items() for at, side in enumerate("hw")}
+
+
+def shape_argument(problem: Problem) -> Shape:
+    sizes = {name: getattr(problem, name) for name in (*"nchwkrspq", "group_c", "group_k")}
+    return Shape(**sizes, **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation))
