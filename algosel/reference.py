@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from algosel.errors import ArgumentError
+from algosel.errors import ArgumentError, RefusedError
 from algosel.problem import Problem, check_choice
 
 _BOUNDS = {"fp32": 5e-6, "tf32": 5e-4, "fp16": 5e-4, "bf16": 4e-3}
@@ -46,10 +46,17 @@ def errors(result: ArrayLike, expected: ArrayLike) -> Errors:
         )
 
 
+def check_supported(problem: Problem) -> None:
+    """The sums that outputs are checked against, here and in kernels/timer.cu, are the forward 2-D ones."""
+    if problem.direction != "forward" or problem.rank != 2 or problem.residual:
+        raise RefusedError(f"cannot check {problem}: the reference is forward and 2-D, with no residual")
+
+
 def convolve(
     problem: Problem, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None
 ) -> NDArray[np.float64]:
     """The NCHW result for values of NCHW and KCRS shape, with `bias` and the problem's activation."""
+    check_supported(problem)
     groups, p, q = problem.groups, problem.p, problem.q
     padding = (0, 0), (0, 0), *zip(problem.pad, problem.pad_after, strict=True)
     images = np.pad(_checked("input", x, problem.input_shape), padding)
@@ -64,10 +71,10 @@ def convolve(
     y = y.reshape(problem.output_shape)
     if bias is not None:
         y += _checked("bias", bias, (problem.k,))[:, None, None]
-    return _activate(y, problem.activation)
+    return activate(y, problem.activation)
 
 
-def _activate(y: NDArray[np.float64], activation: str | None) -> NDArray[np.float64]:
+def activate(y: NDArray[np.float64], activation: str | None) -> NDArray[np.float64]:
     if activation is None:
         return y
     if activation in ("relu", "relu6"):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import algosel
-from algosel import cli, reference, selection
+from algosel import backends, cli, reference, selection
 from algosel.problem import Problem
 
 OUTPUT = Path("demo-output")
@@ -57,7 +57,7 @@ def convolve_and_check(name: str, problem: Problem, on_gpu: bool) -> bool:
 
 def main() -> None:
     device = selection.resolve_device(None)
-    on_gpu = device.kind == "cuda"
+    on_gpu = not backends.of(device).is_host
     sweep, model = OUTPUT / "sweep", OUTPUT / "model"
     for folder in (sweep, model):
         shutil.rmtree(folder, ignore_errors=True)

@@ -44,7 +44,7 @@ extern "C" __global__ void fill_normal(Element* values, i64 pairs, int seed, flo
   }
 }
 
-// The output at each position in float64, before the activation. One warp a position.
+// The forward output at each position in float64, before the activation. One warp a position.
 extern "C" __global__ void reference_at(
     const Element* x, const Element* w, const Element* bias, const Position* positions, double* expected,
     Shape shape, PackedStrides packed_x, PackedStrides packed_w) {
@@ -75,16 +75,13 @@ extern "C" __global__ void reference_at(
 // `band` is the output with guards on both sides, all of whose bits were set before the candidate ran.
 // Raises flags[0] if an output is not finite, and flags[1] if a guard has changed.
 extern "C" __global__ void inspect(
-    const Element* band, i64 band_vectors, i64 first_output, i64 outputs, const Position* positions,
-    int position_count, PackedStrides packed_y, float* values, u32* flags) {
+    const Element* band, i64 band_vectors, i64 first_output, i64 outputs, const i64* offsets,
+    int offset_count, float* values, u32* flags) {
   constexpr u32 ALL_BITS = ELEMENT_BYTES == 2 ? 0xFFFF : 0xFFFFFFFF;
   constexpr u32 EXPONENT = PRECISION == FP16 ? 0x7C00 : PRECISION == BF16 ? 0x7F80 : 0x7F800000;
-  const Strides out = packed_y.unpack();
   wait_for_inputs();
-  for (i64 index = thread_index(); index < position_count; index += thread_count()) {
-    const Position at = positions[index];
-    const i64 offset = at.n * out.outer + at.k * out.channel + at.p * out.row + at.q * out.column;
-    values[index] = to_float(band[first_output + offset]);
+  for (i64 index = thread_index(); index < offset_count; index += thread_count()) {
+    values[index] = to_float(band[first_output + offsets[index]]);
   }
   bool not_finite = false, overrun = false;
   for (i64 index = thread_index(); index < band_vectors; index += thread_count()) {

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from algosel.problem import Problem
+from algosel.problem import Operand, Problem
 
 SAMPLED_OUTPUTS = 4096
 NOT_FINITE = "left an output unwritten or not finite"
 
-Positions = NDArray[np.int32]  # rows of n, k, p, q
+Positions = NDArray[np.int32]  # a row of indices for each
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Timer(Protocol):
     tie_passes: int  # further ones over the candidates that are too near the best to be told from it
 
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
-        """Makes operands that give outputs of about 1. Returns what `Trial.values` should be."""
+        """Makes random operands. Returns what `Trial.values` should be."""
 
     def loads_slowly(self, plan: Any) -> bool: ...
 
@@ -55,20 +55,26 @@ class Timer(Protocol):
     def close(self) -> None: ...
 
 
+def spreads(problem: Problem) -> dict[Operand, float]:
+    """For each operand that is read, a standard deviation such that results are about 1."""
+    first, second, *added = (each for each in problem.operands if not each.written)
+    return {first: 1.0, second: problem.terms**-0.5} | dict.fromkeys(added, 0.5)
+
+
 def sample_positions(shape: tuple[int, ...]) -> Positions:
-    """All outputs of a small problem; else the 16 corners and random ones, many of them on a border."""
+    """All outputs of a small problem; else the corners and random ones, many of them on a border."""
     if np.prod(shape, dtype=float) <= SAMPLED_OUTPUTS:
-        return np.ascontiguousarray(np.indices(shape, np.int32).reshape(4, -1).T)
-    return (_fractions() * np.array(shape, np.float64)).astype(np.int32)
+        return np.ascontiguousarray(np.indices(shape, np.int32).reshape(len(shape), -1).T)
+    return (_fractions(len(shape)) * np.array(shape, np.float64)).astype(np.int32)
 
 
 @cache
-def _fractions() -> NDArray[np.float64]:
+def _fractions(axes: int) -> NDArray[np.float64]:
     """Of each axis's length; drawn once, as that takes longer than timing a small kernel."""
     random, last = np.random.default_rng(0), 1 - 2.0**-40
-    fractions = last * random.random((SAMPLED_OUTPUTS, 4))
+    fractions = last * random.random((SAMPLED_OUTPUTS, axes))
     bordering = fractions[: SAMPLED_OUTPUTS // 2]
     side = random.integers(0, 8, bordering.shape)
     bordering[:] = np.where(side == 0, 0, np.where(side == 1, last, bordering))
-    fractions[:16] = np.indices((2, 2, 2, 2)).reshape(4, -1).T * last
+    fractions[: 2**axes] = np.indices((2,) * axes).reshape(axes, -1).T * last
     return fractions

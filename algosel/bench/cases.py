@@ -46,7 +46,7 @@ class Filters:
 
 
 def choose(layers: Iterable[Layer], filters: Filters) -> list[Case]:
-    """The distinct problems, with no bias or activation, and weights in the input's layout.
+    """The distinct problems, with no bias, residual or activation, and weights in the input's layout.
 
     A precision, layout or batch size that no layer has is given to them all, since most workloads state
     only shapes.
@@ -65,7 +65,7 @@ def choose(layers: Iterable[Layer], filters: Filters) -> list[Case]:
             cases = [case for value in values for case in _having(cases, field, value)]
     distinct: dict[object, Case] = {}
     for case in cases:
-        plain = _changed(case, bias=False, activation=None, weight_layout=None)
+        plain = _changed(case, bias=False, activation=None, residual=False, weight_layout=None)
         distinct.setdefault(plain.problem, plain)
     return list(distinct.values())
 

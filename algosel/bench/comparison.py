@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 import algosel
-from algosel.backends import cpu
+from algosel import backends, reference
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.bench import operands
@@ -23,6 +22,7 @@ from algosel.device import Device
 from algosel.dispatch.warmup import kernels_of
 from algosel.errors import RefusedError
 from algosel.problem import Problem
+from algosel.sweep.worker import described, one_line
 
 # A peer's variant whose first call was this slow, and this many times slower than its other variant's,
 # cannot be the better one, and that call stands as its time.
@@ -34,7 +34,7 @@ class Comparison:
     def __init__(self, device: Device, algorithm: tuple[str, ...] | None, prepared: bool) -> None:
         self._device, self._algorithm = device, algorithm
         self._own_variants = (ALGOSEL, PREPARED) if prepared else (ALGOSEL,)
-        self._timer: Timer = GpuTimer() if device.kind == "cuda" else CpuTimer(device.processors)
+        self._timer: Timer = CpuTimer(device.processors) if backends.of(device).is_host else GpuTimer()
         self._operands = operands.Operands(device.kind)
         self.setup = Setup(
             device_name=device.name,
@@ -47,36 +47,34 @@ class Comparison:
         """Loads the peer's libraries and compiles, in parallel, what is chosen. Returns the choices."""
         chosen = {}
         kernels: set[Kernel] = set()
-        with ThreadPoolExecutor(cpu.describe().processors) as compilers:
-            for problem in problems:
-                # Whatever fails here fails again when the problem's turn comes, and is recorded then.
-                with suppress(Exception):
-                    decision = self._explain(problem, self._operands.pairs(problem, most=1)[0])
-                    chosen[problem] = decision.chosen
-                    for kernel in self._kernels(decision) - kernels:
-                        kernels.add(kernel)
-                        compilers.submit(compiler.cubin, kernel, self._device.arch)
-            small = Problem(n=1, c=8, h=8, w=8, k=8, r=3, s=3)
-            for variant in self._timer.peer_variants:
-                self._first_call(variant, small, self._operands.pairs(small, most=1)[0])
+        for problem in problems:
+            # Whatever fails here fails again when the problem's turn comes, and is recorded then.
+            with suppress(Exception):
+                decision = self._explain(problem, self._operands.copies(problem, most=1)[0])
+                chosen[problem] = decision.chosen
+                kernels |= self._kernels(decision)
+        list(compiler.compile_all(kernels, self._device.arch))
+        small = Problem(n=1, c=8, h=8, w=8, k=8, r=3, s=3)
+        for variant in self._timer.peer_variants:
+            self._first_call(variant, small, self._operands.copies(small, most=1)[0])
         return chosen
 
     def measure(self, problem: Problem) -> Outcome:
         """A failure is an outcome too. Call `recover` after any outcome with a note."""
         outcome = Outcome(status="failed")
         try:
-            pairs = self._operands.pairs(problem)
-            decision = self._explain(problem, pairs[0])
+            copies = self._operands.copies(problem)
+            decision = self._explain(problem, copies[0])
             outcome = replace(outcome, chosen=decision.chosen, source=decision.source)
-            outcome, first_us = self._check(problem, pairs[0], outcome)
-            times_us: dict[str, Any] = self._times_us(problem, pairs, first_us)
+            outcome, first_us = self._check(problem, copies[0], outcome)
+            times_us: dict[str, Any] = self._times_us(problem, copies, first_us)
             return replace(outcome, **times_us)
         except RefusedError as error:
-            return Outcome(status="refused", note=_one_line(str(error)))
+            return Outcome(status="refused", note=one_line(str(error)))
         except Exception as error:
             if outcome.status == "wrong":
                 return outcome
-            return replace(outcome, status="failed", note=_described(error))
+            return replace(outcome, status="failed", note=described(error))
 
     def recover(self) -> bool:
         """Whether the device still works."""
@@ -87,18 +85,18 @@ class Comparison:
         return True
 
     def _check(
-        self, problem: Problem, pair: operands.Pair, outcome: Outcome
+        self, problem: Problem, tensors: operands.Tensors, outcome: Outcome
     ) -> tuple[Outcome, dict[str, float]]:
         """Calls each variant once. Returns the verdict on algosel's results, and those calls' times."""
         results, first_us, note = {}, {}, ""
         for variant in (*self._own_variants, *self._timer.peer_variants):
-            operands.spoil_free_memory(problem, pair[0])
+            operands.spoil_free_memory(problem, tensors[0])
             try:
-                results[variant], first_us[variant] = self._first_call(variant, problem, pair)
+                results[variant], first_us[variant] = self._first_call(variant, problem, tensors)
             except Exception as error:
                 if variant != PREPARED:
                     raise
-                note = f"with prepared weights: {_described(error)}"
+                note = f"with prepared weights: {described(error)}"
         # Some of cuDNN's algorithms are loose, so agreeing with either of its choices is enough.
         expected = [results.pop(variant) for variant in self._timer.peer_variants]
         bound, largest = operands.tolerance(problem), 0.0
@@ -116,7 +114,7 @@ class Comparison:
         return replace(outcome, status="ok", difference=float(f"{largest:.2e}"), note=note), first_us
 
     def _times_us(
-        self, problem: Problem, pairs: list[operands.Pair], first_us: dict[str, float]
+        self, problem: Problem, copies: list[operands.Tensors], first_us: dict[str, float]
     ) -> dict[str, float]:
         peers_us = {variant: first_us[variant] for variant in self._timer.peer_variants}
         best_peer_us = min(peers_us.values())
@@ -125,7 +123,7 @@ class Comparison:
         # All variants rotate over the same buffers, so the caches serve them alike.
         count = max(2, math.ceil(self._timer.sample_us / max(1.0, best_peer_us, first_us[ALGOSEL])))
         calls = {
-            variant: [self._bind(variant, problem, pair) for pair in pairs[:count]]
+            variant: [self._bind(variant, problem, tensors) for tensors in copies[:count]]
             for variant in first_us
             if variant not in times_us
         }
@@ -134,24 +132,26 @@ class Comparison:
         times_us |= self._timer.times_us(problem.precision, calls)
         return {variant: round(time_us, 3) for variant, time_us in times_us.items()}
 
-    def _first_call(self, variant: str, problem: Problem, pair: operands.Pair) -> tuple[torch.Tensor, float]:
-        return self._timer.first_call(variant, problem.precision, self._bind(variant, problem, pair))
+    def _first_call(
+        self, variant: str, problem: Problem, tensors: operands.Tensors
+    ) -> tuple[torch.Tensor, float]:
+        return self._timer.first_call(variant, problem.precision, self._bind(variant, problem, tensors))
 
-    def _bind(self, variant: str, problem: Problem, pair: operands.Pair) -> Call:
-        x, w = pair
+    def _bind(self, variant: str, problem: Problem, tensors: operands.Tensors) -> Call:
         if variant == ALGOSEL:
-            return partial(algosel.conv2d, x, w, **self._arguments(problem))
+            return partial(algosel.conv2d, *tensors, **self._arguments(problem))
         if variant == PREPARED:
-            prepare = partial(algosel.prepare, w, **self._arguments(problem))
-            return partial(self._timer.run(variant, problem.precision, prepare), x)
-        return partial(torch.nn.functional.conv2d, x, w, **_geometry(problem))
+            prepare = partial(algosel.prepare, *tensors[1:], **self._arguments(problem))
+            return partial(self._timer.run(variant, problem.precision, prepare), tensors[0])
+        return partial(torch.nn.functional.conv2d, *tensors, **_geometry(problem))
 
     def _arguments(self, problem: Problem) -> dict[str, Any]:
         return _geometry(problem) | {"precision": problem.precision, "algorithm": self._algorithm}
 
-    def _explain(self, problem: Problem, pair: operands.Pair) -> algosel.Decision:
+    def _explain(self, problem: Problem, tensors: operands.Tensors) -> algosel.Decision:
         """Asks about the tensors: where a dimension is 1, their strides fit more than one layout."""
-        return algosel.explain(*pair, **self._arguments(problem))
+        reference.check_supported(problem)  # `conv2d` would take any operands for a forward call's
+        return algosel.explain(*tensors, **self._arguments(problem))
 
     def _kernels(self, decision: algosel.Decision) -> set[Kernel]:
         chosen, prepared = decision.candidates[0].candidate, PREPARED in self._own_variants
@@ -160,11 +160,3 @@ class Comparison:
 
 def _geometry(problem: Problem) -> dict[str, Any]:
     return {name: getattr(problem, name) for name in ("stride", "padding", "dilation", "groups")}
-
-
-def _described(error: Exception) -> str:
-    return _one_line(f"{type(error).__name__}: {error}")
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:300]

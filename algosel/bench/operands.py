@@ -1,45 +1,39 @@
 """Random operands, and how far one result is from another."""
 
+from itertools import accumulate
+
 import torch
 
 from algosel import reference
 from algosel.algorithms.contract import round_up
-from algosel.problem import Problem, strides
+from algosel.problem import Problem
 
-MOST_PAIRS = 16
+MOST_COPIES = 16
 _ROTATION_BYTES = 512 << 20  # many times a GPU's L2 cache, so that more would change nothing
 _ALIGNMENT_BYTES = 512  # as PyTorch allocates; cuDNN's choice depends on it
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-Pair = tuple[torch.Tensor, torch.Tensor]
+Tensors = tuple[torch.Tensor, ...]  # the operands that a problem reads, in their order
 
 
 class Operands:
-    """Carves inputs and weights out of one pool of normal random numbers for each dtype."""
+    """Carves operands out of one pool of normal random numbers for each dtype."""
 
     def __init__(self, device: str) -> None:
         self._device = device
         self._pools: dict[torch.dtype, torch.Tensor] = {}
 
-    def pairs(self, problem: Problem, most: int = MOST_PAIRS) -> list[Pair]:
-        """Inputs and weights to rotate over: two pairs at least, unless `most` is one. None overlap."""
-        input_size, weight_size = (
-            round_up(size_bytes, _ALIGNMENT_BYTES) // problem.element_bytes
-            for size_bytes in (problem.input_bytes, problem.weight_bytes)
-        )
-        pair_size = input_size + weight_size
-        count = min(most, max(2, _ROTATION_BYTES // (pair_size * problem.element_bytes)))
-        pool = self._pool(_DTYPES[problem.precision], count * pair_size)
-
-        def view(shape: tuple[int, ...], layout: str, start: int) -> torch.Tensor:
-            return pool.as_strided(shape, strides(shape, layout), start)
-
+    def copies(self, problem: Problem, most: int = MOST_COPIES) -> list[Tensors]:
+        """Operands to rotate over: two copies at least, unless `most` is one. None overlap."""
+        read = [each for each in problem.operands if not each.written]
+        sizes = (round_up(each.size_bytes, _ALIGNMENT_BYTES) // problem.element_bytes for each in read)
+        *offsets, copy_size = accumulate(sizes, initial=0)
+        count = min(most, max(2, _ROTATION_BYTES // (copy_size * problem.element_bytes)))
+        pool = self._pool(_DTYPES[problem.precision], count * copy_size)
+        placed = list(zip(read, offsets, strict=True))
         return [
-            (
-                view(problem.input_shape, problem.layout, start),
-                view(problem.weight_shape, problem.weight_layout, start + input_size),
-            )
-            for start in range(0, count * pair_size, pair_size)
+            tuple(pool.as_strided(each.shape, each.strides, start + offset) for each, offset in placed)
+            for start in range(0, count * copy_size, copy_size)
         ]
 
     def _pool(self, dtype: torch.dtype, size: int) -> torch.Tensor:
@@ -51,7 +45,7 @@ class Operands:
 
 def spoil_free_memory(problem: Problem, like: torch.Tensor) -> None:
     """Fills with NaN the block that the next output is likely to get, which may hold a right answer."""
-    like.new_full(problem.output_shape, torch.nan)
+    like.new_full(problem.operands[-1].shape, torch.nan)
 
 
 def differences(result: torch.Tensor, expected: torch.Tensor) -> reference.Errors:

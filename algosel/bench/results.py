@@ -11,6 +11,7 @@ from typing import Any
 
 from algosel.errors import FileError
 from algosel.problem import Problem, check_choice
+from algosel.problem.fields import FIELDS, UNEVEN_SAME, Field, problem_of, row_of
 from algosel.report.text import spelled
 
 STATUSES = ("ok", "wrong", "refused", "failed")
@@ -79,10 +80,10 @@ class Row:
         return case | {"speed_up": self.speed_up()} | asdict(self.outcome) | asdict(self.setup)
 
 
-_SIZES = ("n", "c", "h", "w", "k", "r", "s", "groups")
 _NUMBERS = ("algosel_us", "prepared_us", "peer_us", "autotuned_us", "difference")
+# Every file has these. Any other field of a problem follows them, once a row departs from its default.
 COLUMNS = (
-    *("name", "family", *_SIZES, "stride_h", "stride_w", "pad_h", "pad_w", "dil_h", "dil_w"),
+    *("name", "family", *"nchwkrs", "groups", "stride_h", "stride_w", "pad_h", "pad_w", "dil_h", "dil_w"),
     *("precision", "layout", "speed_up"),
     *(field.name for kind in (Outcome, Setup) for field in fields(kind)),
 )
@@ -90,18 +91,23 @@ COLUMNS = (
 
 def saving(rows: Iterable[Row], path: Path) -> Iterator[Row]:
     """Passes the rows on, each once it is in the file. The old file stays until the first arrives."""
-    mode = "w"
+    saved: list[Row] = []
+    columns: list[str] = []
     for row in rows:
+        saved.append(row)
+        added = [
+            name for name in dict.fromkeys((*COLUMNS, *_stated(row.case.problem))) if name not in columns
+        ]
+        columns += added
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open(mode, newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-                if mode == "w":
+            with path.open("w" if added else "a", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+                if added:
                     writer.writeheader()
-                writer.writerow(_cells(row))
+                writer.writerows(map(_cells, saved if added else [row]))
         except OSError as error:
             raise FileError(f"cannot write {path}: {error.strerror}") from error
-        mode = "a"
         yield row
 
 
@@ -114,7 +120,8 @@ def read(path: Path) -> list[Row]:
     finished, _, last = text.rpartition("\n")
     reader = csv.DictReader(io.StringIO(text), restval="")
     try:
-        if len(next(csv.reader([last]))) < len(COLUMNS):  # an editor may drop just the final newline
+        # An editor may drop just the final newline.
+        if len(next(csv.reader([last]))) < len(reader.fieldnames or ()):
             reader = csv.DictReader(io.StringIO(finished), restval="")
         if missing := [column for column in COLUMNS if column not in (reader.fieldnames or ())]:
             raise FileError(f"{path} was not saved by `algosel bench`: it has no column {missing[0]!r}")
@@ -123,12 +130,15 @@ def read(path: Path) -> list[Row]:
         raise FileError(f"{path}, line {reader.line_num}: {error}") from error
 
 
+def _stated(problem: Problem) -> list[str]:
+    """The columns without which the problem would read as another."""
+    defaults = {field.column: field.default for field in FIELDS} | {"weight_layout": problem.layout}
+    return [name for name, value in zip(defaults, row_of(problem), strict=True) if value != defaults[name]]
+
+
 def _cells(row: Row) -> dict[str, Any]:
-    problem, speed_up = row.case.problem, row.speed_up()
-    padding = (problem.padding,) * 2 if isinstance(problem.padding, str) else problem.padding
-    cells = {name: getattr(problem, name) for name in (*_SIZES, "precision", "layout")}
-    for name, pair in (("stride", problem.stride), ("pad", padding), ("dil", problem.dilation)):
-        cells[f"{name}_h"], cells[f"{name}_w"] = pair
+    values, speed_up = zip(FIELDS, row_of(row.case.problem), strict=True), row.speed_up()
+    cells = {field.column: "same" if value == UNEVEN_SAME else value for field, value in values}
     cells.update(name=row.case.name, family=row.case.family, speed_up=speed_up and f"{speed_up:.3f}")
     cells |= asdict(row.outcome) | asdict(row.setup)
     return {
@@ -137,19 +147,17 @@ def _cells(row: Row) -> dict[str, Any]:
     }
 
 
-def _row(cells: dict[str, str]) -> Row:
-    def pair(name: str) -> tuple[int, int]:
-        return int(cells[f"{name}_h"]), int(cells[f"{name}_w"])
+def _value(field: Field, cell: str) -> Any:
+    if field.type is bool:
+        check_choice(field.column, cell.lower(), ("true", "false"))
+        return cell.lower() == "true"
+    return UNEVEN_SAME if (field.part_of, cell) == ("padding", "same") else field.type(cell)
 
-    cells = {name: _GUARD.sub("", cells[name]) for name in COLUMNS}
-    sizes: dict[str, Any] = {name: int(cells[name]) for name in _SIZES}
-    problem = Problem(
-        **sizes,
-        stride=pair("stride"),
-        padding="same" if cells["pad_h"] == "same" else pair("pad"),
-        dilation=pair("dil"),
-        precision=cells["precision"],
-        layout=cells["layout"],
+
+def _row(cells: dict[str, str]) -> Row:
+    cells = {name: _GUARD.sub("", cell) for name, cell in cells.items() if name}
+    problem = problem_of(
+        {each.column: _value(each, cells[each.column]) for each in FIELDS if each.column in cells}
     )
     values: dict[str, Any] = {field.name: cells[field.name] for field in fields(Outcome)}
     values |= {name: float(cells[name]) if cells[name] else None for name in _NUMBERS}

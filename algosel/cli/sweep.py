@@ -92,10 +92,17 @@ def command(
         progress = _Progress()
         stack.callback(progress.clear)
         summary = sweep.run(
-            out, target, workload=workload, vary=vary or (), exclude=exclude or (), budget_s=budget,
-            progress=progress, guide=guide.predict_us if guide else None,
-            novelty=guide.novelty if guide else None, site=site,
-        )  # fmt: skip
+            out,
+            target,
+            workload=workload,
+            vary=vary or (),
+            exclude=exclude or (),
+            budget_s=budget,
+            progress=progress,
+            guide=guide.predict_us if guide else None,
+            novelty=guide.novelty if guide else None,
+            site=site,
+        )
     if as_json:
         print_json(summary.to_dict())
     else:

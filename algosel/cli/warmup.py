@@ -33,7 +33,7 @@ def command(
     layers = [grid.changed(layer.problem, mode) for layer in workloads.load(workload)]
     problems = list(grid.expand(layers, vary or ()))
     kernels = {
-        kernel.binary
+        kernel
         for problem in problems
         for each in selection.decide(problem, target, model=model).candidates[: None if everything else 1]
         for kernel in warmup.kernels_of(each.candidate, problem, target, prepared=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from algosel import backends
 from algosel.algorithms.contract import Candidate, ceil_div
 from algosel.algorithms.cpu.fft import Fft as CpuFft
 from algosel.algorithms.cuda.fft.tiling import FftTile
@@ -34,14 +35,14 @@ def _direct(candidate: Candidate, problem: Problem, device: Device) -> str:
 
 
 def _unroll_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
-    element_bytes = problem.element_bytes if device.kind == "cuda" else 4  # the CPU works in float32
+    element_bytes = 4 if backends.of(device).is_host else problem.element_bytes  # NumPy works in float32
     copy_bytes = problem.n * problem.p * problem.q * problem.groups * problem.terms * element_bytes
     share = copy_bytes / problem.input_bytes
     return f"an unrolled copy of {size(copy_bytes)}, {share:,.1f}x the input, then a product"
 
 
 def _implicit_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
-    repacks = device.kind == "cuda" and candidate.cost.workspace_bytes
+    repacks = candidate.cost.workspace_bytes and not backends.of(device).is_host
     return _product(problem) + (", after a repacking pass" if repacks else ", with no unrolled copy")
 
 

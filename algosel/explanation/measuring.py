@@ -5,12 +5,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from algosel import backends
 from algosel.backends import cpu
-from algosel.backends.cuda import driver
 from algosel.decision import Decision
 from algosel.device import Device
 from algosel.dispatch import warmup
-from algosel.errors import AlgoselError, BackendError, warn
+from algosel.errors import AlgoselError, ArgumentError, BackendError, warn
+from algosel.problem import Problem
 from algosel.sweep.meter import Meter, Result
 
 
@@ -54,24 +55,31 @@ class Measurement:
 
 
 def check_present(device: Device) -> None:
-    if device.kind != "cuda":
-        return
-    if reason := driver.missing():
-        raise BackendError(f"--measure needs the {device.key} itself, and no GPU can be used: {reason}")
-    if (present := driver.describe(0)).key != device.key:
+    try:
+        present = backends.of(device).describe()
+    except BackendError as error:
+        raise BackendError(
+            f"--measure needs the {device.key} itself, and no GPU can be used: {error}"
+        ) from None
+    if present.key != device.key:
         raise BackendError(
             f"--measure needs the {device.key} itself, but the GPU here is {present.name}; use --device cuda"
         )
+
+
+def check_memory(problem: Problem, device: Device) -> None:
+    """A system that overcommits would grant the arrays, and kill the process as it fills them."""
+    if (needed_bytes := backends.of(device).host_bytes(problem)) > cpu.memory_bytes():
+        raise ArgumentError(f"{problem} needs {needed_bytes:,} bytes of memory, more than this machine has")
 
 
 def measure(
     decisions: Sequence[Decision], device: Device, note: Callable[[str], None]
 ) -> Iterator[Measurement]:
     """One for each decision. Every output is checked, as in a sweep."""
-    if device.kind == "cuda":
-        _compile_ahead(decisions, device, note)
-    else:
-        _check_memory(decisions)
+    for decision in decisions:
+        check_memory(decision.problem, device)
+    _compile_ahead(decisions, device, note)
     meter, done = Meter(device), {}
     with closing(meter.timer):
         for decision in decisions:
@@ -105,15 +113,6 @@ def _compile_ahead(decisions: Sequence[Decision], device: Device, note: Callable
             for each in decision.candidates
             for kernel in warmup.kernels_of(each.candidate, decision.problem, device, prepared=False)
         }
-        note(f"compiling what the cache lacks of {len(kernels):,} kernels")
-        list(warmup.fill_cache(kernels, device))
-
-
-def _check_memory(decisions: Sequence[Decision]) -> None:
-    """Linux grants too large an array, and kills the process that fills it."""
-    for problem in (each.problem for each in decisions):
-        if 2 * problem.least_bytes > cpu.memory_bytes():
-            raise BackendError(
-                f"cannot measure {problem}: its arrays take {problem.least_bytes:,} bytes, "
-                "over half of this machine's memory"
-            )
+        if kernels:
+            note(f"compiling what the cache lacks of {len(kernels):,} kernels")
+            list(warmup.fill_cache(kernels, device))

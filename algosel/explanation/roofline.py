@@ -51,10 +51,11 @@ def of_problem(problem: Problem, device: Device) -> Roofline:
     """The textbook's multiplications on the fastest units, and each needed byte moved once."""
     products = FP32_PRODUCTS if problem.precision == "fp32" else 1
     peak = max(device.flops_per_us, peak_flops_per_us(device, problem.precision, "implicit_gemm") / products)
-    # A stride longer than the filter leaves input unread.
-    rows, columns = min(problem.h, problem.p * problem.r), min(problem.w, problem.q * problem.s)
-    read_bytes = problem.n * problem.c * rows * columns * problem.element_bytes
-    moved = read_bytes + problem.weight_bytes + problem.output_bytes
+    moved = problem.least_bytes
+    if problem.direction != "input_grad":  # a stride longer than the filter leaves input unread
+        pixels = problem.h * problem.w
+        read = min(problem.h, problem.p * problem.r) * min(problem.w, problem.q * problem.s)
+        moved -= problem.input_bytes // pixels * (pixels - read)
     return Roofline(problem.flops, moved, peak, device.bytes_per_us)
 
 

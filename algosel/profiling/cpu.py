@@ -1,5 +1,6 @@
 """Profiles a candidate on the CPU, where a call is one step."""
 
+from algosel import backends
 from algosel.algorithms.contract import Candidate
 from algosel.backends.cpu import storage
 from algosel.backends.timing import Timer
@@ -13,14 +14,13 @@ class CpuCall:
 
     def __init__(self, problem: Problem, candidate: Candidate, device: Device, one_offs: OneOffs) -> None:
         self._candidate, self._device = candidate, device
-        arrays = {
-            each.role: storage.empty(each.shape, each.layout, each.precision) for each in problem.operands
-        }
-        for each in problem.operands:
-            if not each.written:
-                arrays[each.role][...] = storage.to_storage([0.125], each.precision)
+        arrays = [storage.empty(each.shape, each.layout, each.precision) for each in problem.operands]
+        for array, operand in zip(arrays, problem.operands, strict=True):
+            if not operand.written:
+                array[...] = storage.to_storage([0.125], operand.precision)
         with one_offs.timing("first_call"):
-            candidate.plan(problem, device)(arrays)
+            loaded = backends.of(device).load(candidate.plan(problem, device), problem)
+            loaded([array.ctypes.data for array in arrays], 0, 0)
 
     def steps(self, timer: Timer, call_us: float) -> tuple[StepProfile, ...]:
         step = StepProfile(

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from algosel import backends
 from algosel.algorithms.contract import Candidate
 from algosel.backends.cuda import compiler, driver, nvtx, probes
 from algosel.backends.cuda.driver import check
@@ -36,16 +37,16 @@ class GpuCall:
             self._program: Program = candidate.plan(problem, device)
         self._steps = self._program.all_steps
         self._loaded = [self._load(step) for step in self._steps]
-        self._kinds: dict[Hashable, list[int]] = {}
+        self._repeats: dict[Hashable, list[int]] = {}
         for index, step in enumerate(self._steps):
-            self._kinds.setdefault(work.kind_of(step), []).append(index)
+            self._repeats.setdefault(work.repeat_key(step), []).append(index)
         self._kernels: dict[int, tuple[KernelUse, ...]] = {}
         self._first_call()
 
     def steps(self, timer: Timer, call_us: float) -> tuple[StepProfile, ...]:
         """One for each kind of step, in the order of their first runs."""
         times_us = [call_us] if len(self._steps) == 1 else self._times_us(timer, call_us)
-        return tuple(self._summed(indices, times_us) for indices in self._kinds.values())
+        return tuple(self._summed(indices, times_us) for indices in self._repeats.values())
 
     def _load(self, step: Step) -> Executable:
         stage = "fft_plans"
@@ -53,17 +54,13 @@ class GpuCall:
             if isinstance(step, Launch):
                 stage = "load" if compiler.is_cached(step.kernel, self._device.arch) else "compile"
         with self._one_offs.timing(stage):
-            return Executable(
-                replace(self._program, steps=(step,), filter_steps=(), fused_head=None),
-                _GPU,
-                self._problem.operands,
-            )
+            alone = replace(self._program, steps=(step,), filter_steps=(), fused_head=None)
+            return Executable(alone, _GPU, self._problem.operands)
 
     def _first_call(self) -> None:
         api, problem, timing = driver.api(), self._problem, self._one_offs.timing
-        whole = nvtx.ranged(
-            f"algosel {self._candidate.id} {problem}", Executable(self._program, _GPU, problem.operands)
-        )
+        loaded = backends.of(self._device).load(self._program, problem)
+        whole = nvtx.ranged(f"algosel {self._candidate.id} {problem}", loaded)
         *sizes, result_bytes = (each.size_bytes for each in problem.operands)
         sizes_bytes = *sizes, result_bytes, self._program.workspace_bytes
         with ExitStack() as stack:
@@ -84,7 +81,7 @@ class GpuCall:
                 check(api.cuStreamSynchronize(stream), f"running {self._candidate.id}")
             with timing("copy_out", result_bytes):
                 check(api.cuMemcpyDtoH(host.ctypes.data, operands[-1], result_bytes), "copying from the GPU")
-            for first, *_ in self._kinds.values():
+            for first, *_ in self._repeats.values():
                 enqueue = partial(self._loaded[first], operands, workspace, stream)
                 self._kernels[first] = kernels_of(enqueue, stream, self._device)
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from algosel.decision import Decision
 from algosel.device import Device
-from algosel.selection import Decision
 from algosel.workloads import Layer
 
 # In the order in which a program meets them.

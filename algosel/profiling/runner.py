@@ -3,43 +3,47 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from algosel import selection
-from algosel.backends import cpu
+from algosel import backends, selection
 from algosel.backends.cuda import driver
+from algosel.decision import Decision
 from algosel.device import Device
 from algosel.errors import ArgumentError, BackendError
-from algosel.explanation import roofline
+from algosel.explanation import measuring, roofline
 from algosel.problem import Problem, check_choice
 from algosel.profiling.cpu import CpuCall
 from algosel.profiling.gpu import GpuCall
 from algosel.profiling.results import LayerProfile, OneOffs, Profile, StepProfile
-from algosel.selection import Decision
 from algosel.sweep.meter import Meter
 from algosel.workloads import Layer
+
+_FIRST_CALLS: dict[str, type[CpuCall | GpuCall]] = {"cpu": CpuCall, "cuda": GpuCall}
 
 
 def open_device(name: str | None, one_offs: OneOffs) -> Device:
     """None is the GPU if there is one. Call it before anything else uses the driver, to time its start."""
     if name is not None:
-        check_choice("device", name, ("cpu", "cuda"))
+        check_choice("device", name, backends.BY_KIND)
     with one_offs.timing("context"):
         device = selection.resolve_device(name)
-        if device.kind == "cuda":
+        if not (is_host := backends.of(device).is_host):
             driver.check(driver.api().cuCtxSetCurrent(driver.primary_context(0)), "switching to GPU 0")
-    if device.kind == "cpu":
+    if is_host:
         del one_offs.times_us["context"]
     return device
 
 
 def run(
-    layers: Sequence[Layer], device: Device, decide: Callable[[Problem], Decision], one_offs: OneOffs,
+    layers: Sequence[Layer],
+    device: Device,
+    decide: Callable[[Problem], Decision],
+    one_offs: OneOffs,
     advance: Callable[[], None] = lambda: None,
-) -> Profile:  # fmt: skip
+) -> Profile:
     """Layers with the same problem are run once. `advance` is called after each layer."""
     decisions: dict[Problem, Decision] = {}
     with one_offs.timing("choice"):  # all before any runs, so that a refusal comes at once
         for problem in dict.fromkeys(layer.problem for layer in layers):
-            _check_fit(problem, device)
+            measuring.check_memory(problem, device)
             decisions[problem] = decide(problem)
     measured: dict[Problem, tuple[float, tuple[StepProfile, ...]]] = {}
     profiles, profiler = [], _Profiler(device, one_offs)
@@ -59,15 +63,6 @@ def run(
     return Profile(device=device, layers=tuple(profiles), one_offs=one_offs)
 
 
-def _check_fit(problem: Problem, device: Device) -> None:
-    """A system that overcommits would grant the arrays, and kill the process as it fills them."""
-    # For a GPU the host holds one array at a time; the CPU's timer holds all, and copies for its check.
-    largest_bytes = max(problem.input_bytes, problem.weight_bytes, problem.output_bytes)
-    needed_bytes = largest_bytes if device.kind == "cuda" else 3 * problem.least_bytes
-    if needed_bytes > cpu.memory_bytes():
-        raise ArgumentError(f"{problem} needs {needed_bytes:,} bytes of memory, more than this machine has")
-
-
 class _Profiler:
     def __init__(self, device: Device, one_offs: OneOffs) -> None:
         self._device, self._one_offs = device, one_offs
@@ -79,9 +74,8 @@ class _Profiler:
 
     def measure(self, decision: Decision) -> tuple[float, tuple[StepProfile, ...]]:
         problem, candidate = decision.problem, decision.candidates[0].candidate
-        first_call = GpuCall if self._device.kind == "cuda" else CpuCall
         try:
-            call = first_call(problem, candidate, self._device, self._one_offs)
+            call = _FIRST_CALLS[self._device.kind](problem, candidate, self._device, self._one_offs)
         except MemoryError as error:
             raise ArgumentError(f"{problem} does not fit the free memory: {error}") from error
         (result,) = self._meter.measure(problem, [candidate])

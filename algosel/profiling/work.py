@@ -18,7 +18,7 @@ def name_of(step: Step) -> str:
     return step.kernel.entry if isinstance(step, Launch) else type(step).__name__
 
 
-def kind_of(step: Step) -> Hashable:
+def repeat_key(step: Step) -> Hashable:
     """The same for the steps that repeat for each chunk of a large problem."""
     if isinstance(step, Launch):
         return step.kernel, step.grid, step.threads, step.shared_bytes

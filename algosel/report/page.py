@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from algosel import units
+from algosel import backends, units
 from algosel.errors import FileError
 from algosel.explanation.account import Account, Explanation, slowest_first, total_us
 from algosel.explanation.variation import Series, label
@@ -57,6 +57,7 @@ def render(
         series_count=len(series),
         figures={name: Markup(svg) for name, svg in figures.items()},
         colours=plots.COLOURS,
+        launches=backends.of(subject.device).launch_words[1],
         sentences=sentences,
         total_us=total_us,
     )

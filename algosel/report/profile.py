@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from algosel import backends
 from algosel.profiling.results import LayerProfile, Profile, StepProfile
 from algosel.report.text import field, new_table, printable
 from algosel.units import counted, microseconds, scaled, size
@@ -39,7 +40,7 @@ def profile_report(profile: Profile) -> RenderableType:
     notes = [f"{limit}: {meaning}" for limit, meaning in _LIMITS.items() if limit in limits]
     if any(len(layer.steps) > 1 for layer in ranked):
         notes.append("Steps are timed apart, so their sum is near a call's time but not equal to it.")
-    if device.kind == "cpu":
+    if backends.of(device).is_host:
         notes.append(f"The ceilings are nominal ones, for {counted(device.processors, 'thread')}.")
     parts += [Text(each, style="dim") for each in notes]
     if len(ranked) > 1 or ranked[0].layer.count > 1:
@@ -66,12 +67,10 @@ def _layer(profile: LayerProfile) -> Iterator[RenderableType]:
 def _steps(profile: LayerProfile) -> RenderableType:
     table = new_table(("Step",), ("Runs", "us", "Share", "FLOP/s", "of peak", "B/s", "of peak", "Limit"))
     for step in profile.steps:
-        cells = (
-            step.name, f"{step.runs:,}", microseconds(step.time_us), f"{profile.share(step):.0%}",
-            *_rate(step.flops, step.time_us, step.compute_share),
-            *_rate(step.bytes, step.time_us, step.memory_share), step.limit or "?",
-        )  # fmt: skip
-        table.add_row(*map(Text, cells))
+        times = f"{step.runs:,}", microseconds(step.time_us), f"{profile.share(step):.0%}"
+        compute = _rate(step.flops, step.time_us, step.compute_share)
+        memory = _rate(step.bytes, step.time_us, step.memory_share)
+        table.add_row(*map(Text, (step.name, *times, *compute, *memory, step.limit or "?")))
     return table
 
 
@@ -87,11 +86,9 @@ def _kernels(steps: tuple[StepProfile, ...]) -> RenderableType:
     for step in steps:
         for kernel in step.kernels:
             grid = "x".join(map(str, kernel.grid)).removesuffix("x1").removesuffix("x1")
-            cells = (
-                kernel.name, grid, str(kernel.threads), str(kernel.registers), size(kernel.local_bytes),
-                size(kernel.shared_bytes), f"{kernel.occupancy:.0%}", f"{kernel.waves:,.2f}",
-            )  # fmt: skip
-            table.add_row(*map(printable, cells))
+            uses = str(kernel.registers), size(kernel.local_bytes), size(kernel.shared_bytes)
+            fill = f"{kernel.occupancy:.0%}", f"{kernel.waves:,.2f}"
+            table.add_row(*map(printable, (kernel.name, grid, str(kernel.threads), *uses, *fill)))
     return table
 
 

@@ -12,16 +12,20 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
+from algosel.algorithms import registry
 from algosel.errors import ArgumentError, BackendError, warn
 from algosel.measurements import Manifest
-from algosel.sweep.remote import Node, code_digest
-from algosel.sweep.worker import Crash, Outcome, Request, Station
+from algosel.sweep.meter import Request
+from algosel.sweep.remote import Node
+from algosel.sweep.sites import Outcome, Worker
+from algosel.sweep.worker import Crash
 
 _CONNECT_S = 5.0
 _FIRST_WORKER_S, _OTHER_WORKERS_S = 60.0, 10.0
 _POLL_S = 0.05
 # Ray's own patience with an address that is not a cluster's is many minutes.
 _SETTINGS = {"RAY_NUM_REDIS_GET_RETRIES": "1", "RAY_py_gcs_connect_timeout_s": "5"}
+_RESOURCES = {"cuda": "GPU", "cpu": "CPU"}  # Ray's names
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -74,39 +78,39 @@ class Cluster:
 
     def __init__(self, ray: Any, kind: str | None) -> None:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        self.ray, self.digest = ray, code_digest()
         self.kind = kind or ("cuda" if any(node["Resources"].get("GPU") for node in nodes) else "cpu")
+        self.ray, self.algorithms, resource = ray, registry.ALGORITHMS[self.kind], _RESOURCES[self.kind]
         self.model: tuple[str, int] | None = None
         self._actors: list[_Actor] = []
         for node in nodes:
-            gpus, cores = (int(node["Resources"].get(name, 0)) for name in ("GPU", "CPU"))
-            if self.kind == "cuda":
-                self._actors += [_Actor(self, node, num_gpus=1, num_cpus=0) for _ in range(gpus)]
-            elif cores:  # all of them, so that Ray puts no other work beside the timings
-                self._actors.append(_Actor(self, node, num_cpus=cores))
+            count = int(node["Resources"].get(resource, 0))
+            if resource == "GPU":
+                self._actors += [_Actor(self, node, num_gpus=1, num_cpus=0) for _ in range(count)]
+            elif count:  # all cores, so that Ray puts no other work beside the timings
+                self._actors.append(_Actor(self, node, num_cpus=count))
         if not self._actors:
-            raise BackendError(f"the Ray cluster has no {'GPU' if self.kind == 'cuda' else 'CPU'} to offer")
+            raise BackendError(f"the Ray cluster has no {resource} to offer")
         manifests = self._await_workers()
         ((self.model, _),) = Counter(map(_model, manifests)).most_common(1)
         self.manifest = next(each for each in manifests if _model(each) == self.model)
         for actor in self._actors:
             actor.check_model()
 
-    def stations(self) -> list[Station]:
+    def workers(self) -> list[Worker]:
         return [actor for actor in self._actors if not actor.is_retired]
 
     def report_loss(self, message: str) -> None:
-        if not self.stations():
+        if not self.workers():
             raise BackendError(f"no worker of the Ray cluster is left: {message}")
         warn(f"going on without a worker: {message}")
 
     def _await_workers(self) -> list[Manifest]:
         """Those that come later still join."""
         deadline = time.monotonic() + _FIRST_WORKER_S
-        while time.monotonic() < deadline and not all(each.is_ready for each in self.stations()):
-            for station in self.stations():
-                station.poll(_POLL_S)
-                if station.is_ready:
+        while time.monotonic() < deadline and not all(each.is_ready for each in self.workers()):
+            for worker in self.workers():
+                worker.poll(_POLL_S)
+                if worker.is_ready:
                     deadline = min(deadline, time.monotonic() + _OTHER_WORKERS_S)
         if manifests := [actor.manifest for actor in self._actors if actor.is_ready and actor.manifest]:
             return manifests
@@ -118,7 +122,7 @@ def _model(manifest: Manifest) -> tuple[str, int]:
 
 
 class _Actor:
-    """A `Station` on one node. It is replaced if it dies, and retired if it cannot be."""
+    """A `Worker` on one node. It is replaced if it dies, and retired if it cannot be."""
 
     def __init__(self, cluster: Cluster, node: dict[str, Any], **resources: int) -> None:
         self.is_retired = False
@@ -161,12 +165,12 @@ class _Actor:
     def _start(self) -> None:
         self.is_ready = False
         self._handle = self._type.remote()
-        self._pending.append(self._handle.start.remote(self._cluster.kind))
+        self._pending.append(self._handle.start.remote(self._cluster.kind, self._cluster.algorithms))
 
-    def _greeted(self, manifest: Manifest, digest: str) -> None:
+    def _greeted(self, manifest: Manifest, revisions: list[int]) -> None:
         self.manifest, self.is_ready = manifest, True
-        if digest != self._cluster.digest:
-            self._retire("its algosel has other kernels or algorithms than this one")
+        if revisions != [each.revision for each in self._cluster.algorithms]:
+            self._retire("its algosel has other revisions of the algorithms than this one")
         self.check_model()
 
     def _died(self, reason: str) -> Crash | None:

@@ -1,6 +1,7 @@
 """Turns problems into jobs: what the folder lacks, and of that what a guide finds worth timing."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 from algosel.algorithms import registry, revisions
@@ -8,8 +9,7 @@ from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep import triage
 from algosel.sweep.jobs import Entry, Job
-from algosel.sweep.meter import Result
-from algosel.sweep.stored import Stored
+from algosel.sweep.stored import StoredRows
 from algosel.sweep.summary import Summary
 from algosel.workloads import LayerKey, layer_key, sampler
 
@@ -17,22 +17,29 @@ _FEW_JOBS = 16
 _SEED_STRIDE = 1_000_003
 
 
-class Intake:
-    """Of `problems`; or if that is None, of the folder's own problems and then of the sampler's."""
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """What a sweep is to measure."""
 
-    def __init__(
-        self, device: Device, problems: Iterable[Problem] | None, stored: Stored, summary: Summary, *,
-        guide: triage.Guide | None, novelty: triage.Novelty | None, seed: int, excluded: Collection[LayerKey],
-    ) -> None:  # fmt: skip
+    problems: Iterable[Problem] | None = None  # None is the folder's own problems, and then the sampler's
+    guide: triage.Guide | None = None
+    novelty: triage.Novelty | None = None
+    seed: int = 0
+    excluded: Collection[LayerKey] = ()
+
+
+class JobSource:
+    def __init__(self, device: Device, wanted: Wanted, stored: StoredRows, summary: Summary) -> None:
+        problems, guide, excluded = wanted.problems, wanted.guide, wanted.excluded
         self.is_exhausted = False
         self._device, self._stored, self._summary, self._excluded = device, stored, summary, excluded
-        self._guide, self._novelty = guide, novelty
+        self._guide, self._novelty = guide, wanted.novelty
         self._is_sampled = problems is None
         self._earlier: Iterator[Problem | None] = iter(())
         if problems is None:
             self._earlier = stored.outdated(device) if guide else stored.problems()
             # A guided sweep draws from a new stream, rather than through all that earlier ones have seen.
-            seed += _SEED_STRIDE * len(stored) if guide else 0
+            seed = wanted.seed + (_SEED_STRIDE * len(stored) if guide else 0)
             drawn = sampler.sample(device, seed=seed, excluded=excluded)
             problems = (problem for problem in drawn if problem not in stored)
         self._problems = iter(problems)
@@ -64,7 +71,8 @@ class Intake:
         chosen: Collection[int] = range(len(candidates))
         if self._guide:
             shortlist = triage.shortlist(problem, self._device, candidates, self._guide, self._novelty)
-            if self._is_sampled and not rows and (shortlist.is_dear or (shortlist.is_settled and not full)):
+            teaches_little = shortlist.is_too_slow or (shortlist.is_too_clear and not full)
+            if self._is_sampled and not rows and teaches_little:
                 summary.passed_over += 1
                 return None
             ids = (each.id for each in candidates)
@@ -72,20 +80,14 @@ class Intake:
             chosen = chosen if full else shortlist.chosen
 
         for index, candidate in enumerate(candidates):
-            row = rows.get(candidate.id) if rows else None
+            row = rows.get(candidate.id)
             if index not in chosen and not (row and row.has_run):
                 summary.skipped += 1
-                continue
-            try:
-                entry = Entry.of(candidate, problem, self._device)
-            except Exception as error:
-                job.unplanned.append((Entry(candidate, ""), Result.failure(error)))
-                continue
-            if row and revisions.is_current(row.fingerprint, candidate.algorithm, self._device.kind):
+            elif row and revisions.is_current(row.fingerprint, candidate.algorithm, self._device.kind):
                 job.best_us = min(job.best_us, row.time_us)
                 summary.already_stored += 1
-                continue
-            job.entries.append(entry)
-            if row:
-                job.outdated.add(candidate.id)
-        return job if job.entries or job.unplanned else None
+            else:
+                job.entries.append(Entry.of(candidate, problem, self._device))
+                if row:
+                    job.outdated.add(candidate.id)
+        return job if job.entries else None

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from algosel.algorithms import revisions
+from algosel import backends
 from algosel.algorithms.contract import Candidate
-from algosel.backends.cuda.program import Kernel, Program
+from algosel.backends.cuda.program import Kernel
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.compilers import Compilers
@@ -24,16 +25,15 @@ class Entry:
     """A candidate that is still to be measured."""
 
     candidate: Candidate
-    fingerprint: str
     binaries: frozenset[Kernel] = frozenset()
 
     @classmethod
     def of(cls, candidate: Candidate, problem: Problem, device: Device) -> "Entry":
-        fingerprint = revisions.fingerprint(candidate.algorithm, device.kind)
-        if device.kind != "cuda":
-            return cls(candidate, fingerprint)
-        program: Program = candidate.plan(problem, device)
-        return cls(candidate, fingerprint, frozenset(kernel.binary for kernel in program.kernels))
+        backend = backends.of(device)
+        if not backend.is_host:
+            with suppress(Exception):  # the worker plans it again, and makes the error its result
+                return cls(candidate, frozenset(backend.kernels(candidate.plan(problem, device))))
+        return cls(candidate)
 
 
 @dataclass(eq=False, slots=True)
@@ -44,8 +44,7 @@ class Job:
     full: bool = False
     best_us: float = math.inf
     predicted_us: dict[str, float] | None = None  # by candidate, in a guided sweep
-    outdated: set[str] = field(default_factory=set)  # candidates whose stored row is of other code
-    unplanned: list[tuple[Entry, Result]] = field(default_factory=list)
+    outdated: set[str] = field(default_factory=set)  # candidates whose stored row is of an earlier revision
     missing: set[Kernel] = field(default_factory=set)  # binaries not compiled yet
     workers_lost: int = 0  # through no fault of a candidate
 

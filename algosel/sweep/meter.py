@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from algosel import backends
 from algosel.algorithms.contract import Candidate
-from algosel.backends.cpu.timer import CpuTimer
-from algosel.backends.cuda.timer import GpuTimer
 from algosel.backends.timing import Run, Timer, Trial
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.verdict import judge
+from algosel.sweep.worker import described
 
 # Multiples of the best time so far, past which a candidate ...
 _CUT_RATIO = 2.5  # ... is not timed again after its first call
@@ -22,11 +22,12 @@ _SKIP_RATIO = 12.0  # ... is not run, going by its estimate
 _SLOW_LOAD_SKIP_RATIO = 3.0  # ... is not run if it loads slowly; halved while such loads exceed their share
 _SLOW_LOAD_SHARE, _GUIDED_SLOW_LOAD_SHARE = 0.15, 0.05
 _TIE_RATIO = 1.05  # ... is no longer in a tie with the best
-SURE_RATIO = 4.0  # of the least prediction, within which a candidate is timed in full whatever it turns out
+NEVER_CUT_RATIO = (
+    4.0  # of the least prediction, within which a candidate is timed in full whatever it turns out
+)
 
 _GUIDED_ROUNDS = 2  # more problems teach a model more than finer times
 _DOUBT = 1.25  # the factor by which a prediction may well be off
-_NOTE_LENGTH = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,16 @@ class Result:
 
     @classmethod
     def failure(cls, error: Exception) -> "Result":
-        return cls("failed", note=" ".join(f"{type(error).__name__}: {error}".split())[:_NOTE_LENGTH])
+        return cls("failed", note=described(error))
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    problem: Problem
+    candidates: Sequence[Candidate]
+    full: bool = True  # all that run are timed in full, and the most promising of each family runs
+    best_us: float = math.inf  # of the candidates that were measured before
+    predicted_us: Sequence[float] | None = None  # those near the best are never cut, so need no first call
 
 
 # Told a candidate's index before it is run, or (with True) before its slow load.
@@ -52,42 +62,36 @@ class Meter:
 
     def __init__(self, device: Device, timer: Timer | None = None) -> None:
         self.device = device
-        self.timer: Timer = timer or (GpuTimer() if device.kind == "cuda" else CpuTimer())
+        self.timer: Timer = timer or backends.of(device).timer()
         self.warm: set[str] = set()  # algorithms past their first call, which imports and initialises
         self.slow_loads_s = 0.0
         self._began = time.monotonic()
 
     def measure(
-        self, problem: Problem, candidates: Sequence[Candidate], *, full: bool = True,
-        best_us: float = math.inf, predicted_us: Sequence[float] | None = None,
-        watcher: Watcher = lambda index, loading: None,
-    ) -> list[Result]:  # fmt: skip
-        """One result for each candidate, in their order.
+        self, problem: Problem, candidates: Sequence[Candidate], *, full: bool = True
+    ) -> list[Result]:
+        """One result for each candidate, in their order."""
+        return self.answer(Request(problem, candidates, full))
 
-        With `full`, all that run are timed in full, and the most promising of each family runs.
-        `best_us` is the time of the best candidate measured before. Those that `predicted_us` puts near the
-        best are never cut, so most of them need no first call.
-        """
-        if not candidates:
-            return []
-        return _Contest(self, problem, candidates, full, best_us, predicted_us, watcher).hold()
+    def answer(self, request: Request, watcher: Watcher = lambda index, loading: None) -> list[Result]:
+        return _Measuring(self, request, watcher).run() if request.candidates else []
 
     def affords_slow_loads(self, is_guided: bool) -> bool:
         share = _GUIDED_SLOW_LOAD_SHARE if is_guided else _SLOW_LOAD_SHARE
         return self.slow_loads_s <= share * (time.monotonic() - self._began)
 
 
-class _Contest:
-    def __init__(
-        self, meter: Meter, problem: Problem, candidates: Sequence[Candidate], full: bool, best_us: float,
-        predicted_us: Sequence[float] | None, watcher: Watcher,
-    ) -> None:  # fmt: skip
+class _Measuring:
+    """One request: a first call for each candidate, and then passes over those that may win."""
+
+    def __init__(self, meter: Meter, request: Request, watcher: Watcher) -> None:
         self._meter, self._timer, self._watcher = meter, meter.timer, watcher
-        self._problem, self._candidates, self._full = problem, candidates, full
-        self._best_us = self._earlier_best_us = best_us
-        self._guesses_us = predicted_us or [each.cost.time_us for each in candidates]
-        sure_us = SURE_RATIO * min(predicted_us) if predicted_us else 0.0
-        self._sure = {index for index, guess_us in enumerate(self._guesses_us) if guess_us <= sure_us}
+        self._problem, self._candidates, self._full = request.problem, request.candidates, request.full
+        self._best_us = self._earlier_best_us = request.best_us
+        predicted_us = request.predicted_us
+        self._guesses_us = predicted_us or [each.cost.time_us for each in request.candidates]
+        near_us = NEVER_CUT_RATIO * min(predicted_us) if predicted_us else 0.0
+        self._never_cut = {index for index, guess_us in enumerate(self._guesses_us) if guess_us <= near_us}
         self._best_estimate_us = 0.0  # of the candidate that holds the best time
         self._results: dict[int, Result] = {}
         self._loaded: dict[int, Any] = {}
@@ -96,7 +100,7 @@ class _Contest:
         self._families: set[str] = set()  # those with a candidate loaded
         self._running: tuple[int, Run] | None = None
 
-    def hold(self) -> list[Result]:
+    def run(self) -> list[Result]:
         candidates, timer = self._candidates, self._timer
         try:
             workspace_bytes = max(candidate.cost.workspace_bytes for candidate in candidates)
@@ -106,20 +110,20 @@ class _Contest:
             return [Result.failure(error)] * len(candidates)
 
         promising_first = sorted(range(len(candidates)), key=self._guesses_us.__getitem__)
-        self._each(iter(promising_first), self._first_call)
+        self._for_each(iter(promising_first), self._first_call)
         self._guess_first_calls(promising_first[0])
         best_us = min([self._best_us, *(self._results[index].time_us for index in self._uncalled)])
-        self._each(self._contenders(best_us), lambda index: self._repeat(index, best_us))
+        self._for_each(self._contenders(best_us), lambda index: self._repeat(index, best_us))
         for _ in range(timer.passes - 1):
-            self._each(self._close_contenders(), lambda index: self._repeat(index, best_us))
-        if self._full or not self._sure:
+            self._for_each(self._close_contenders(), lambda index: self._repeat(index, best_us))
+        if self._full or not self._never_cut:
             tied = self._tied()
             for _ in range(timer.tie_passes):
                 sound = (index for index in tied if self._results[index].status == "ok")
-                self._each(sound, lambda index: self._repeat(index, best_us))
+                self._for_each(sound, lambda index: self._repeat(index, best_us))
         return [self._results[index] for index in range(len(candidates))]
 
-    def _each(self, indices: Iterator[int], action: Callable[[int], None]) -> None:
+    def _for_each(self, indices: Iterator[int], action: Callable[[int], None]) -> None:
         for index in indices:
             try:
                 action(index)
@@ -134,15 +138,15 @@ class _Contest:
     def _first_call(self, index: int) -> None:
         candidate, meter = self._candidates[index], self._meter
         is_warm = candidate.algorithm.name in meter.warm
-        if index in self._sure and is_warm and not self._needs_first_call(index):
+        if index in self._never_cut and is_warm and not self._needs_first_call(index):
             self._uncalled.append(index)
             self._families.add(candidate.family)
             return
         plan = candidate.plan(self._problem, meter.device)
         slow_load = self._timer.loads_slowly(plan)
-        if slow_load or (self._sure and len(self._loaded) == 1):  # the favourite sets the time to beat
+        if slow_load or (self._never_cut and len(self._loaded) == 1):  # the favourite sets the time to beat
             self._collect()
-        if index not in self._sure and self._is_hopeless(candidate, slow_load):
+        if index not in self._never_cut and self._is_hopeless(candidate, slow_load):
             self._results[index] = Result("cut")
             return
         if slow_load:
@@ -173,13 +177,13 @@ class _Contest:
     def _is_hopeless(self, candidate: Candidate, slow_load: bool) -> bool:
         estimate_us = candidate.cost.time_us
         to_beat_us = max(self._best_us, self._best_estimate_us)  # on this device all estimates may be high
-        is_owed = self._full and candidate.family not in self._families
+        must_run = self._full and candidate.family not in self._families
         if slow_load:
-            if not self._meter.affords_slow_loads(bool(self._sure)):
+            if not self._meter.affords_slow_loads(bool(self._never_cut)):
                 return estimate_us > _SLOW_LOAD_SKIP_RATIO / 2 * to_beat_us
-            return not is_owed and estimate_us > _SLOW_LOAD_SKIP_RATIO * to_beat_us
+            return not must_run and estimate_us > _SLOW_LOAD_SKIP_RATIO * to_beat_us
         cheap_us = self._timer.long_call_us if self._full else 4 * self._timer.noise_us
-        return not is_owed and estimate_us > max(cheap_us, _SKIP_RATIO * to_beat_us)
+        return not must_run and estimate_us > max(cheap_us, _SKIP_RATIO * to_beat_us)
 
     def _contenders(self, best_us: float) -> Iterator[int]:
         favourite_us = _CLOSE_RATIO * min(each.cost.time_us for each in self._candidates)
@@ -191,7 +195,7 @@ class _Contest:
                 # Where there are passes, one disturbed call should not put a favourite out of the running.
                 is_favourite = self._timer.passes > 1 and self._candidates[index].cost.time_us <= favourite_us
                 is_near = first.time_us <= _CUT_RATIO * best_us + self._timer.noise_us
-                if self._full or index in self._sure or is_favourite or is_near:
+                if self._full or index in self._never_cut or is_favourite or is_near:
                     yield index
                 else:
                     self._results[index] = Result("cut", first.time_us)
@@ -219,7 +223,7 @@ class _Contest:
                 self._watcher(index, True)
             self._loaded[index] = self._timer.load(plan)
         calls, rounds = self._timer.repetitions(self._results[index].time_us, best_us)
-        if self._sure and not self._full:
+        if self._never_cut and not self._full:
             rounds = min(rounds, _GUIDED_ROUNDS)
         self._start(index, self._timer.prepare(self._loaded[index], calls, rounds))
 

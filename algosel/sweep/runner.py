@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from algosel import measurements, workloads
+from algosel import backends, measurements, workloads
+from algosel.algorithms import revisions
 from algosel.device import Device
 from algosel.errors import ArgumentError
 from algosel.measurements import Measurement
 from algosel.problem import Problem
 from algosel.sweep.compilers import Compilers
-from algosel.sweep.intake import Intake
+from algosel.sweep.intake import JobSource, Wanted
 from algosel.sweep.jobs import Backlog, Entry, Job
-from algosel.sweep.meter import Result
-from algosel.sweep.sites import Machine, Site
-from algosel.sweep.stored import Stored
+from algosel.sweep.meter import Request, Result
+from algosel.sweep.sites import Site, ThisMachine, Worker
+from algosel.sweep.stored import StoredRows
 from algosel.sweep.summary import Summary
 from algosel.sweep.triage import Guide, Novelty
-from algosel.sweep.worker import QUEUED, Crash, Request, Station
+from algosel.sweep.worker import Crash
 from algosel.workloads import grid
 
 SAMPLER_BUDGET_S = 120.0
@@ -37,11 +38,19 @@ Source = str | os.PathLike[str]
 
 
 def run(
-    out: Source, device: Device, *, workload: Source | Sequence[Problem] | None = None,
-    vary: Sequence[str] = (), exclude: Sequence[Source] = (), budget_s: float | None = None, seed: int = 0,
-    progress: Callable[[Summary], None] | None = None, guide: Guide | None = None,
-    novelty: Novelty | None = None, site: Site | None = None,
-) -> Summary:  # fmt: skip
+    out: Source,
+    device: Device,
+    *,
+    workload: Source | Sequence[Problem] | None = None,
+    vary: Sequence[str] = (),
+    exclude: Sequence[Source] = (),
+    budget_s: float | None = None,
+    seed: int = 0,
+    progress: Callable[[Summary], None] | None = None,
+    guide: Guide | None = None,
+    novelty: Novelty | None = None,
+    site: Site | None = None,
+) -> Summary:
     """Measures into the folder `out` whatever that lacks, as `algosel sweep` does.
 
     `device` is the CPU, the first GPU, or that of `site`. Without `workload` and `vary`, problems come from
@@ -57,19 +66,17 @@ def run(
     else:
         problems = grid.expand(_problems_of(workload), vary, seed=seed, excluded=excluded)
 
-    folder, site = Path(out), site or Machine(device)
+    folder, site = Path(out), site or ThisMachine(device)
     summary = Summary(device.key, device.name, str(folder))
     measurements.create(folder, site.manifest)
     with ExitStack() as stack:
         stop = stack.enter_context(_stop_signals())
-        stations = [stack.enter_context(closing(station)) for station in site.stations()]
-        compilers = stack.enter_context(closing(Compilers(device.arch, len(stations))))
+        workers = [stack.enter_context(closing(worker)) for worker in site.workers()]
+        compilers = stack.enter_context(closing(Compilers(device.arch, len(workers))))
         backlog = Backlog(compilers if site.compiles_ahead else None, whole=guide is not None)
-        intake = Intake(
-            device, problems, Stored(folder), summary, guide=guide, novelty=novelty, seed=seed,
-            excluded=excluded,
-        )  # fmt: skip
-        sweep = _Sweep(summary, intake, backlog, stations, QUEUED[device.kind], began)
+        wanted = Wanted(problems=problems, guide=guide, novelty=novelty, seed=seed, excluded=excluded)
+        source = JobSource(device, wanted, StoredRows(folder), summary)
+        sweep = _Sweep(device, summary, source, backlog, workers, began)
         stack.callback(sweep.save)
         while not summary.ended:
             sweep.step()
@@ -103,60 +110,66 @@ def _stop_signals() -> Iterator[threading.Event]:
 
 class _Sweep:
     def __init__(
-        self, summary: Summary, intake: Intake, backlog: Backlog, stations: Sequence[Station], queued: int,
+        self,
+        device: Device,
+        summary: Summary,
+        source: JobSource,
+        backlog: Backlog,
+        workers: Sequence[Worker],
         began: float,
-    ) -> None:  # fmt: skip
-        self._summary, self._intake, self._backlog, self._queued = summary, intake, backlog, queued
-        self._in_hand: dict[Station, deque[tuple[Job, list[Entry]]]] = {each: deque() for each in stations}
+    ) -> None:
+        self._summary, self._source, self._backlog = summary, source, backlog
+        self._queue_depth, self._fingerprints = (
+            backends.of(device).queue_depth,
+            revisions.fingerprints(device.kind),
+        )
+        self._submitted: dict[Worker, deque[tuple[Job, list[Entry]]]] = {each: deque() for each in workers}
         self._began = self._saved_at = began
         self._unsaved: list[Measurement] = []
         self._seen: set[Problem] = set()
         self._crashes_s: defaultdict[str, float] = defaultdict(float)  # by algorithm
-        summary.workers = len(stations)
+        summary.workers = len(workers)
 
     def step(self) -> None:
         """Short, so that no worker runs out of requests."""
         summary, backlog = self._summary, self._backlog
-        admitting = not self._intake.is_exhausted and backlog.has_room
+        admitting = not self._source.is_exhausted and backlog.has_room
         backlog.compile()
-        for station in self._in_hand:
-            self._serve(station, 0.0 if admitting else _POLL_S / len(self._in_hand))
-        if admitting and (job := self._intake.take(len(backlog))):
-            for entry, result in job.unplanned:
-                self._record(job, [entry], [result])
-            if job.entries:
-                backlog.add(job)
+        for worker in self._submitted:
+            self._serve(worker, 0.0 if admitting else _POLL_S / len(self._submitted))
+        if admitting and (job := self._source.take(len(backlog))):
+            backlog.add(job)
         now = time.monotonic()
         if now - self._saved_at > _SAVE_EVERY_S:
             self.save()
-        is_idle = not any(self._in_hand.values())
-        if is_idle and backlog.is_compiling and all(station.is_ready for station in self._in_hand):
+        is_idle = not any(self._submitted.values())
+        if is_idle and backlog.is_compiling and all(worker.is_ready for worker in self._submitted):
             summary.waiting_s += now - self._began - summary.seconds
         summary.seconds = now - self._began
-        if is_idle and self._intake.is_exhausted and not len(backlog):
+        if is_idle and self._source.is_exhausted and not len(backlog):
             summary.ended = "finished"
 
     def save(self) -> None:
         rows, self._unsaved, self._saved_at = self._unsaved, [], time.monotonic()
         measurements.append(Path(self._summary.folder), rows)
 
-    def _serve(self, station: Station, timeout_s: float) -> None:
-        in_hand = self._in_hand[station]
-        while (outcome := station.poll(timeout_s)) is not None:
+    def _serve(self, worker: Worker, timeout_s: float) -> None:
+        submitted = self._submitted[worker]
+        while (outcome := worker.poll(timeout_s)) is not None:
             timeout_s = 0.0
             if isinstance(outcome, Crash):
-                self._after_crash(*in_hand.popleft(), outcome)
+                self._after_crash(*submitted.popleft(), outcome)
             else:
-                self._record(*in_hand.popleft(), outcome)
-        while station.is_ready and len(in_hand) < self._queued:
-            if not (taken := self._backlog.take(urgently=not in_hand)):
+                self._record(*submitted.popleft(), outcome)
+        while worker.is_ready and len(submitted) < self._queue_depth:
+            if not (taken := self._backlog.take(urgently=not submitted)):
                 break
             job, entries = taken
             if entries := self._runnable(job, entries):
-                in_hand.append((job, entries))
+                submitted.append((job, entries))
                 candidates, predicted = [entry.candidate for entry in entries], job.predicted_us
                 predicted_us = [predicted[each.id] for each in candidates] if predicted else None
-                station.submit(Request(job.problem, candidates, job.full, job.best_us, predicted_us))
+                worker.submit(Request(job.problem, candidates, job.full, job.best_us, predicted_us))
 
     def _runnable(self, job: Job, entries: list[Entry]) -> list[Entry]:
         allowance_s = _CRASH_ALLOWANCE_S + _CRASH_ALLOWANCE_SHARE * self._summary.seconds
@@ -195,9 +208,15 @@ class _Sweep:
         for entry, result in zip(entries, results, strict=True):
             candidate = entry.candidate
             row = Measurement(
-                problem=job.problem, candidate=candidate.id, family=candidate.family, status=result.status,
-                time_us=result.time_us, full=job.full, fingerprint=entry.fingerprint, note=result.note,
-            )  # fmt: skip
+                problem=job.problem,
+                candidate=candidate.id,
+                family=candidate.family,
+                status=result.status,
+                time_us=result.time_us,
+                full=job.full,
+                fingerprint=self._fingerprints[candidate.algorithm.name],
+                note=result.note,
+            )
             self._unsaved.append(row)
             summary.statuses[result.status] += 1
             summary.renewed += row.candidate in job.outdated

@@ -23,7 +23,7 @@ class Row(NamedTuple):
     full: bool
 
 
-class Stored:
+class StoredRows:
     def __init__(self, folder: Path) -> None:
         table = measurements.read(folder).table
         groups: Any = table.groupby(measurements.PROBLEM_COLUMNS).indices if len(table) else {}

@@ -17,7 +17,7 @@ def judge(problem: Problem, family: str, trial: Trial, expected: NDArray[np.floa
     if trial.flaw:
         return trial.flaw
     errors, bound = reference.errors(trial.values, expected), reference.error_bound(problem, family)
-    operands = min(problem.input_bytes, problem.weight_bytes) // problem.element_bytes
+    operands = min(each.size_bytes for each in problem.operands[:2]) // problem.element_bytes
     if np.count_nonzero(expected) < _ENOUGH_OUTPUTS or operands < _ENOUGH_OPERANDS:
         # Among so few, one cancelling sum or one badly rounded weight would decide the relative error.
         scale = max(_USUAL_PEAK, np.abs(expected).max())

@@ -1,112 +1,102 @@
-"""A Meter in a process of its own, so that a kernel that faults or hangs costs only that process."""
+"""Work in a process of its own, so that a kernel that faults or hangs costs only that process.
+
+Sweeps and the benchmark both measure this way.
+"""
 
 import gc
+import math
 import os
 import signal
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 
 from joblib.externals.loky.backend import get_context
 
-from algosel.algorithms.contract import Candidate
-from algosel.device import Device
 from algosel.errors import BackendError
-from algosel.problem import Problem
 from algosel.sweep import processes
-from algosel.sweep.meter import Meter, Result
 
-# A worker is taken to hang after this much silence, plus a multiple of the estimate of what it runs.
-RUN_PATIENCE_S = {"cuda": 4.0, "cpu": 20.0}
-QUEUED = {"cuda": 6, "cpu": 1}  # requests that a worker holds, so that it never waits for the next
-_SETUP_PATIENCE_S = 60.0
-_PATIENCE_ESTIMATES = 200
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+_NOTE_LENGTH = 300
+_POLL_S = 0.5
 
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    problem: Problem
-    candidates: Sequence[Candidate]
-    full: bool
-    best_us: float
-    predicted_us: Sequence[float] | None = None
+# Tells the parent which part of a request comes next, and for how many seconds it may stay silent.
+Announce = Callable[[int | None, float], None]
+Handler = Callable[[Any, Announce], Any]  # answers a request, with anything but None
 
 
 @dataclass(frozen=True, slots=True)
 class Crash:
-    index: int | None  # of the candidate that was running; None if none had started
+    index: int | None  # the part that was last announced; None if none had started
     reason: str
     lost_s: float  # on the request and on starting a worker
     from_outside: bool = False  # the worker was killed, or its machine was lost
     workers: int = 1  # lost; 0 for a request that was queued behind the one that reports the loss
 
 
-Outcome = list[Result] | Crash
+def one_line(text: str) -> str:
+    return " ".join(text.split())[:_NOTE_LENGTH]
 
 
-class Station(Protocol):
-    """A worker, here or elsewhere. It gives one outcome for each request, in their order."""
-
-    @property
-    def is_ready(self) -> bool: ...
-
-    def submit(self, request: Request) -> None: ...
-
-    def poll(self, timeout_s: float) -> Outcome | None: ...
-
-    def close(self) -> None: ...
+def described(error: Exception) -> str:
+    return one_line(f"{type(error).__name__}: {error}")
 
 
-def _serve(connection: Connection, device: Device, gpu: str | None, parent: int) -> None:
+def _serve(
+    connection: Connection, begin: Callable[[], Handler], environment: Mapping[str, str], parent: int
+) -> None:
     processes.follow(parent)
-    if gpu is not None:  # so that libraries with a notion of their own of the current GPU agree
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    os.environ.update(environment)
     try:
-        meter = Meter(device)
+        handler = begin()
         gc.freeze()  # or a full collection walks the imported libraries in the middle of a timing
         connection.send(("ready", None))
         while True:
-            request = connection.recv()
-            results = meter.measure(
-                request.problem, request.candidates, full=request.full, best_us=request.best_us,
-                predicted_us=request.predicted_us,
-                watcher=lambda index, loading: connection.send(("loading" if loading else "running", index)),
-            )  # fmt: skip
-            connection.send(("results", results))
+            answer = handler(connection.recv(), lambda *news: connection.send(("next", news)))
+            connection.send(("answer", answer))
     except Exception as error:
-        with suppress(OSError):  # the sweep itself may be what is gone
-            connection.send(("crash", Result.failure(error).note))
+        with suppress(OSError):  # the parent may be what is gone
+            connection.send(("crash", described(error)))
     os._exit(1)  # after a fault, the libraries' own clean-up can hang
 
 
-class Worker:
-    """A `Station` on this machine, started again after a crash. `gpu` is its CUDA_VISIBLE_DEVICES."""
+class WorkerProcess:
+    """Gives an answer or a `Crash` for each request, in their order. After a crash a new process goes on.
 
-    def __init__(self, device: Device, gpu: str | None = None) -> None:
-        self._device, self._gpu = device, gpu
-        self._requests: deque[Request] = deque()
+    `begin` runs in each process, under `environment`. `patience_s` is how long that may take, and how long a
+    request may until its handler announces otherwise.
+    """
+
+    def __init__(
+        self, begin: Callable[[], Handler], environment: Mapping[str, str], patience_s: float = math.inf
+    ) -> None:
+        self._arguments, self._first_patience_s = (begin, environment, os.getpid()), patience_s
+        self._requests: deque[Any] = deque()
         self._start_s = 0.0
         self._start()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Any) -> None:
         self._requests.append(request)
         if self.is_ready:
             self._send(request)
             if len(self._requests) == 1:
                 self._begin_next()
 
-    def poll(self, timeout_s: float) -> Outcome | None:
+    def poll(self, timeout_s: float) -> Any:
         """What became of the oldest request, or None if there is no news of that."""
+        if self._connection.closed:
+            self._start()
         try:
             while self._connection.poll(timeout_s):
                 timeout_s = 0.0
                 if (outcome := self._handle(*self._connection.recv())) is not None:
                     return outcome
+                if self._connection.closed:
+                    return None
         except (EOFError, OSError):
             self._process.join(1.0)
             status = self._process.exitcode
@@ -117,65 +107,66 @@ class Worker:
             return self._crashed(f"no answer in {self._patience_s:.0f} s")
         return None
 
+    def ask(self, request: Any) -> Any:
+        """Submits a request, and waits for what becomes of it."""
+        self.submit(request)
+        while (outcome := self.poll(_POLL_S)) is None:
+            pass
+        return outcome
+
     def close(self) -> None:
+        self.is_ready = False
         self._connection.close()
         if self._process.is_alive():
             with suppress(ProcessLookupError):
-                os.kill(self._process.pid, _KILL)
+                os.kill(self._process.pid, _KILL)  # it holds nothing worth saving, and may be stuck
         self._process.join(10.0)
 
     def _start(self) -> None:
-        # Unlike the standard library's contexts, loky's does not run the caller's script again.
+        # CUDA does not survive a fork, and multiprocessing's "spawn" would run the caller's script again.
         context = get_context("loky")
         self._connection, theirs = context.Pipe()
-        arguments = theirs, self._device, self._gpu, os.getpid()
-        self._process = context.Process(target=_serve, args=arguments, daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, *self._arguments), daemon=True)
         with processes.starting():
             self._process.start()
         theirs.close()
         self.is_ready = False
-        self._index: int | None = None  # of the candidate last heard of
-        self._since = self._heard = time.monotonic()
-        self._patience_s = _SETUP_PATIENCE_S
+        self._begin_next()
 
-    def _send(self, request: Request) -> None:
+    def _send(self, request: Any) -> None:
         with suppress(OSError):  # `poll` finds out why
             self._connection.send(request)
 
     def _begin_next(self) -> None:
-        if self._requests:
-            self._index, self._since = None, time.monotonic()
-            self._allow(_SETUP_PATIENCE_S, self._requests[0].candidates[0])
+        self._since = time.monotonic()
+        self._expect(None, self._first_patience_s)
 
-    def _allow(self, patience_s: float, candidate: Candidate) -> None:
-        self._heard = time.monotonic()
-        self._patience_s = patience_s + _PATIENCE_ESTIMATES * candidate.cost.time_us / 1e6
+    def _expect(self, index: int | None, patience_s: float) -> None:
+        self._index, self._patience_s, self._heard = index, patience_s, time.monotonic()
 
-    def _handle(self, kind: str, content: Any) -> Outcome | None:
-        if kind == "crash":
-            return self._crashed(content)
-        if kind == "results":
-            self._requests.popleft()
-            self._begin_next()
-            return list(content)
-        if kind == "ready":
-            self.is_ready, self._start_s = True, time.monotonic() - self._since
-            for request in self._requests:  # those that were queued behind a crash
-                self._send(request)
-            self._begin_next()
-        else:
-            self._index = content
-            patience_s = _SETUP_PATIENCE_S if kind == "loading" else RUN_PATIENCE_S[self._device.kind]
-            self._allow(patience_s, self._requests[0].candidates[content])
+    def _handle(self, message: str, content: Any) -> Any:
+        match message:
+            case "crash":
+                return self._crashed(content)
+            case "next":
+                self._expect(*content)
+            case "ready":
+                self.is_ready, self._start_s = True, time.monotonic() - self._since
+                for request in self._requests:  # those that came early, or were queued behind a crash
+                    self._send(request)
+                self._begin_next()
+            case "answer":
+                self._requests.popleft()
+                self._begin_next()
+                return content
         return None
 
     def _crashed(self, reason: str, from_outside: bool = False) -> Crash | None:
+        had_started = self.is_ready
         self.close()
-        if not self.is_ready:
-            raise BackendError(f"the sweep's worker could not start on {self._device.name}: {reason}")
-        crash = Crash(self._index, reason, time.monotonic() - self._since + self._start_s, from_outside)
-        self._start()
+        if not had_started:
+            raise BackendError(f"the worker could not start: {reason.removeprefix('BackendError: ')}")
         if not self._requests:
             return None
         self._requests.popleft()
-        return crash
+        return Crash(self._index, reason, time.monotonic() - self._since + self._start_s, from_outside)

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from algosel.backends.cuda.probes import Arena
 from algosel.errors import BackendError
-from algosel.problem import Problem
-from algosel.sweep.meter import Meter
+from algosel.problem import DIRECTIONS, Problem
+from algosel.sweep.meter import Meter, Request
 from tests.support.fake_driver import DEVICE, FakeDriver, scripted
 
 SMALL = Problem(n=1, c=2, h=5, w=5, k=3, r=3, s=3, padding=1, precision="fp16")
@@ -74,11 +75,27 @@ def test_a_wrong_output_is_caught_after_a_right_one(gpu, mistake, note):
 
 def test_operands_are_normal(gpu):
     Meter(DEVICE).timer.stage(SAMPLED, 0)
-    copies = Arena.of(SAMPLED, 0, DEVICE).inputs
+    copies = Arena.of(SAMPLED, 0, DEVICE).places["input"]
     x = gpu.pool[copies.start : copies.stop].view(np.float16).astype(float)
     assert [x.mean(), x.std(), (x**4).mean() / 3, x[1:] @ x[:-1] / x.size] == pytest.approx(
         [0, 1, 1, 0], abs=0.04
     )
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_pool_has_room_for_the_operands_of_any_problem(gpu, direction):
+    sizes = {"n": 2, "c": 3, "d": 5, "h": 9, "w": 9, "k": 4, "t": 2, "r": 3, "s": 3}
+    problem = Problem(**sizes, direction=direction, bias=True, residual=direction != "weight_grad")
+    arena = Arena.of(problem, 0, DEVICE)
+    places = {
+        (offset, offset + operand.size_bytes)
+        for copy in range(arena.copies)
+        for offset, operand in zip(arena.offsets(copy), problem.operands, strict=True)
+    }
+    assert len(places) == arena.copies * (2 + problem.residual) + 2
+    assert all(one[1] <= other[0] for one, other in pairwise([*sorted(places), (arena.workspace, None)]))
+    (result,) = Meter(DEVICE).measure(problem, [scripted(1.0)])
+    assert "the reference is forward and 2-D" in result.note and not gpu.calls
 
 
 def test_a_refused_launch_is_a_result_and_the_rest_goes_on(gpu):
@@ -92,7 +109,7 @@ def test_a_fault_is_raised_while_the_watcher_names_its_candidate(gpu):
     watched = []
     candidates = [scripted(4.0), scripted(3.0, "fault"), scripted(2.0)]
     with pytest.raises(BackendError, match="ILLEGAL_ADDRESS"):
-        Meter(DEVICE).measure(SMALL, candidates, watcher=lambda index, loading: watched.append(index))
+        Meter(DEVICE).answer(Request(SMALL, candidates), lambda index, loading: watched.append(index))
     assert watched == [2, 1]
 
 
@@ -143,9 +160,13 @@ def calls_of(gpu, candidates):
 
 def test_predicted_contenders_are_never_cut_and_need_no_first_call(gpu):
     candidates = [
-        scripted(100.0), scripted(110.0), scripted(900.0), scripted(120.0, "corner"), scripted(9000.0),
-    ]  # fmt: skip
-    results = Meter(DEVICE).measure(SMALL, candidates, full=False, predicted_us=[20, 21, 22, 23, 900])
+        scripted(100.0),
+        scripted(110.0),
+        scripted(900.0),
+        scripted(120.0, "corner"),
+        scripted(9000.0),
+    ]
+    results = Meter(DEVICE).answer(Request(SMALL, candidates, full=False, predicted_us=[20, 21, 22, 23, 900]))
     assert statuses(results) == ["ok", "ok", "ok", "wrong", "cut"]
     assert [each.time_us for each in results[:3]] == pytest.approx([100, 110, 900])
     # Predictions that are all five times too low do not change the calls of a round.
@@ -157,13 +178,8 @@ def test_a_favourite_needs_no_first_call_where_it_could_not_change_the_calls_of_
     meter, loads, watched = Meter(DEVICE), [], []
     meter.measure(SMALL, [scripted(300.0)])
     candidates = [scripted(2.0), scripted(2.1, "corner"), scripted(2.2, loads=loads), scripted(90.0)]
-    results = meter.measure(
-        SMALL,
-        candidates,
-        full=False,
-        predicted_us=[3, 3.1, 3.2, 30],
-        watcher=lambda *told: watched.append(told),
-    )
+    request = Request(SMALL, candidates, full=False, predicted_us=[3, 3.1, 3.2, 30])
+    results = meter.answer(request, lambda *told: watched.append(told))
     assert statuses(results) == ["ok", "wrong", "ok", "cut"]
     assert [results[index].time_us for index in (0, 2, 3)] == pytest.approx([2, 2.2, 90])
     assert calls_of(gpu, candidates) == [32, 32, 32, 1]
@@ -172,7 +188,7 @@ def test_a_favourite_needs_no_first_call_where_it_could_not_change_the_calls_of_
 
 def test_a_favourite_that_fails_leaves_the_other_contenders_their_times(gpu):
     candidates = [scripted(200.0, "launch"), scripted(210.0), scripted(220.0)]
-    results = Meter(DEVICE).measure(SMALL, candidates, full=False, predicted_us=[1, 2, 3])
+    results = Meter(DEVICE).answer(Request(SMALL, candidates, full=False, predicted_us=[1, 2, 3]))
     assert statuses(results) == ["failed", "ok", "ok"]
     assert [each.time_us for each in results[1:]] == pytest.approx([210, 220])
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from algosel import files
 from algosel.backends.cuda import cache, compiler
 from algosel.backends.cuda.program import Kernel
 
@@ -88,7 +89,7 @@ def test_a_read_only_folder_serves_what_it_has_and_compiles_the_rest(builds, mon
         raise PermissionError  # a folder's mode would not stop root
 
     binary, other = compiler.cubin(KERNEL, 90), Kernel.of("probe", VALUE=2)
-    monkeypatch.setattr(cache.tempfile, "TemporaryDirectory", denied)
+    monkeypatch.setattr(files.tempfile, "TemporaryDirectory", denied)
     assert compiler.cubin(KERNEL, 90) == binary != compiler.cubin(other, 90)
     assert builds == [(KERNEL, 90), (other, 90)] and len(list(cache.folder().iterdir())) == 1
 

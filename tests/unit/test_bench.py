@@ -2,7 +2,10 @@
 
 import json
 import multiprocessing
+import os
+import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +83,26 @@ def test_each_row_is_saved_before_the_next_is_measured(tmp_path):
     assert results.read(path) == ROWS[:-1]
 
 
+def test_a_field_gets_its_column_once_a_row_uses_it(tmp_path):
+    path = tmp_path / "run.csv"
+    volume = Problem(n=1, c=8, d=7, h=6, w=6, k=8, t=3, r=3, s=3, stride=(2, 1, 1), residual=True)
+    rows = [ROWS[0], row("spatial", 2.0, direction="input_grad"), ROWS[3]]
+    rows.append(replace(ROWS[0], case=replace(ROWS[0].case, problem=volume)))
+    added = []
+    for count, _ in enumerate(results.saving(rows, path), 1):
+        assert results.read(path) == rows[:count]
+        added.append(path.read_text().partition("\n")[0].partition(",algorithm")[2])
+    assert added == ["", ",direction", ",direction", ",direction,d,t,stride_d,residual"]
+    path.write_bytes(path.read_bytes()[:-8])
+    assert results.read(path) == rows[:-1]
+
+
+def test_a_file_of_the_first_release_is_read_whole_and_written_the_same(tmp_path):
+    released = Path(__file__).parents[1] / "data" / "bench_v1.csv"
+    list(results.saving(results.read(released), tmp_path / "run.csv"))
+    assert (tmp_path / "run.csv").read_text() == released.read_text()
+
+
 def test_a_saved_run_prints_with_names_as_text(tmp_path, capsys):
     path = tmp_path / "run.csv"
     list(results.saving(ROWS, path))
@@ -152,7 +175,7 @@ def test_a_dead_worker_costs_one_row():
     )
     first = next(rows)
     (worker,) = set(multiprocessing.active_children()) - others
-    worker.kill()
+    os.kill(worker.pid, signal.SIGKILL)
     second, third = rows
     assert [each.outcome.status for each in (first, second, third)] == ["ok", "failed", "ok"]
     assert second.outcome.chosen and "ended with status -9" in second.outcome.note

@@ -128,6 +128,11 @@ def test_a_failure_during_capture_costs_one_row(gpu):
     assert comparison.measure(PROBLEM).status == "ok"
 
 
+def test_a_gradient_is_not_timed_as_a_forward_call(gpu):
+    outcome = start().measure(replace(PROBLEM, direction="input_grad"))
+    assert (outcome.status, gpu.calls) == ("refused", {})
+
+
 def test_a_lost_device_is_reported(gpu):
     comparison = start()
     gpu.lost = True
@@ -152,7 +157,7 @@ def test_warming_up_compiles_each_chosen_kernel_once(gpu, monkeypatch):
     needed = set().union(
         *(each.candidates[0].candidate.plan(each.problem, H100).kernels for each in decisions)
     )
-    assert Counter(compiled) == Counter(needed)
+    assert Counter(compiled) == Counter({kernel.binary for kernel in needed})
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
@@ -160,7 +165,7 @@ def test_warming_up_compiles_each_chosen_kernel_once(gpu, monkeypatch):
 def test_operands_are_aligned_random_and_in_the_layout(layout, filter_shape):
     problem = replace(PROBLEM, **filter_shape, precision="fp16", layout=layout, weight_layout=None)
     memory_format = torch.channels_last if layout == "nhwc" else torch.contiguous_format
-    tensors = [tensor for pair in operands.Operands("cpu").pairs(problem) for tensor in pair]
+    tensors = [tensor for pair in operands.Operands("cpu").copies(problem) for tensor in pair]
     for tensor in tensors:
         assert tensor.is_contiguous(memory_format=memory_format) and tensor.storage_offset() % 256 == 0
         assert 0.5 < tensor.float().std() < 1.5

@@ -14,6 +14,7 @@ from algosel.algorithms import registry
 from algosel.algorithms.contract import FAMILIES
 from algosel.cli import run
 from algosel.device import H100
+from algosel.errors import BackendError
 from algosel.explanation import measuring
 from algosel.model.choice.predictor import Model
 from algosel.problem import Problem
@@ -198,10 +199,12 @@ def test_a_wrong_result_gets_no_time(no_model, capsys, monkeypatch):
     ],
 )
 def test_what_cannot_be_measured_here_is_refused(capsys, monkeypatch, missing, arguments, message):
-    monkeypatch.setattr(measuring.driver, "missing", lambda: missing)
-    monkeypatch.setattr(
-        measuring.driver, "describe", lambda index: replace(H100, key="a", name="Another card")
-    )
+    def describe(index):
+        if missing:
+            raise BackendError(missing)
+        return replace(H100, key="a", name="Another card")
+
+    monkeypatch.setattr("algosel.backends.cuda.driver.describe", describe)
     assert run(["explain", *arguments.split(), "--measure"]) == 1
     out, err = capsys.readouterr()
     assert not out and message in err

@@ -2,23 +2,23 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from threading import Event
 
 import numpy as np
 import pytest
 
-from algosel import cli, measurements, sweep
+from algosel import backends, cli, measurements, sweep
 from algosel.algorithms import registry
-from algosel.algorithms.contract import Candidate
 from algosel.backends import cpu
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.backends.timing import SAMPLED_OUTPUTS, sample_positions
 from algosel.errors import BackendError
 from algosel.problem import Problem
-from algosel.sweep import compilers, jobs, sites, triage, worker
+from algosel.sweep import compilers, jobs, sites, triage
 from algosel.sweep.meter import Meter
-from tests.support.toy_cpu import Behaviour, Toy
+from tests.support.toy_cpu import Toy, candidates_of
 
 SMALL = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3)
 
@@ -65,7 +65,7 @@ def test_only_rows_of_changed_code_are_measured_again(tmp_path, layers, monkeypa
 def test_mistakes_crashes_and_hangs_are_results(tmp_path, layers, monkeypatch):
     toys = Toy("a", "dies", "dies_too"), Toy("b", "hangs"), Toy("c", "off", "idle", "raises", "right")
     monkeypatch.setitem(registry.ALGORITHMS, "cpu", toys)
-    monkeypatch.setitem(worker.RUN_PATIENCE_S, "cpu", 3.0)
+    monkeypatch.setattr(backends.BY_KIND["cpu"], "patience_s", 3.0)
     summary = sweep.run(tmp_path, cpu.describe(), workload=layers)
     found = outcomes(tmp_path)
     assert found.pop("c:off")[0] == "wrong"
@@ -111,13 +111,19 @@ def test_tiny_outputs_raise_no_false_alarm(precision):
         assert not [result for result in results if result.status in ("wrong", "failed")]
 
 
-def test_sampled_outputs_hold_every_corner_and_stay_inside():
-    shape = 70_000, 9, 1, 300
+@pytest.mark.parametrize("shape", [(70_000, 9, 1, 300), (3, 9, 40, 1, 300)])
+def test_sampled_outputs_hold_every_corner_and_stay_inside(shape):
     positions = sample_positions(shape)
-    assert positions.shape == (SAMPLED_OUTPUTS, 4)
+    assert positions.shape == (SAMPLED_OUTPUTS, len(shape))
     assert ((positions >= 0) & (positions < shape)).all()
-    corners = {(n, k, 0, q) for n in (0, 69_999) for k in (0, 8) for q in (0, 299)}
-    assert corners <= set(map(tuple, positions.tolist()))
+    assert set(product(*((0, size - 1) for size in shape))) <= set(map(tuple, positions.tolist()))
+
+
+@pytest.mark.parametrize("changes", [{"direction": "input_grad"}, {"residual": True}, {"d": 4, "t": 3}])
+def test_what_the_reference_cannot_check_is_not_timed(changes):
+    problem = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3, **changes)
+    (result,) = Meter(cpu.describe()).measure(problem, candidates_of(Toy("toy", "right")))
+    assert result.status == "failed" and "the reference is forward and 2-D" in result.note
 
 
 def test_a_tenth_of_problems_is_timed_in_full():
@@ -134,15 +140,15 @@ def test_popular_kernels_compile_first_and_a_waiting_job_goes_out_in_pieces(monk
             raise BackendError("syntax error")
 
     def job(*sources):
-        candidate = Candidate(Toy("toy"), Behaviour("a"), Toy("toy").cost(None, None, None))
-        entries = [jobs.Entry(candidate, str(i), frozenset([Kernel.of(s)])) for i, s in enumerate(sources)]
+        candidates = candidates_of(Toy("toy", *map(str, range(len(sources)))))
+        entries = list(map(jobs.Entry, candidates, (frozenset([Kernel.of(each)]) for each in sources)))
         return jobs.Job(SMALL, entries, best_estimate_us=1)
 
     def take():
         while not (taken := backlog.take()):
             backlog.compile()
             time.sleep(0.005)
-        return taken[0], [entry.fingerprint for entry in taken[1]], backlog.failure(taken[1][0])
+        return taken[0], [entry.candidate.config.id for entry in taken[1]], backlog.failure(taken[1][0])
 
     monkeypatch.setattr(compiler, "cubin", cubin)
     monkeypatch.setattr(compiler, "is_cached", lambda kernel, arch: False)

@@ -9,16 +9,15 @@ from itertools import islice
 import pytest
 
 from algosel import cli, measurements, sweep
-from algosel.algorithms import registry
+from algosel.algorithms import registry, revisions
 from algosel.backends import cpu
 from algosel.device import H100
 from algosel.measurements import Manifest, Measurement
 from algosel.problem import Problem
 from algosel.resources import data_folder
 from algosel.sweep import triage
-from algosel.sweep.intake import Intake
-from algosel.sweep.jobs import Entry
-from algosel.sweep.stored import Stored
+from algosel.sweep.intake import JobSource, Wanted
+from algosel.sweep.stored import StoredRows
 from algosel.sweep.summary import Summary
 from algosel.workloads import sampler
 from tests.support.toy_cpu import Toy, candidates_of
@@ -43,7 +42,7 @@ def test_contenders_are_always_chosen_and_others_now_and_then():
     found = shortlists(TOY)
     counts = Counter(index for each in found for index in each.chosen)
     assert counts[0] == counts[1] == 500 > counts[2] > counts[3] > counts[4] == 0
-    assert not any(each.is_settled for each in found)
+    assert not any(each.is_too_clear for each in found)
     assert [each.chosen for each in shortlists(TOY)] == [each.chosen for each in found]
     assert 90 < sum(1 in each.chosen for each in shortlists(Toy("toy", "1.0", "9.0"))) < 160
     assert all(2 in each.chosen for each in shortlists(TOY, lambda problem: ("too large",)))
@@ -51,13 +50,13 @@ def test_contenders_are_always_chosen_and_others_now_and_then():
 
 def test_most_clear_winners_are_taken_for_granted_unless_the_shape_is_novel():
     clear = Toy("toy", "1.0", "2.0")
-    assert 360 < sum(each.is_settled for each in shortlists(clear)) < 440
-    assert not any(each.is_settled for each in shortlists(clear, lambda problem: True))
+    assert 360 < sum(each.is_too_clear for each in shortlists(clear)) < 440
+    assert not any(each.is_too_clear for each in shortlists(clear, lambda problem: True))
 
 
 def test_slow_problems_are_thinned_in_proportion():
-    assert not any(each.is_dear for each in shortlists(Toy("toy", "900", "901")))
-    assert 345 < sum(each.is_dear for each in shortlists(Toy("toy", "4000", "4001"))) < 405
+    assert not any(each.is_too_slow for each in shortlists(Toy("toy", "900", "901")))
+    assert 345 < sum(each.is_too_slow for each in shortlists(Toy("toy", "4000", "4001"))) < 405
 
 
 def test_a_guided_sweeps_full_share_lies_within_the_usual_one():
@@ -99,7 +98,7 @@ def folder(tmp_path):
     rows = [
         Measurement(
             problem=problem, candidate=each.id, family=each.family, status="ok", time_us=5.0, full=False,
-            fingerprint=Entry.of(each, problem, H100).fingerprint,
+            fingerprint=revisions.fingerprint(each.algorithm, "cuda"),
         )
         for problem in problems
         for each in registry.candidates(problem, H100)[0][:2]
@@ -113,8 +112,8 @@ def folder(tmp_path):
 
 def jobs_of(folder, guide, count):
     summary = Summary("h100", H100.name, str(folder))
-    intake = Intake(H100, None, Stored(folder), summary, guide=guide, novelty=None, seed=5, excluded=())
-    return list(islice(filter(None, iter(lambda: intake.take(jobs_waiting=100), "never")), count))
+    source = JobSource(H100, Wanted(guide=guide, seed=5), StoredRows(folder), summary)
+    return list(islice(filter(None, iter(lambda: source.take(jobs_waiting=100), "never")), count))
 
 
 def test_a_guided_sample_renews_changed_rows_and_then_draws_new_problems(folder):

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from algosel import measurements, sweep
+from algosel import backends, measurements, sweep
 from algosel.algorithms import registry
 from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.device import H100, H200
 from algosel.problem import Problem
-from algosel.sweep import sites, worker
+from algosel.sweep.meter import Request
+from algosel.sweep.meter_process import start_worker
 from tests.support.toy_cpu import Toy, Victim, candidates_of
 
 ROOT = Path(__file__).parents[2]
@@ -121,8 +122,8 @@ def test_two_sweeps_share_a_folder(tmp_path, start):
 
 def test_workers_share_the_problems_and_one_that_is_killed_costs_no_row(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.ALGORITHMS, "cpu", (Victim(tmp_path, n=7),))
-    monkeypatch.setattr(sites, "slots", lambda device: [None, None])
-    monkeypatch.setitem(worker.QUEUED, "cpu", 3)
+    monkeypatch.setattr(backends.BY_KIND["cpu"], "worker_environments", lambda device: [{}, {}])
+    monkeypatch.setattr(backends.BY_KIND["cpu"], "queue_depth", 3)
     summary = sweep.run(tmp_path / "out", cpu.describe(), workload=[SMALL], vary=["n=1..12:1"])
     assert (summary.workers, summary.crashes, summary.measured) == (2, 1, 24)
     assert len(list(tmp_path.glob("worker-*"))) >= 2
@@ -131,14 +132,14 @@ def test_workers_share_the_problems_and_one_that_is_killed_costs_no_row(tmp_path
 
 def test_requests_queued_behind_a_fault_go_to_the_next_worker():
     def request(behaviour):
-        return worker.Request(SMALL, candidates_of(Toy("toy", behaviour)), full=True, best_us=1e9)
+        return Request(SMALL, candidates_of(Toy("toy", behaviour)), full=True, best_us=1e9)
 
-    station, outcomes = worker.Worker(cpu.describe()), []
+    worker, outcomes = start_worker(cpu.describe(), {}), []
     for behaviour in ("right", "dies", "off"):
-        station.submit(request(behaviour))
+        worker.submit(request(behaviour))
     while len(outcomes) < 3:
-        outcomes += filter(None, [station.poll(0.1)])
-    station.close()
+        outcomes += filter(None, [worker.poll(0.1)])
+    worker.close()
     assert [outcomes[0][0].status, outcomes[2][0].status] == ["ok", "wrong"]
     assert (outcomes[1].index, outcomes[1].from_outside) == (0, False)
 
@@ -154,7 +155,7 @@ def test_only_gpus_of_the_first_ones_model_get_a_worker(monkeypatch, visible, sl
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert sites.slots(H100) == slots
+    assert backends.of(H100).worker_environments(H100) == [{"CUDA_VISIBLE_DEVICES": each} for each in slots]
 
 
 def test_ctrl_c_while_the_worker_starts_prints_no_traceback(tmp_path, start):

@@ -42,13 +42,11 @@ def accumulate(a: Array, b: Array, out: Array) -> None:
     if not (sgemm and fits and form_a and form_b and form_out and form_out[0] == _PLAIN):
         out += a @ b
         return
-    at_a, at_b, at_out = a.ctypes.data, b.ctypes.data, out.ctypes.data
+    head = _ROW_MAJOR, form_a[0], form_b[0], m, n, k
+    starts = a.ctypes.data, b.ctypes.data, out.ctypes.data
     for i in range(count):
-        sgemm(
-            _ROW_MAJOR, form_a[0], form_b[0], m, n, k,
-            1.0, at_a + i * a.strides[0], form_a[1], at_b + i * b.strides[0], form_b[1],
-            1.0, at_out + i * out.strides[0], form_out[1],
-        )  # fmt: skip
+        at_a, at_b = starts[0] + i * a.strides[0], starts[1] + i * b.strides[0]
+        sgemm(*head, 1.0, at_a, form_a[1], at_b, form_b[1], 1.0, starts[2] + i * out.strides[0], form_out[1])
 
 
 def _form(stack: Array) -> tuple[int, int] | None:

@@ -6,9 +6,11 @@ the folder; a damaged entry is a miss; and where nothing can be written, nothing
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from algosel import files
+from algosel.errors import FileError
 
 _DIGEST_BYTES = 32
 
@@ -29,9 +31,13 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, binary: bytes) -> None:
-    with suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder()) as staging:
-            staged = Path(staging) / key
-            staged.write_bytes(hashlib.sha256(binary).digest() + binary)
-            staged.replace(folder() / f"{key}.cubin")
+    with suppress(FileError):
+        files.write(folder(), {f"{key}.cubin": hashlib.sha256(binary).digest() + binary})
+
+
+def check_writable() -> None:
+    try:
+        with files.staging(folder()):
+            pass
+    except FileError as error:
+        raise FileError(f"{error}; set ALGOSEL_CACHE to another folder for the kernel cache") from None

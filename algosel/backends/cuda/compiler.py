@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -89,3 +91,18 @@ def cubin(kernel: Kernel, arch: int) -> bytes:
         binary, _ = build(kernel, arch)
         disk.write(key, binary)
     return binary
+
+
+def compile_all(kernels: Iterable[Kernel], arch: int) -> Iterator[BackendError | None]:
+    """Compiles on all cores what the cache lacks. Yields for each kernel why that failed, or None."""
+    import joblib  # slow to import; it knows a container's share of the cores
+
+    def attempt(kernel: Kernel) -> BackendError | None:
+        try:
+            cubin(kernel, arch)
+        except BackendError as error:
+            return error
+        return None
+
+    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+        yield from pool.map(attempt, kernels)  # leaving early cancels those not yet started

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from algosel.backends.cuda.program import NULL, SCRATCH, Argument, Int64, Kernel, Launch, Program, aligned
-from algosel.backends.timing import SAMPLED_OUTPUTS
+from algosel.backends.timing import SAMPLED_OUTPUTS, spreads
 from algosel.device import Device
-from algosel.problem import PRECISIONS, Problem, strides
+from algosel.problem import PRECISIONS, Operand, Problem
 
 FEWEST_CALLS, MOST_CALLS = 2, 16
 GUARD_BYTES = 4096
 
-# The start of the pool. All before `expected` is read back after each run.
+# The start of the pool. All before `expected` is read back after each run; all after it is sent once.
 REPORT = np.dtype(
     [
         ("readings", np.uint64),
@@ -24,6 +24,7 @@ REPORT = np.dtype(
         ("overrun", np.uint32),
         ("values", np.float32, SAMPLED_OUTPUTS),
         ("expected", np.float64, SAMPLED_OUTPUTS),
+        ("offsets", np.int64, SAMPLED_OUTPUTS),  # of the sampled results, in elements
         ("positions", np.int32, (SAMPLED_OUTPUTS, 4)),
     ]
 )
@@ -35,32 +36,36 @@ _BLOCKS_PER_PROCESSOR = 8
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Arena:
-    """Offsets in bytes. The band is the output between its guards; the workspace follows it directly."""
+    """Offsets in bytes. The band is the result between its guards; the workspace follows it directly."""
 
     problem: Problem
-    inputs: range  # one for each copy
-    weights: range
-    bias: int
+    copies: int
+    places: dict[str, range]  # by role, where each copy starts; the result is not among them
     band: int
-    output: int
     workspace: int
     size_bytes: int
 
     @classmethod
     def of(cls, problem: Problem, workspace_bytes: int, device: Device) -> "Arena":
-        input_bytes, weight_bytes = aligned(problem.input_bytes), aligned(problem.weight_bytes)
+        *others, result = problem.operands
+        rotating = [each for each in others if each.role != "bias"]
         # Enough copies that the cache has lost one before its next turn, where 16 can do that.
-        to_flush = -(-2 * device.cache_bytes // (input_bytes + weight_bytes))
+        to_flush = -(-2 * device.cache_bytes // sum(aligned(each.size_bytes) for each in rotating))
         copies = max(FEWEST_CALLS, min(MOST_CALLS, to_flush))
-        first = aligned(REPORT.itemsize)
-        inputs = range(first, first + copies * input_bytes, input_bytes)
-        weights = range(inputs.stop, inputs.stop + copies * weight_bytes, weight_bytes)
-        band = weights.stop + aligned(problem.k * problem.element_bytes)
-        workspace = band + aligned(problem.output_bytes) + 2 * GUARD_BYTES
+        places, end = {}, aligned(REPORT.itemsize)
+        for each in others:
+            start, step = end, aligned(each.size_bytes)
+            end += step * (copies if each in rotating else 1)
+            places[each.role] = range(start, end, step)
+        workspace = end + aligned(result.size_bytes) + 2 * GUARD_BYTES
+        size = workspace + aligned(workspace_bytes)
         return cls(
-            problem=problem, inputs=inputs, weights=weights, bias=weights.stop, band=band,
-            output=band + GUARD_BYTES, workspace=workspace, size_bytes=workspace + aligned(workspace_bytes),
-        )  # fmt: skip
+            problem=problem, copies=copies, places=places, band=end, workspace=workspace, size_bytes=size
+        )
+
+    def offsets(self, copy: int) -> list[int]:
+        """Of the problem's operands, in their order."""
+        return [*(place[copy % len(place)] for place in self.places.values()), self.band + GUARD_BYTES]
 
 
 def _kernel(entry: str, precision: str) -> Kernel:
@@ -68,8 +73,8 @@ def _kernel(entry: str, precision: str) -> Kernel:
     return Kernel.of("timer", entry, PRECISION=PRECISIONS.index(stored), ACTIVATION=0)
 
 
-def _strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
-    return tuple(word for stride in strides(shape, layout) for word in (stride & 0xFFFFFFFF, stride >> 32))
+def _strides(operand: Operand) -> tuple[int, ...]:
+    return tuple(word for stride in operand.strides for word in (stride & 0xFFFFFFFF, stride >> 32))
 
 
 def _spread(kernel: Kernel, items: int, device: Device, *arguments: Argument) -> Launch:
@@ -85,33 +90,34 @@ def setup(arena: Arena, positions: int, device: Device) -> Program:
     """Draws the operands, and computes the expected outputs of their first copy."""
     problem = arena.problem
     steps = []
-    for seed, start, stop, scale in (
-        (1, arena.inputs.start, arena.inputs.stop, 1.0),
-        (2, arena.weights.start, arena.weights.stop, problem.terms**-0.5),
-        (3, arena.bias, arena.band, 0.5),
-    ):
-        pairs = (stop - start) // (2 * problem.element_bytes)
-        fill = _kernel("fill_normal", problem.precision)
-        steps.append(_spread(fill, pairs, device, SCRATCH + start, Int64(pairs), seed, scale))
-    arguments = (
-        SCRATCH + arena.inputs.start, SCRATCH + arena.weights.start,
-        SCRATCH + arena.bias if problem.bias else NULL, SCRATCH + AT["positions"], SCRATCH + AT["expected"],
-        (*problem.input_shape, problem.k, problem.r, problem.s, problem.p, problem.q,
-         *problem.stride, *problem.pad, *problem.dilation, problem.group_c, problem.group_k),
-        _strides(problem.input_shape, problem.layout), _strides(problem.weight_shape, problem.weight_layout),
-    )  # fmt: skip
-    steps.append(Launch(_kernel("reference_at", problem.precision), (positions, 1, 1), 32, arguments))
-    return Program(steps=tuple(steps))
+    for seed, (operand, spread) in enumerate(spreads(problem).items(), 1):
+        place, fill = arena.places[operand.role], _kernel("fill_normal", operand.precision)
+        pairs = (place.stop - place.start) // (2 * problem.element_bytes)
+        steps.append(_spread(fill, pairs, device, SCRATCH + place.start, Int64(pairs), seed, spread))
+    return Program(steps=(*steps, _forward_sums(arena, positions)))
+
+
+def _forward_sums(arena: Arena, positions: int) -> Launch:
+    problem, at = arena.problem, {role: SCRATCH + place.start for role, place in arena.places.items()}
+    arrays = (
+        at["input"],
+        at["weight"],
+        at.get("bias", NULL),
+        SCRATCH + AT["positions"],
+        SCRATCH + AT["expected"],
+    )
+    sizes = *problem.input_shape, problem.k, problem.r, problem.s, problem.p, problem.q
+    shape = *sizes, *problem.stride, *problem.pad, *problem.dilation, problem.group_c, problem.group_k
+    arguments = *arrays, shape, *map(_strides, problem.operands[:2])
+    return Launch(_kernel("reference_at", problem.precision), (positions, 1, 1), 32, arguments)
 
 
 def inspection(arena: Arena, positions: int, device: Device) -> Program:
-    """Fills the report's flags and values from the output."""
-    problem = arena.problem
+    """Fills the report's flags and values from the result."""
+    result, element_bytes = arena.problem.operands[-1], arena.problem.element_bytes
     vectors = (arena.workspace - arena.band) // 16
-    launch = _spread(
-        _kernel("inspect", problem.precision), vectors, device,
-        SCRATCH + arena.band, Int64(vectors), Int64(GUARD_BYTES // problem.element_bytes),
-        Int64(problem.output_bytes // problem.element_bytes), SCRATCH + AT["positions"], positions,
-        _strides(problem.output_shape, problem.layout), SCRATCH + AT["values"], SCRATCH + AT["not_finite"],
-    )  # fmt: skip
-    return Program(steps=(launch,))
+    band = SCRATCH + arena.band, Int64(vectors)
+    inside = Int64(GUARD_BYTES // element_bytes), Int64(result.size_bytes // element_bytes)
+    report = SCRATCH + AT["offsets"], positions, SCRATCH + AT["values"], SCRATCH + AT["not_finite"]
+    kernel = _kernel("inspect", result.precision)
+    return Program(steps=(_spread(kernel, vectors, device, *band, *inside, *report),))

@@ -21,8 +21,6 @@ from algosel.backends.cuda.program import Launch, Program
 from algosel.backends.timing import NOT_FINITE, Run, Trial, sample_positions
 from algosel.problem import Problem
 
-METHOD = "CUDA graph of 2-16 calls over rotating buffers, between GPU clock readings; median of 1-3 rounds"
-
 _POOL_BYTES = 4 << 30
 _ROUND_US = 250.0  # what the best candidate's graph should last, if 16 calls last that long
 _ROUNDS_US = 1200.0  # what the rounds of one candidate should last together
@@ -58,22 +56,23 @@ class GpuTimer:
         self._api.cuStreamDestroy(self._stream)
 
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
+        reference.check_supported(problem)
         self._arena = arena = Arena.of(problem, workspace_bytes, self._device)
         self._reserve(arena.size_bytes)
-        positions = sample_positions(problem.output_shape)
+        result = problem.operands[-1]
+        positions = sample_positions(result.shape)
         self._samples = len(positions)
+        self._report["offsets"][0, : self._samples] = positions @ np.array(result.strides, np.int64)
+        self._report["positions"][0, : self._samples] = positions
+        at, size_bytes = AT["offsets"], probes.REPORT.itemsize - AT["offsets"]
         sent = self._api.cuMemcpyHtoDAsync(
-            self._pool + AT["positions"], positions.ctypes.data, positions.nbytes, self._stream
+            self._pool + at, self._report.ctypes.data + at, size_bytes, self._stream
         )
         check(sent, "copying to the GPU")
         self._probe(Executable(probes.setup(arena, self._samples, self._device), self._index))
         self._inspection = Executable(probes.inspection(arena, self._samples, self._device), self._index)
-        sums = self._read_report(AT["positions"])["expected"][: self._samples]
-        if problem.activation is None:
-            return np.array(sums)
-        # The reference applies the activation, under a filter that changes nothing.
-        unit = Problem(n=1, c=1, h=1, w=self._samples, k=1, r=1, s=1, activation=problem.activation)
-        return reference.convolve(unit, sums.reshape(unit.input_shape), np.ones(unit.weight_shape)).ravel()
+        sums = self._read_report(AT["offsets"])["expected"][: self._samples]
+        return reference.activate(np.array(sums), problem.activation)
 
     def loads_slowly(self, plan: Program) -> bool:
         """A library makes its own plans, which for cuFFT takes as long as many measurements."""
@@ -84,17 +83,15 @@ class GpuTimer:
 
     def repetitions(self, call_us: float, best_us: float) -> tuple[int, int]:
         # Every candidate makes the same calls, so that each finds as much of its operands in the cache.
-        calls = max(probes.FEWEST_CALLS, min(len(self._arena.inputs), int(_ROUND_US / best_us)))
+        calls = max(probes.FEWEST_CALLS, min(self._arena.copies, int(_ROUND_US / best_us)))
         return calls, max(1, min(_MOST_ROUNDS, int(_ROUNDS_US / (calls * call_us))))
 
     def prepare(self, loaded: Executable, calls: int, rounds: int) -> Run:
         arena, pool, stream = self._arena, self._pool, int(self._stream)
-        bias = [pool + arena.bias] * arena.problem.bias
 
         def enqueue() -> None:
             for copy in reversed(range(calls)):  # the output that stays is the first copy's
-                x, w = pool + arena.inputs[copy], pool + arena.weights[copy]
-                loaded((x, w, *bias, pool + arena.output), pool + arena.workspace, stream)
+                loaded([pool + offset for offset in arena.offsets(copy)], pool + arena.workspace, stream)
 
         def start() -> None:
             # The workspace too, or a candidate could pass on what the one before left there.
