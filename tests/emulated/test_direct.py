@@ -24,9 +24,21 @@ def first_program(problem):
 @pytest.mark.parametrize("k", [3, 6, 57])
 def test_every_tile_on_an_irregular_problem(k, layout):
     problem = Problem(
-        n=3, c=39, h=21, w=34, k=k, r=4, s=3, stride=(2, 3), padding=(9, 1), dilation=(3, 2), groups=3,
-        layout=layout, weight_layout="nchw", bias=True,
-    )  # fmt: skip
+        n=3,
+        c=39,
+        h=21,
+        w=34,
+        k=k,
+        r=4,
+        s=3,
+        stride=(2, 3),
+        padding=(9, 1),
+        dilation=(3, 2),
+        groups=3,
+        layout=layout,
+        weight_layout="nchw",
+        bias=True,
+    )
     for candidate in candidates_of(Direct(), problem):
         emulator.check(problem, candidate)
 

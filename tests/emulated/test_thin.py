@@ -33,7 +33,7 @@ CASES = {
     "whole images": (layer(11, 40, 7, 7, 40, 3, "fp16", "nchw", padding=1, groups=5), (256, 16, 2, 4)),
     "pointwise": (layer(3, 18, 13, 17, 50, 1, "fp16", "nhwc", weight_layout="nchw"), (64, 32, 1, 8)),
     "skipped inputs": (layer(2, 6, 31, 40, 9, (1, 3), "tf32", "nhwc", stride=2, dilation=4), (64, 16, 1, 4)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("problem", "config"), CASES.values(), ids=CASES)

@@ -92,9 +92,18 @@ def _irregular(rng):
 
 
 _KINDS = (
-    _dense, _pointwise, _three_by_three, _depthwise, _grouped, _few_channels,
-    _large_filter, _odd_channels, _uneven_same, _few_filters, _irregular,
-)  # fmt: skip
+    _dense,
+    _pointwise,
+    _three_by_three,
+    _depthwise,
+    _grouped,
+    _few_channels,
+    _large_filter,
+    _odd_channels,
+    _uneven_same,
+    _few_filters,
+    _irregular,
+)
 
 
 def _small_images(rng, shape):

@@ -29,10 +29,20 @@ def problems(draw):
     padding = draw(st.sampled_from(["same", "valid"]) | pairs(0, 6))
     try:
         return Problem(
-            n=draw(st.integers(1, 3)), c=groups * group_c, h=h, w=w, k=groups * group_k, r=r, s=s,
-            stride=1 if padding == "same" else draw(pairs(1, 3)), padding=padding, dilation=draw(pairs(1, 3)),
-            groups=groups, bias=draw(st.booleans()), layout=draw(st.sampled_from(["nchw", "nhwc"])),
-        )  # fmt: skip
+            n=draw(st.integers(1, 3)),
+            c=groups * group_c,
+            h=h,
+            w=w,
+            k=groups * group_k,
+            r=r,
+            s=s,
+            stride=1 if padding == "same" else draw(pairs(1, 3)),
+            padding=padding,
+            dilation=draw(pairs(1, 3)),
+            groups=groups,
+            bias=draw(st.booleans()),
+            layout=draw(st.sampled_from(["nchw", "nhwc"])),
+        )
     except algosel.ArgumentError:
         assume(False)
 

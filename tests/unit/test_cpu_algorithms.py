@@ -40,11 +40,19 @@ def random_problem(rng):
         )
         try:
             problem = Problem(
-                n=pick(1, 2, 5), c=groups * pick(1, 1, 3, 8, 19), k=groups * pick(1, 1, 2, 7, 16),
-                h=pick(1, 4, 7, 18, 33), w=pick(1, 5, 8, 21, 45), groups=groups, **geometry,
-                precision=pick("fp32", *PRECISIONS), layout=pick(*LAYOUTS), weight_layout=pick(*LAYOUTS),
-                bias=pick(False, True), activation=pick(None, *ACTIVATIONS),
-            )  # fmt: skip
+                n=pick(1, 2, 5),
+                c=groups * pick(1, 1, 3, 8, 19),
+                k=groups * pick(1, 1, 2, 7, 16),
+                h=pick(1, 4, 7, 18, 33),
+                w=pick(1, 5, 8, 21, 45),
+                groups=groups,
+                **geometry,
+                precision=pick("fp32", *PRECISIONS),
+                layout=pick(*LAYOUTS),
+                weight_layout=pick(*LAYOUTS),
+                bias=pick(False, True),
+                activation=pick(None, *ACTIVATIONS),
+            )
         except ArgumentError:
             continue
         if np.prod(problem.output_shape) >= 1024 and problem.flops < 3e7:

@@ -1,14 +1,20 @@
-"""The GPU algorithms' estimates and shortlists."""
+"""The estimates agree with the plans and with the shipped timings, and can be refitted."""
 
 from dataclasses import replace
+from functools import cache
 
+import numpy as np
 import pytest
 
-from algosel.algorithms.registry import candidates
+from algosel import measurements
+from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda.program import Launch
 from algosel.device import H100
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from algosel.resources import data_folder
+from tests.support.gpus import A100
 from tests.support.problems import random_problems
+from tools import refit
 
 PROBLEMS = random_problems(21, 66)
 LAYERS = {  # channels, filters, filter size, stride, groups
@@ -27,6 +33,60 @@ def fastest(problem):
     return min(candidates(problem, H100)[0], key=lambda each: each.cost.time_us)
 
 
+@cache
+def shipped(kind):
+    return measurements.read(data_folder("datasets") / {"cuda": "h100-unseen", "cpu": "cpu"}[kind])
+
+
+@pytest.mark.parametrize(
+    ("kind", "algorithm"),
+    [pytest.param(kind, each, id=f"{kind}/{each.name}") for kind in ALGORITHMS for each in ALGORITHMS[kind]],
+)
+def test_estimates_are_near_the_shipped_times_of_the_same_candidates(kind, algorithm):
+    errors = refit.log_errors(refit.sample(shipped(kind), algorithm, 150), shipped(kind).device)
+    assert len(errors) >= 150
+    assert np.isfinite(errors).mean() > 0.9, "what was measured is no longer what is offered"
+    assert np.exp(np.nanmedian(abs(errors))) < {"cuda": 1.2, "cpu": 1.5}[kind]
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.key)
+def test_a_cost_counts_the_launches_and_the_products_that_its_plan_makes(device):
+    for problem in PROBLEMS:
+        for each in candidates(problem, device)[0]:
+            assert 0 < each.cost.fill <= 1 and each.cost.latency_us < each.cost.time_us, each.id
+            steps = each.plan(problem, device).all_steps
+            if all(isinstance(step, Launch) for step in steps):  # cuFFT makes launches of its own
+                assert len(steps) == each.cost.launches, each.id
+            if each.algorithm.name.endswith("mma"):
+                assert sum(step.work.flops for step in steps) == each.cost.flops, each.id
+
+
+def test_a_refit_finds_the_coefficient_that_made_the_times():
+    """This one lies behind a cache, which must not hide the change."""
+    algorithm = next(each for each in ALGORITHMS["cuda"] if each.name == "implicit_gemm_mma")
+    today, key = refit.coefficients([algorithm]), ("cuda.implicit_gemm_mma", "barrier_cycles")
+
+    def times_us(problem):
+        return {each.id: each.cost.time_us for each in algorithm.candidates(problem, H100)}
+
+    problems = [problem for problem in PROBLEMS if not algorithm.refusal(problem, H100)]
+    with refit.applied({key: 2 * today[key]}):
+        timings = [refit.Timings(algorithm, problem, times_us(problem)) for problem in problems]
+    assert refit.fit({key: today[key]}, timings, H100)[key] == pytest.approx(2 * today[key], rel=0.03)
+    assert refit.coefficients([algorithm]) == today
+
+
+def test_the_refit_command(capsys):
+    dataset = str(data_folder("datasets") / "h100-unseen")
+    refit.main([dataset, "winograd", "--shared", "cuda.matrix_product", "--problems", "40"])
+    printed = capsys.readouterr().out
+    assert all(each in printed for each in ("point_us: float", "line_cycles: float", "before", "after"))
+    for wrong, hint in (["winogard"], "winograd"), (["fft", "--shared", "gemm"], "cuda.gemm.packing"):
+        with pytest.raises(SystemExit):
+            refit.main([dataset, *wrong])
+        assert hint in capsys.readouterr().err
+
+
 def test_the_launches_of_a_longer_plan_state_their_work():
     for problem in PROBLEMS:
         for each in {each.algorithm: each for each in candidates(problem, H100)[0]}.values():
@@ -41,9 +101,19 @@ def test_one_image_past_two_to_the_32_elements_is_no_slower_an_output(layer, lay
     c, k, size, stride, groups = layer
     side = int((2**27 / max(c, k / stride**2)) ** 0.5) // 8 * 8
     small = Problem(
-        n=1, c=c, h=side, w=side, k=k, r=size, s=size, stride=stride, padding=size // 2, groups=groups,
-        precision="fp16", layout=layout,
-    )  # fmt: skip
+        n=1,
+        c=c,
+        h=side,
+        w=side,
+        k=k,
+        r=size,
+        s=size,
+        stride=stride,
+        padding=size // 2,
+        groups=groups,
+        precision="fp16",
+        layout=layout,
+    )
     assert (
         fastest(replace(small, h=6 * side, w=6 * side)).cost.time_us < 1.1 * 36 * fastest(small).cost.time_us
     )

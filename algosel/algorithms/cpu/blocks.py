@@ -99,9 +99,8 @@ def _scaled(part: slice, factor: int) -> slice:
 
 def window_size(problem: Problem, rows: int, columns: int) -> Sides:
     """The padded input that `rows x columns` outputs read."""
-    return (rows - 1) * problem.stride[0] + problem.span[0], (columns - 1) * problem.stride[1] + problem.span[
-        1
-    ]
+    stride, span = problem.stride, problem.span
+    return (rows - 1) * stride[0] + span[0], (columns - 1) * stride[1] + span[1]
 
 
 def phases(taps: int, stride: int, dilation: int) -> Sides:

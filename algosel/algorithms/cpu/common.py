@@ -10,14 +10,12 @@ import numpy as np
 from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost
 from algosel.algorithms.cpu import epilogue, estimates
 from algosel.algorithms.cpu.blocks import Tile, tile_of
-from algosel.algorithms.cpu.estimates import Work
+from algosel.algorithms.cpu.estimates import FIT, Work
 from algosel.backends.cpu import Plan, scratch
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
 from algosel.problem import Problem, Sides
 
-_CALL_US = 10.0
-_STEP_US = 10.0
 _CORE_CACHE_BYTES = 1 << 20
 _UFUNC_BUFFER = 1024  # elements; NumPy copies shorter rows into a buffer, which only pays for short ones
 _WIDE_PRODUCT_PIXELS = 1024  # a planar image of this size gains nothing from being joined with others
@@ -72,7 +70,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
         moved_bytes = moved + spilled * workspace_bytes * tiles
         compute_us = work.compute_us + estimates.epilogue_us(problem)
         memory_us = work.copy_us + moved_bytes / device.bytes_per_us
-        latency_us = _CALL_US + _STEP_US * work.steps
+        latency_us = FIT.call_us + FIT.step_us * work.steps
         cost = Cost(
             flops=work.flops,
             bytes=moved_bytes,

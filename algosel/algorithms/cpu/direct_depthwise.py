@@ -14,14 +14,11 @@ from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, pieces, planes, shaped, window_size
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
 from algosel.algorithms.cpu.epilogue import finish
-from algosel.algorithms.cpu.estimates import Work
+from algosel.algorithms.cpu.estimates import FIT, Work
 from algosel.backends.cpu import storage
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
 from algosel.problem import Problem
-
-_TERM_US = 0.19e-3
-_LOOP_US = 12e-3
 
 
 class DirectDepthwise(ChunkedAlgorithm):
@@ -53,7 +50,7 @@ class DirectDepthwise(ChunkedAlgorithm):
         copy_us += estimates.copy_us(problem.k * problem.terms * _repeats(problem, tile), tile.groups)
         return Work(
             flops=problem.flops,
-            compute_us=problem.flops / 2 * (_TERM_US + _LOOP_US / loop),
+            compute_us=problem.flops / 2 * (FIT.term_us + FIT.loop_us / loop),
             copy_us=copy_us + (0 if _sums_in_output(problem) else estimates.store_us(problem, "nhwc")),
             steps=1 + 3 * passes,
         )

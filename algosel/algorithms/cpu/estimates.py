@@ -5,17 +5,32 @@ from dataclasses import dataclass
 from algosel.device import Device
 from algosel.problem import Problem
 
-STREAM_US = 0.15e-3  # per element of a contiguous copy
-ARITHMETIC_US = 0.3e-3  # per element of a ufunc
-_RUN_US = 3e-3  # per contiguous run of a copy
-_STRIDED_US = 0.9e-3  # per element of a copy that has no runs
-_PACK_US = 0.25e-3  # per element that BLAS packs or writes
-_PRODUCT_US = 0.2  # per BLAS call
-_THREAD_FLOPS = 1e6  # BLAS wakes another thread for about this much work
-_THREAD_EFFICIENCY = 0.8
 _WIDEN_US = {"fp32": 0.0, "tf32": 0.0, "fp16": 2.0e-3, "bf16": 0.6e-3}
 _NARROW_US = {"fp32": 0.0, "tf32": 0.0, "fp16": 3.5e-3, "bf16": 2.0e-3}
 _ACTIVATION_US = {None: 0.0, "relu": 0.3e-3, "relu6": 0.3e-3, "silu": 2.5e-3, "gelu": 18e-3}
+
+
+@dataclass(frozen=True, slots=True)
+class Coefficients:
+    """Those of all CPU algorithms, so that a refit edits no module that computes."""
+
+    stream_us: float = 0.15e-3  # per element of a contiguous copy
+    arithmetic_us: float = 0.3e-3  # per element of a ufunc
+    run_us: float = 3e-3  # per contiguous run of a copy
+    strided_us: float = 0.9e-3  # per element of a copy that has no runs
+    pack_us: float = 0.25e-3  # per element that BLAS packs or writes
+    product_us: float = 0.2  # per BLAS call
+    foreign_call_us: float = 2.0  # more, where that goes through ctypes
+    thread_flops: float = 1e6  # BLAS wakes another thread for about this much work
+    thread_efficiency: float = 0.8
+    term_us: float = 0.19e-3  # per product of an einsum
+    loop_us: float = 12e-3  # per inner loop of an einsum
+    point_us: float = 0.45e-3  # per real point and halving of an FFT
+    call_us: float = 10.0
+    step_us: float = 10.0  # for each of `Work.steps`
+
+
+FIT = Coefficients()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,19 +47,19 @@ class Work:
 def product_us(device: Device, gemm_m: float, gemm_n: float, gemm_k: float) -> float:
     """One matrix product."""
     if gemm_k == 1:
-        return 2 * ARITHMETIC_US * gemm_m * gemm_n
+        return 2 * FIT.arithmetic_us * gemm_m * gemm_n
     elements = (gemm_m + gemm_n) * gemm_k + gemm_m * gemm_n
     if min(gemm_m, gemm_n) == 1:
-        return _PRODUCT_US + STREAM_US * elements
+        return FIT.product_us + FIT.stream_us * elements
     flops = 2 * gemm_m * gemm_n * gemm_k
-    alone_us = flops * device.processors / device.flops_per_us + _PACK_US * elements
-    helpers = max(0.0, min(device.processors, flops / _THREAD_FLOPS) - 1)
-    return _PRODUCT_US + alone_us / (1 + _THREAD_EFFICIENCY * helpers)
+    alone_us = flops * device.processors / device.flops_per_us + FIT.pack_us * elements
+    helpers = max(0.0, min(device.processors, flops / FIT.thread_flops) - 1)
+    return FIT.product_us + alone_us / (1 + FIT.thread_efficiency * helpers)
 
 
 def copy_us(elements: float, run: int) -> float:
     """A float32 copy whose contiguous runs have `run` elements."""
-    return elements * min(_STRIDED_US, STREAM_US + _RUN_US / run)
+    return elements * min(FIT.strided_us, FIT.stream_us + FIT.run_us / run)
 
 
 def gather_us(problem: Problem, elements: float, layout: str, column_step: int = 1) -> float:
@@ -75,6 +90,6 @@ def store_us(problem: Problem, layout: str) -> float:
 
 def epilogue_us(problem: Problem) -> float:
     each_us = (
-        problem.bias * ARITHMETIC_US + _ACTIVATION_US[problem.activation] + _NARROW_US[problem.precision]
+        problem.bias * FIT.arithmetic_us + _ACTIVATION_US[problem.activation] + _NARROW_US[problem.precision]
     )
     return problem.output_bytes / problem.element_bytes * each_us

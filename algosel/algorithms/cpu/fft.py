@@ -24,7 +24,7 @@ from algosel.algorithms.cpu.blocks import (
     window_size,
 )
 from algosel.algorithms.cpu.common import CpuAlgorithm, Operands, Schedule, shrunk_to_fit
-from algosel.algorithms.cpu.estimates import Work
+from algosel.algorithms.cpu.estimates import FIT, Work
 from algosel.backends.cpu import blas, storage
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -32,7 +32,6 @@ from algosel.problem import Problem, Sides
 
 _BLOCK_BYTES = 8 << 20
 _FILTER_SHARE = 4  # the filters' spectra may take this many times a block's memory
-_POINT_US = 0.45e-3  # per real point and halving
 
 
 @dataclass(frozen=True)
@@ -90,18 +89,18 @@ class Fft(CpuAlgorithm[Config, FftSchedule]):
             half_done = 2 * taps * problem.r * (size[1] // 2 + 1)
             sums = k * tile.pixels
             matrices = 2 * (size[0] * problem.r + size[1] * problem.s)
+            for_filters = 2 * taps * problem.r * problem.s, half_done, taps * spectrum
+            transformed = patches * spectrum * max(c, 2 * k)
             return FftSchedule(
                 tile=tile,
                 layout="nhwc",
-                buffers=(2 * taps * problem.r * problem.s, half_done, taps * spectrum, staged,
-                         patches * k * spectrum, sums),
-                temporary_floats=4 * matrices
-                + max(patches * spectrum * max(c, 2 * k), epilogue.temporary_floats(problem, sums)),
+                buffers=(*for_filters, staged, patches * k * spectrum, sums),
+                temporary_floats=4 * matrices + max(transformed, epilogue.temporary_floats(problem, sums)),
                 size=size,
                 kept=kept,
                 filters=filters,
                 workers=device.processors,
-            )  # fmt: skip
+            )
 
         return shrunk_to_fit(schedule_for, _BLOCK_BYTES, device)
 
@@ -115,8 +114,8 @@ class Fft(CpuAlgorithm[Config, FftSchedule]):
         filter_flops = 8 * taps * problem.r * (frequencies + problem.s * (width // 2 + 1))
         per_block = tile.pixels // (kept[0] * kept[1])
         product_us = 3 * estimates.product_us(device, per_block, schedule.filters, problem.group_c)
-        compute_us = butterflies * _POINT_US + blocks * tile.groups * frequencies * product_us
-        compute_us += filter_flops / device.flops_per_us + 2 * taps * frequencies * estimates.ARITHMETIC_US
+        compute_us = butterflies * FIT.point_us + blocks * tile.groups * frequencies * product_us
+        compute_us += filter_flops / device.flops_per_us + 2 * taps * frequencies * FIT.arithmetic_us
         copy_us = estimates.gather_us(problem, blocks * schedule.buffers[3], "nhwc")
         copy_us += estimates.weights_us(problem, problem.k * problem.terms)
         return Work(

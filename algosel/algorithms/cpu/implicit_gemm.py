@@ -12,13 +12,11 @@ from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, matrices, phases, planes, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
 from algosel.algorithms.cpu.epilogue import finish
-from algosel.algorithms.cpu.estimates import Work
+from algosel.algorithms.cpu.estimates import FIT, Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
 from algosel.problem import Problem, Sides
-
-_FOREIGN_CALL_US = 2.0
 
 
 class ImplicitGemm(ChunkedAlgorithm):
@@ -35,12 +33,8 @@ class ImplicitGemm(ChunkedAlgorithm):
         return weight_floats(problem, "nhwc"), pixels * problem.group_c, pixels * problem.group_k
 
     def temporary_floats(self, problem: Problem, tile: Tile) -> int:
-        term = (
-            0
-            if blas.accumulates_in_place()
-            else tile.groups * problem.group_k * _padded_pixels(problem, tile)
-        )
-        return max(term, super().temporary_floats(problem, tile))
+        term = tile.groups * problem.group_k * _padded_pixels(problem, tile)
+        return max(0 if blas.accumulates_in_place() else term, super().temporary_floats(problem, tile))
 
     def work(self, problem: Problem, schedule: Schedule, device: Device) -> Work:
         tile, count, taps = schedule.tile, schedule.tile.count(problem), problem.r * problem.s
@@ -58,7 +52,7 @@ class ImplicitGemm(ChunkedAlgorithm):
         return Work(
             flops=flops,
             fill=problem.flops / flops,
-            compute_us=products * (product_us + _FOREIGN_CALL_US),
+            compute_us=products * (product_us + FIT.foreign_call_us),
             copy_us=copy_us + estimates.store_us(problem, problem.layout),
             steps=gathers + count * (taps + 1),
         )
@@ -140,9 +134,8 @@ def _phases(problem: Problem) -> tuple[Sides, Sides]:
 def _padded_size(problem: Problem, rows: int, columns: int) -> Sides:
     """The outputs, and beyond them the largest shift of any tap."""
     (row_phases, row_gap), (column_phases, column_gap) = _phases(problem)
-    return rows + (problem.r - 1) // row_phases * row_gap, columns + (
-        problem.s - 1
-    ) // column_phases * column_gap
+    down, across = (problem.r - 1) // row_phases, (problem.s - 1) // column_phases
+    return rows + down * row_gap, columns + across * column_gap
 
 
 def _padded_pixels(problem: Problem, tile: Tile) -> int:

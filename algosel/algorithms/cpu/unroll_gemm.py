@@ -86,11 +86,8 @@ class UnrollGemm(ChunkedAlgorithm):
         unroll = _unroll_planar if schedule.layout == "nchw" else _unroll_channels_last
         for block in schedule.tile.blocks(problem):
             x, out = block.inputs(problem, operands.x), block.outputs(problem, operands.out)
-            groups, corner, size = (
-                block.groups.stop - block.groups.start,
-                block.corner(problem),
-                out.shape[2:],
-            )
+            groups = block.groups.stop - block.groups.start
+            corner, size = block.corner(problem), out.shape[2:]
             if staged.size:
                 matrix = unroll(problem, x, corner, size, staged, unrolled)
             else:

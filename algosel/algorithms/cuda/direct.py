@@ -17,8 +17,21 @@ from algosel.device import Device
 from algosel.problem import Problem
 
 THREADS = 128
-_LOAD_CYCLES = 320  # a batch of loads, of which some hit L1 and the others L2
-_STAGE_CYCLES = 2300  # looking up its terms in 64 bits, and loading their weights
+
+
+@dataclass(frozen=True, slots=True)
+class Coefficients:
+    load_cycles: float = 320  # a batch of loads, of which some hit L1 and the others L2
+    stage_cycles: float = 2300  # looking up its terms in 64 bits, and loading their weights
+    l1_load_cycles: float = 1.4
+    l1_line_cycles: float = 2.1
+    l1_stored_line_cycles: float = 14
+    issue_cycles: float = 1.15  # an instruction, on a busy multiprocessor
+    chain_cycles: float = 0.7  # an instruction, between one block's waits
+    launch_us: float = 1
+
+
+FIT = Coefficients()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +86,14 @@ class Direct(Algorithm[DirectTile, Program]):
         stages = ceil_div(terms, THREADS)
         issue = terms * (sums + 12 * pixels + filters / 4 + 2) + stages * (100 + 5 * sums + 10 * filters)
         issue += 200 + 90 * pixels + 8 * sums
-        cache = terms * (pixels * (1.4 + 2.1 * lines) + filters + 4) + 14 * sums * stored_lines
-        compute_us = turns * overlapped(1.15 * issue, cache) / device.clock_mhz
+        cache = (
+            terms * (pixels * (FIT.l1_load_cycles + FIT.l1_line_cycles * lines) + filters + 4)
+            + FIT.l1_stored_line_cycles * sums * stored_lines
+        )
+        compute_us = turns * overlapped(FIT.issue_cycles * issue, cache) / device.clock_mhz
 
-        waits = ceil_div(terms, 8 if pixels == 1 else 4) * _LOAD_CYCLES + stages * _STAGE_CYCLES
-        chain_us = max(1.0, turns / resident) * (waits + 0.7 * issue) / device.clock_mhz
+        waits = ceil_div(terms, 8 if pixels == 1 else 4) * FIT.load_cycles + stages * FIT.stage_cycles
+        chain_us = max(1.0, turns / resident) * (waits + FIT.chain_cycles * issue) / device.clock_mhz
         moved = problem.least_bytes
         memory_us = transfer_us(moved, device)
         flops = 2 * blocks * THREADS * sums * terms
@@ -91,8 +107,8 @@ class Direct(Algorithm[DirectTile, Program]):
             fill=problem.flops / flops,
             compute_us=compute_us,
             memory_us=memory_us,
-            latency_us=1 + chain_us,
-            time_us=1 + hypot(compute_us, memory_us, chain_us),
+            latency_us=FIT.launch_us + chain_us,
+            time_us=FIT.launch_us + hypot(compute_us, memory_us, chain_us),
         )
 
     def plan(self, problem: Problem, config: DirectTile, device: Device) -> Program:

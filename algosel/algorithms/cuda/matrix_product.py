@@ -1,6 +1,7 @@
 """The matrix product inside `unroll_gemm` and `winograd`: the device's best GEMM kernel and tile."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import hypot
 from typing import Any
 
@@ -15,7 +16,22 @@ from algosel.device import Device
 
 PRODUCT_DETAILS = "steps", "tensor_share", "cache_share", "chain_share", "store_share"
 _MOST_SPLIT = 8
-_PORTABLE_SLOWDOWN = 1.8  # of the portable kernel beside wgmma
+
+
+@dataclass(frozen=True, slots=True)
+class Coefficients:
+    fp32_tensor: float = 0.95  # on the tensor cores' time at their peak
+    tensor: float = 0.76
+    portable_slowdown: float = 1.8  # of the portable kernel beside wgmma
+    line_cycles: float = 1.9  # a line from L2
+    fp32_step_us: float = 0.28
+    step_us: float = 0.17
+    narrow_store: float = 0.56  # on the results' time at L2's rate
+    wide_store: float = 0.17
+    launch_us: float = 1.55
+
+
+FIT = Coefficients()
 
 
 def product_launcher(gemm: Gemm, device: Device) -> Callable[[Gemm, Operands], Launch]:
@@ -34,16 +50,18 @@ def product_cost(gemm: Gemm, device: Device) -> Cost:
 
     # A narrow product is bound by reading its rows from shared memory.
     tensor_us = column_work * max(columns, 32 + columns / 2) / device.tensor_flops_per_us
-    tensor_us *= (0.95 if strict else 0.76) * (1 if device.uses_wgmma else _PORTABLE_SLOWDOWN)
+    tensor_us *= (FIT.fp32_tensor if strict else FIT.tensor) * (
+        1 if device.uses_wgmma else FIT.portable_slowdown
+    )
     step_lines = rows * ceil_div(columns, 128) + columns * gemm.weight_parts * ceil_div(rows, 128)
-    cache_us = 1.9 * groups * steps * step_lines / (device.processors * device.clock_mhz)
+    cache_us = FIT.line_cycles * groups * steps * step_lines / (device.processors * device.clock_mhz)
     split = min(_MOST_SPLIT, max(1, device.processors / slabs)) if device.uses_wgmma else 1
-    chain_us = steps / split * (0.28 if strict else 0.17)
+    chain_us = steps / split * (FIT.fp32_step_us if strict else FIT.step_us)
     store_us = rows * groups * gemm.group_k * gemm.result_bytes / cache_rate(device)
-    store_us *= 0.56 if gemm.store_vector * gemm.result_bytes < 8 else 0.17
+    store_us *= FIT.narrow_store if gemm.store_vector * gemm.result_bytes < 8 else FIT.wide_store
 
     compute_us, moved = hypot(tensor_us, cache_us, chain_us) + store_us, gemm.bytes
-    memory_us, latency_us = moved / device.bytes_per_us, 1.55
+    memory_us, latency_us = moved / device.bytes_per_us, FIT.launch_us
     time_us = latency_us + hypot(compute_us, memory_us)
     flops = 2 * column_work * columns // size
     return Cost(

@@ -42,6 +42,18 @@ _Work = namedtuple("_Work", "matrix first_pixel nhwc group_vectors group_c r s q
 
 
 @dataclass(frozen=True, slots=True)
+class Coefficients:
+    scattered_cycles: float = 4760  # a block of one-byte elements
+    gather_cycles: float = 3340
+    launch_us: float = 1.8
+    crowding_us: float = 1.1
+    crowded_turns: float = 1.4  # blocks to a multiprocessor, from which all of `crowding_us` is paid
+
+
+FIT = Coefficients()
+
+
+@dataclass(frozen=True, slots=True)
 class Chunking:
     megabytes: int  # of the unrolled matrix at a time, if the workspace limit allows as many
 
@@ -63,10 +75,15 @@ def _chunk(problem: Problem, config: Chunking, weights: packing.Packing, device:
     slabs = min(config.megabytes << 20, spare) // slab_bytes
     rows = min(rows, SLAB_ROWS * even_chunk(ceil_div(rows, SLAB_ROWS), slabs))
     return Gemm(
-        precision=problem.precision, w=rows, q=rows, groups=problem.groups,
-        group_c=weights.pitch, group_k=problem.group_k,
-        output_plane=output_plane(problem), activation=problem.activation,
-    )  # fmt: skip
+        precision=problem.precision,
+        w=rows,
+        q=rows,
+        groups=problem.groups,
+        group_c=weights.pitch,
+        group_k=problem.group_k,
+        output_plane=output_plane(problem),
+        activation=problem.activation,
+    )
 
 
 def _row_bytes(gemm: Gemm) -> int:
@@ -117,9 +134,13 @@ class UnrollGemm(Algorithm[Chunking, Program]):
         # Index arithmetic bounds the unrolling more often than memory does.
         turns = packing.matrix_blocks(rows, row_bytes // 16) / device.processors
         scattered = problem.layout == "nhwc" != problem.weight_layout and problem.r * problem.s > 1
-        gather_us = turns * (4760 if scattered else 3340) / (problem.element_bytes * device.clock_mhz)
+        gather_us = (
+            turns
+            * (FIT.scattered_cycles if scattered else FIT.gather_cycles)
+            / (problem.element_bytes * device.clock_mhz)
+        )
         busy_us = chunks * hypot(gather_us, transfer_us(moved, device))
-        latency_us = chunks * (1.8 + 1.1 * min(1.0, turns / 1.4))
+        latency_us = chunks * (FIT.launch_us + FIT.crowding_us * min(1.0, turns / FIT.crowded_turns))
         launches, moved = chunks, chunks * moved
         if filter_bytes:
             weights_busy_us, launch_us = packing.times_us(

@@ -47,6 +47,18 @@ _Work = namedtuple("_Work", "items pitch channel_bits nhwc channel_blocks tiles_
 
 
 @dataclass(frozen=True, slots=True)
+class Coefficients:
+    nhwc_cycles: float = 0.04  # a transformed element
+    nchw_cycles: float = 0.45
+    filters_us: float = 1
+    chunk_us: float = 0.4
+    point_us: float = 0.12  # a thread goes through all the points of a tile
+
+
+FIT = Coefficients()
+
+
+@dataclass(frozen=True, slots=True)
 class Variant:
     tile: int  # outputs a side
 
@@ -68,17 +80,21 @@ class _Chunk(NamedTuple):
 def _chunk(problem: Problem, config: Variant, device: Device) -> _Chunk:
     points, pitch = (config.tile + 2) ** 2, packed_channels(problem.c, problem, whole_lines=True)
     tiles = ceil_div(problem.p, config.tile) * ceil_div(problem.q, config.tile)
-    input_bytes, product_bytes = (
-        tiles * points * pitch * problem.element_bytes,
-        tiles * points * problem.k * 4,
-    )
+    input_bytes = tiles * points * pitch * problem.element_bytes
+    product_bytes = tiles * points * problem.k * 4
     filter_bytes = weight_parts(problem.precision) * points * problem.k * pitch * problem.element_bytes
     spare = min(device.workspace_limit - filter_bytes - 2 * SCRATCH_ALIGNMENT, _MOST_SCRATCH_BYTES)
     images = even_chunk(problem.n, spare // (input_bytes + product_bytes))
     gemm = Gemm(
-        precision=problem.precision, n=images, w=tiles, q=tiles, groups=points, group_c=pitch,
-        group_k=problem.k, float_output=True,
-    )  # fmt: skip
+        precision=problem.precision,
+        n=images,
+        w=tiles,
+        q=tiles,
+        groups=points,
+        group_c=pitch,
+        group_k=problem.k,
+        float_output=True,
+    )
     products_at = aligned(images * input_bytes)
     return _Chunk(gemm, images, tiles, products_at, products_at + images * product_bytes)
 
@@ -141,13 +157,13 @@ class Winograd(Algorithm[Variant, Program]):
         filter_traffic = problem.weight_bytes + gemm.weight_bytes
         # In NCHW a warp's accesses scatter over the planes, which bounds the transforms before memory does.
         elements = gemm.rows * gemm.groups * (gemm.group_c + problem.k) / device.processors
-        access_us = elements * (0.04 if problem.layout == "nhwc" else 0.45) / device.clock_mhz
+        cycles = elements * (FIT.nhwc_cycles if problem.layout == "nhwc" else FIT.nchw_cycles)
+        chunk_us = hypot(cycles / device.clock_mhz, transfer_us(moved, device))
         passes = Passes(
             launches=1 + 2 * chunks,
             bytes=chunks * moved + filter_traffic,
-            busy_us=chunks * hypot(access_us, transfer_us(moved, device))
-            + filter_traffic / device.bytes_per_us,
-            latency_us=1 + chunks * (0.4 + 0.12 * gemm.groups),  # a thread goes through all the points
+            busy_us=chunks * chunk_us + filter_traffic / device.bytes_per_us,
+            latency_us=FIT.filters_us + chunks * (FIT.chunk_us + FIT.point_us * gemm.groups),
             workspace_bytes=workspace_bytes(chunk.scratch_bytes, gemm.weight_bytes),
         )
         return with_passes(product_cost(gemm, device), chunks, passes)

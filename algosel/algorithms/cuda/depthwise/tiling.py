@@ -17,6 +17,8 @@ SLAB_BYTES = 64 << 10  # one block's filters in NHWC; what every supported GPU a
 SMALL_FILTER_TAPS = 12  # memory, not arithmetic, bounds these
 MOST_UNROLLED_TAPS = 121
 MOST_UNROLLED_PRODUCTS = 1600  # keeps a compilation under a second
+LEAST_FILL = 0.65  # the share of the tiles that lies inside the output
+PARTIAL_LINE_RATE = 0.93  # beside a whole line, which is one L1 access
 
 # Height and width, by rising work per thread. NHWC's also have the bytes of a vector.
 NCHW_TILES = ((1, 1), (2, 1), (2, 2), (7, 1), (4, 2), (7, 2), (4, 4), (7, 4), (4, 8))
@@ -132,12 +134,17 @@ def _is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
     covered = thread.down.tiles * tile.height * thread.across.tiles * tile.width
     unrolled = thread.products // problem.r if is_rolled(problem) else thread.products
     return (
-        problem.p * problem.q >= 0.65 * covered
+        problem.p * problem.q >= LEAST_FILL * covered
         and max(thread.down.step, thread.across.step) <= 4
         and unrolled <= MOST_UNROLLED_PRODUCTS
         and thread.window_registers <= (1.1 if problem.terms <= SMALL_FILTER_TAPS else 2) * WINDOW_REGISTERS
         and thread.registers <= 160
     )
+
+
+def store_width(problem: Problem, tile: Tile, thread: Thread) -> int:
+    """NCHW: the elements of one store."""
+    return gcd(problem.q, tile.width, 16 // problem.element_bytes) if thread.across.spacing == 1 else 1
 
 
 def most_lanes(problem: Problem, tile: Tile) -> int:
@@ -151,12 +158,12 @@ def _lanes(vectors: int, vector_bytes: int, most: int) -> int:
     if vectors <= most:
         return vectors
 
-    def merit(lanes: int) -> float:
+    def utilisation(lanes: int) -> float:
         busy = vectors / round_up(vectors, lanes) * (THREADS // lanes * lanes)
-        return busy * (1.0 if lanes * vector_bytes == 128 else 0.93)  # a whole line is one L1 access
+        return busy * (1.0 if lanes * vector_bytes == 128 else PARTIAL_LINE_RATE)
 
     sector = 32 // vector_bytes
-    return max(reversed(range(2 * sector, most + 1, sector)), key=merit, default=most)
+    return max(reversed(range(2 * sector, most + 1, sector)), key=utilisation, default=most)
 
 
 def slab_of(problem: Problem, tile: Tile) -> tuple[int, int]:

@@ -63,12 +63,26 @@ def _chunks(problem: Problem, workspace_limit: int, planar: bool, whole_lines: b
             bands = bands_of(problem, most_pixels)
     n = even_chunk(problem.n, most)
     whole = Gemm(
-        precision=problem.precision, n=n, h=problem.h, w=problem.w, p=problem.p, q=problem.q,
-        groups=problem.groups, group_c=pitch, group_k=problem.group_k,
-        r=problem.r, s=problem.s, stride=problem.stride, pad=problem.pad, pad_after=problem.pad_after,
-        dilation=problem.dilation, planar=planar, output_plane=output_plane(problem),
-        activation=problem.activation, follows_pass=is_copied or weights.needed,
-    )  # fmt: skip
+        precision=problem.precision,
+        n=n,
+        h=problem.h,
+        w=problem.w,
+        p=problem.p,
+        q=problem.q,
+        groups=problem.groups,
+        group_c=pitch,
+        group_k=problem.group_k,
+        r=problem.r,
+        s=problem.s,
+        stride=problem.stride,
+        pad=problem.pad,
+        pad_after=problem.pad_after,
+        dilation=problem.dilation,
+        planar=planar,
+        output_plane=output_plane(problem),
+        activation=problem.activation,
+        follows_pass=is_copied or weights.needed,
+    )
     gemm, count = (bands.largest(problem, whole), bands.number) if bands else (whole, 1)
     rows = n * gemm.h * gemm.w
     images = Packing(problem.precision, rows, problem.groups, group_c, pitch, plane) if is_copied else None

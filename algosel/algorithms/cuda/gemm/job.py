@@ -19,6 +19,7 @@ MOST_ROWS = 2**31 - 1024  # the kernels count rows, and those of a last tile, in
 SLAB_ROWS = 64
 STAGING_BYTES = 10240  # as in common/gemm_output.cuh
 _MOST_TERMS = 65536
+_MOST_PADDING = 1.34  # times the channels, to fill whole cache lines
 
 _Output = namedtuple("_Output", "rows k group_k vector pixels first_row q image_rows line_rows")
 
@@ -163,7 +164,7 @@ def packed_channels(count: int, problem: Problem, whole_lines: bool = False) -> 
     """TMA reads rows that straddle cache lines at half speed, which is worth a little padding."""
     least = round_up(count, 16 // problem.element_bytes)
     for line_bytes in (128, 64) if whole_lines else ():
-        if (padded := round_up(count, line_bytes // problem.element_bytes)) <= 1.34 * least:
+        if (padded := round_up(count, line_bytes // problem.element_bytes)) <= _MOST_PADDING * least:
             return padded
     return least
 

@@ -31,6 +31,10 @@ from algosel.problem import Problem
 SMALLEST = ThinConfig(pixels=8, filters=16, shifts=1, warps=8)
 RADIX_BITS = 15
 SHORT_SUM_STEPS = 28  # over so few, truncating additions cost under half of the float32 bound
+_SHIFT_GAIN = 0.7  # the power of the shifts by which the loads for one output fall
+_CLOSE_SHIFTS = 1.35  # times the least loads
+_CLOSE_TIME = 1.03  # times the best estimate
+_HALO_GROWTH = 1.2  # a typical halo, over the input right under its tile
 
 _Radix = namedtuple("_Radix", "value negated multiplier shift")
 _Blocks = namedtuple("_Blocks", "per_group per_tile slices walkers groups all_groups group_filters")
@@ -53,9 +57,10 @@ def _shifts(problem: Problem, device: Device) -> list[int]:
         steps = window_of(problem, shifts).steps
         if shifts == 1 or (shifts <= problem.q and 2 * 16 * steps * STEP_BYTES < device.shared_bytes):
             # Loads from shared memory for one output; a wider window also has more filters to stage.
-            ranked.append(((steps + 1) * (ceil_div(problem.group_k * shifts, 16) + 1) / shifts**0.7, shifts))
+            loads = (steps + 1) * (ceil_div(problem.group_k * shifts, 16) + 1)
+            ranked.append((loads / shifts**_SHIFT_GAIN, shifts))
     ranked.sort()
-    return [shifts for work, shifts in ranked[:2] if work < 1.35 * ranked[0][0]]
+    return [shifts for work, shifts in ranked[:2] if work < _CLOSE_SHIFTS * ranked[0][0]]
 
 
 def _block_filters(problem: Problem, device: Device) -> tuple[int, int, int]:
@@ -73,7 +78,7 @@ def _tiles(problem: Problem, share: Share, shifts: int, device: Device) -> tuple
     room = device.shared_bytes // 2 - SHARED_RESERVED_BYTES - share.filter_bytes
     if 2 * room < share.filter_bytes:
         room = device.shared_bytes - share.filter_bytes
-    halo_bytes = 1.2 * share.pixel_bytes * share.window.down.stride * share.window.across.stride
+    halo_bytes = _HALO_GROWTH * share.pixel_bytes * share.window.down.stride * share.window.across.stride
     most = room / (halo_bytes + share.groups * share.group_filters * problem.element_bytes + 4 / shifts)
     spread = 1.5 * problem.n * problem.p * problem.q * share.per_group * share.per_tile / device.processors
     pixels = 1 << int(max(8 * shifts, min(most, max(spread, 32), 1024 * shifts))).bit_length() - 1
@@ -132,7 +137,7 @@ def _shortlist(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]
         tiling = tiling_of(problem, larger)
         if _fits(tiling, device) and tiling not in tilings.values():
             cost = cost_of(problem, larger, tiling, device)
-            if cost.time_us < 1.03 * least.time_us:
+            if cost.time_us < _CLOSE_TIME * least.time_us:
                 costed.append((larger, cost))
     return costed
 

@@ -1,5 +1,6 @@
 """The time of kernels/implicit_gemm_thin.cu, from its tiling."""
 
+from dataclasses import dataclass
 from math import gcd, hypot
 
 from algosel.algorithms.contract import Cost, ceil_div
@@ -10,11 +11,53 @@ from algosel.problem import Problem
 
 REGISTERS = 128  # the kernel's launch bounds
 PRODUCT_FLOPS = 2 * 16 * 8 * 16  # in 16-bit types
-MMA_SHARE = 0.63  # of the tensor cores' rate that these products reach
 DETAILS = (
-    "resident_blocks", "walked_tiles", "steps", "warp_tasks", "warp_products", "halo_rounds", "store_width",
-    "written_run_bytes", "tensor_share", "shared_share", "cache_share", "chain_share", "filters_share",
-)  # fmt: skip
+    *("resident_blocks", "walked_tiles", "steps", "warp_tasks", "warp_products", "halo_rounds"),
+    *("store_width", "written_run_bytes", "tensor_share", "shared_share"),
+    *("cache_share", "chain_share", "filters_share"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Coefficients:
+    # Bytes at L2's rate: for each byte, and for each run of neighbouring ones.
+    read_byte: float = 0.154
+    read_run: float = 19.6
+    written_byte: float = 0.066
+    written_run: float = 17.5
+    ragged_byte: float = 0.46  # more, where runs end within sectors
+    ragged_run: float = 10
+    evicted_run: float = 113
+    # Instructions of a warp.
+    task: float = 39
+    task_sum: float = 5.8
+    halo_unit: float = 18
+    store: float = 0.25
+    tile: float = 83
+    # A tile on a busy multiprocessor.
+    unit_cycles: float = 6.6  # in shared memory
+    mma_share: float = 0.63  # of the tensor cores' rate that these products reach
+    idle_tensor_core: float = 1.64
+    issue_cycles: float = 0.32  # an instruction
+    idle_warp: float = 0.076
+    # A tile as its block waits for it, in cycles where no unit is named.
+    serial_instruction: float = 1.27
+    serial_step: float = 32
+    serial_move: float = 4.3
+    serial_output_byte: float = 0.019
+    halo_round_us: float = 0.65
+    late_fetch_us: float = 0.15
+    # Staging the filters, and the launch.
+    strided_slot_cycles: float = 1.54
+    slot_cycles: float = 1.24
+    filter_trip_us: float = 0.2
+    launch_us: float = 1.32
+    crowding_us: float = 0.3
+    any_tile: float = 0.03  # the share of it in which the activities do not overlap
+    first_tile: float = 0.19
+
+
+FIT = Coefficients()
 
 
 def walkers_of(config: ThinConfig, tiling: Tiling, device: Device) -> tuple[int, int]:
@@ -37,12 +80,13 @@ def _cache_us(problem: Problem, tiling: Tiling, device: Device) -> tuple[float, 
         if tiling.width >= pitch:
             read, written, pitch = read * tiling.halo_rows, written * tiling.rows, problem.p * problem.q
     halo_bytes = tiling.tiles * shares * tiling.halo_units * share.unit_elements * size
-    writing = 0.066 + 17.5 / (written * size)
+    writing = FIT.written_byte + FIT.written_run / (written * size)
     if gcd(written, pitch) * size % 32:
         # Two blocks each write part of a sector. If it leaves L2 in between, it is read back and merged.
         evicted = problem.output_bytes / (problem.output_bytes + device.cache_bytes)
-        writing += 0.46 + (10 + 113 * evicted) / (written * size)
-    traffic = halo_bytes * (0.154 + 19.6 / (read * size)) + problem.output_bytes * writing
+        writing += FIT.ragged_byte + (FIT.ragged_run + FIT.evicted_run * evicted) / (written * size)
+    reading = FIT.read_byte + FIT.read_run / (read * size)
+    traffic = halo_bytes * reading + problem.output_bytes * writing
     return traffic / cache_rate(device), written * size
 
 
@@ -58,10 +102,12 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
     outputs = tiling.images * tiling.rows * tiling.width * share.groups * share.group_filters
     units, loads = tiling.halo_units / 32, share.unit_elements // share.load_elements
     step = step_products + m_tiles + 2 * n_tiles + 3 + strict * (8 * m_tiles + 4 * n_tiles + 2 * sums)
-    task = steps * step + 39 + 5.8 * sums
-    moves = units * (18 + loads) + 0.25 * outputs / tiling.store_elements + 83 * warps
+    task = steps * step + FIT.task + FIT.task_sum * sums
+    moves = units * (FIT.halo_unit + loads) + FIT.store * outputs / tiling.store_elements
+    moves += FIT.tile * warps
     conflicts = max(1, gcd(128, share.pixel_bytes * config.shifts * share.window.across.stride) // 32)
-    shared_us = (tasks * steps * (4 * m_tiles + 2 * n_tiles * conflicts) + units * (loads + 6.6)) / clock_mhz
+    reads = tasks * steps * (4 * m_tiles + 2 * n_tiles * conflicts)
+    shared_us = (reads + units * (loads + FIT.unit_cycles)) / clock_mhz
 
     walkers, resident = walkers_of(config, tiling, device)
     tiles, walked = tiling.tiles * shares, ceil_div(tiling.tiles, walkers)
@@ -70,28 +116,36 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
     # Tasks that do not go evenly among four tensor cores, or among the warps, leave some of them waiting
     # at the tile's barrier. Only other blocks can fill that time.
     warp_tasks = ceil_div(tasks, warps)
-    tensor_us = products * PRODUCT_FLOPS * device.processors / (MMA_SHARE * device.tensor_flops_per_us)
-    tensor_us *= 1 + 1.64 * (-tasks % 4) / (tasks * present)
-    tile_us = overlapped(tensor_us, 0.32 * (tasks * task + moves) / clock_mhz, shared_us)
-    tile_us *= 1 + 0.076 * warp_tasks * warps / (tasks * present)
+    tensor_us = products * PRODUCT_FLOPS * device.processors / (FIT.mma_share * device.tensor_flops_per_us)
+    tensor_us *= 1 + FIT.idle_tensor_core * (-tasks % 4) / (tasks * present)
+    tile_us = overlapped(tensor_us, FIT.issue_cycles * (tasks * task + moves) / clock_mhz, shared_us)
+    tile_us *= 1 + FIT.idle_warp * warp_tasks * warps / (tasks * present)
     compute_us = min(walked * neighbours, ceil_div(tiles, device.processors) + 1) * tile_us
 
     # A block's own stages follow one another, and a warp issues every few cycles at best.
     rounds = ceil_div(tiling.halo_units, (128 if loads > 4 else 256) * warps)
     fetches_late = sums * (1 + strict) >= 12
-    chain_cycles = warp_tasks * (1.27 * task + 32 * steps) + 4.3 * moves / warps + 0.019 * outputs * size
-    chain_us = walked * successive * (0.65 * (rounds - 1) + 0.15 * fetches_late + chain_cycles / clock_mhz)
+    chain_cycles = (
+        warp_tasks * (FIT.serial_instruction * task + FIT.serial_step * steps)
+        + FIT.serial_move * moves / warps
+    )
+    chain_cycles += FIT.serial_output_byte * outputs * size
+    waits_us = FIT.halo_round_us * (rounds - 1) + FIT.late_fetch_us * fetches_late
+    chain_us = walked * successive * (waits_us + chain_cycles / clock_mhz)
 
     slots = share.filter_bytes // (16 * size)
-    slot_cycles = 1.54 if problem.weight_layout == "nchw" and problem.r * problem.s > 1 else 1.24
-    filters_us = successive * ceil_div(slots, 64 * warps) * 0.2 + neighbours * slots * slot_cycles / clock_mhz
-    latency_us = 1.32 + 0.3 * crowding(walkers * shares, resident, device) + filters_us
+    is_strided = problem.weight_layout == "nchw" and problem.r * problem.s > 1
+    slot_cycles = FIT.strided_slot_cycles if is_strided else FIT.slot_cycles
+    filters_us = successive * ceil_div(slots, 64 * warps) * FIT.filter_trip_us
+    filters_us += neighbours * slots * slot_cycles / clock_mhz
+    latency_us = FIT.launch_us + FIT.crowding_us * crowding(walkers * shares, resident, device) + filters_us
 
     moved = problem.input_bytes // share.window.down.skip + problem.weight_bytes + problem.output_bytes
     memory_us, (cache_us, run_bytes) = transfer_us(moved, device), _cache_us(problem, tiling, device)
     busy_us = hypot(compute_us, memory_us, cache_us, chain_us)
     # On a block's first tile there is no other to overlap with.
-    busy_us += (0.03 + 0.19 / walked) * (compute_us + memory_us + cache_us + chain_us - busy_us)
+    exposed = FIT.any_tile + FIT.first_tile / walked
+    busy_us += exposed * (compute_us + memory_us + cache_us + chain_us - busy_us)
     time_us, flops = latency_us + busy_us, tiles * products * PRODUCT_FLOPS * 2 / size
     return Cost(
         flops=flops,
@@ -106,8 +160,8 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
         latency_us=latency_us,
         time_us=time_us,
         details=(
-            present, walked, steps, tasks / warps, sums, rounds, tiling.store_elements,
-            run_bytes, tensor_us / tile_us, shared_us / tile_us, cache_us / time_us, chain_us / time_us,
-            filters_us / time_us,
+            *(present, walked, steps, tasks / warps, sums, rounds),
+            *(tiling.store_elements, run_bytes, tensor_us / tile_us, shared_us / tile_us),
+            *(cache_us / time_us, chain_us / time_us, filters_us / time_us),
         ),
-    )  # fmt: skip
+    )

@@ -138,11 +138,10 @@ def share_of(problem: Problem, filters: int, shifts: int) -> Share:
     if nhwc and load < unit and used_bytes > 16:
         unit = min(unit, CHUNK_BYTES // size)  # narrow loads of a wide unit would scatter
     pitch = window.steps * STEP_BYTES + 16
-    return Share(
-        window, groups, group_filters, products, ceil_div(group_k, group_filters),
-        ceil_div(problem.groups, groups), pitch, groups * products * 16 * pitch,
-        pixel_bytes, used_bytes // (unit * size), unit, load,
-    )  # fmt: skip
+    blocks = ceil_div(group_k, group_filters), ceil_div(problem.groups, groups)
+    staged = pitch, groups * products * 16 * pitch
+    pixel = pixel_bytes, used_bytes // (unit * size), unit, load
+    return Share(window, groups, group_filters, products, *blocks, *staged, *pixel)
 
 
 def is_one_row(problem: Problem) -> bool:
@@ -229,13 +228,9 @@ def tiling_of(problem: Problem, config: ThinConfig) -> Tiling:
         store = gcd(16 // size, *runs)
         pitch = _odd_multiple(windows * shifts * size, 8 * size)
         result_bytes = padded_filters * pitch
-    sizes = (
-        round_up(halo_pixels * share.pixel_bytes, 16), 16, share.filter_bytes, result_bytes,
-        window.steps * 16, windows * 4, MOST_FILTERS * 4,
-    )  # fmt: skip
+    halo_bytes = round_up(halo_pixels * share.pixel_bytes, 16)
+    sizes = halo_bytes, 16, share.filter_bytes, result_bytes, window.steps * 16, windows * 4, MOST_FILTERS * 4
     units = halo_pixels * share.pixel_units
     largest = max(units, windows * shifts * filters // store, share.filter_bytes // 32) + 64 * config.warps
-    return Tiling(
-        share, images, rows, width, tiles, halo_rows, halo_columns, units,
-        m_tiles, n_tiles, turns, store, pitch, sizes, sum(sizes), largest,
-    )  # fmt: skip
+    tile, halo = (images, rows, width, tiles), (halo_rows, halo_columns, units)
+    return Tiling(share, *tile, *halo, m_tiles, n_tiles, turns, store, pitch, sizes, sum(sizes), largest)

@@ -14,6 +14,8 @@ MOST_UNROLLED_PRODUCTS = 1024
 MOST_THREADS = 320
 MANY_OUTPUTS = 1 << 22  # from here on, fewer and larger blocks still fill a GPU
 BLOCK_COLUMNS = 128
+LEAST_FILL = 0.7  # the share of a row's tiles that lies inside the output
+HALO_ROW_WEIGHT = 0.2  # beside a row of threads
 BATCH = 8  # rows that a thread loads at once
 SHARED_BYTES = 64 << 10  # what every supported GPU allows; Hopper then holds three blocks
 
@@ -71,7 +73,7 @@ def _block(problem: Problem, tile: Tile) -> Block | None:
 
     def slots(rows: int) -> float:
         """Threads launched; the halo's rows count a little."""
-        return ceil_div(p, rows) * (round_up(rows * segments, 32) + 0.2 * span_h * segments)
+        return ceil_div(p, rows) * (round_up(rows * segments, 32) + HALO_ROW_WEIGHT * span_h * segments)
 
     pass_rows = min((round_up(ceil_div(p, fewest + more), weave) for more in range(3)), key=slots)
     all_passes = ceil_div(p, pass_rows)
@@ -110,7 +112,7 @@ def tiles_of(problem: Problem) -> list[Tile]:
         for width, filters in shapes
         if window_of(problem, width) <= MOST_WINDOW - width * filters // 2
         and width * filters * problem.s <= MOST_UNROLLED_PRODUCTS
-        and (width == 4 or problem.q >= 0.7 * round_up(problem.q, width))
+        and (width == 4 or problem.q >= LEAST_FILL * round_up(problem.q, width))
     ]
     # The last shape has the most work per thread, and is worth a second size of block.
     tiles = [Tile(*shape, MOST_THREADS // 2) for shape in shapes]

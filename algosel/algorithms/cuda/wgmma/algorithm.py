@@ -109,8 +109,8 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         return estimate.fastest(gemm, *shortlist.plausible(gemm, device), device, _SHORTLIST)
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
-        _, spread = shortlist.only(tile, gemm, device)
-        tiles, steps, stages = int(spread.tiles[0]) // tile.team, int(spread.steps[0]), int(spread.stages[0])
+        schedule = shortlist.schedule_of(tile, gemm, device)
+        tiles, steps = int(schedule.tiles[0]) // tile.team, int(schedule.steps[0])
         if tile.taps > 1:
             gemm = replace(gemm, line_rows=shortlist.halo_line_rows(gemm))
 
@@ -136,7 +136,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
 
         whole_box, short_box = tile.bn // tile.team * (gemm.group_k >= tile.bn), _short_box(gemm, tile)
         work = _Work(
-            stages=stages,
+            stages=int(schedule.stages[0]),
             tiles=tiles,
             steps=steps,
             pointwise=gemm.pointwise,
@@ -149,10 +149,10 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         maps = _input_map(gemm, tile, operands.x), *weight_maps
         return Launch(
             kernel,
-            grid=(int(spread.grid[0]), 1, 1),
+            grid=(int(schedule.grid[0]), 1, 1),
             threads=128 * consumers + (128 if spare_registers else 32),
             arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
-            shared_bytes=int(spread.shared_bytes[0]),
+            shared_bytes=int(schedule.shared_bytes[0]),
             cluster=tile.split * tile.team,
             work=Work(tiles * tile.team * steps * tile.step_flops(gemm), gemm.bytes, tensor_cores=True),
         )

@@ -11,9 +11,11 @@ from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Floats, Tile, Tiles
 from algosel.device import Device
 
 _MOST_STAGES = 12.0
+_SHORT_STEPS = 1.7  # for each long step; with more, the long ones hold too little padding to matter
+_RESIDENT_TURNS = 1.03  # times the fewest, which keeping the weights may cost
 
 
-class Spread(NamedTuple):
+class Schedule(NamedTuple):
     """How tiles divide one job. Counts are those of the busiest block or multiprocessor."""
 
     tiles: Floats
@@ -40,7 +42,7 @@ def _halo_pays(gemm: Gemm) -> bool:
 
 
 def _counts(gemm: Gemm, tiles: Tiles, has_halo: bool) -> tuple[Floats, Floats, Floats]:
-    """`tiles`, `columns` and `steps` of a `Spread`."""
+    """`tiles`, `columns` and `steps` of a `Schedule`."""
     rows: Floats | int = gemm.rows
     columns = np.ceil(gemm.group_k / tiles.bn)
     steps = np.ceil(gemm.group_c * gemm.element_bytes / tiles.row_bytes)
@@ -60,18 +62,18 @@ def _turns(count: Floats, grid: Floats, processors: Floats | int) -> Floats:
     return turns
 
 
-def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
+def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
     """Those that are legal and of a fitting size. Weights stay resident where that costs nothing."""
     processors, channel_bytes = device.processors, gemm.group_c * gemm.element_bytes
-    narrow = ceil_div(channel_bytes, 64) <= 1.7 * ceil_div(channel_bytes, 128)  # long steps hold padding
+    narrow = ceil_div(channel_bytes, 64) <= _SHORT_STEPS * ceil_div(channel_bytes, 128)
     has_halo = _halo_pays(gemm)
-    fields, tiles, suits = table.of_all(gemm.precision, gemm.planar, gemm.s * has_halo, narrow, device)
+    fields, tiles, limits = table.of_all(gemm.precision, gemm.planar, gemm.s * has_halo, narrow, device)
     count, columns, steps = _counts(gemm, tiles, has_halo)
     loads = np.ceil(steps / tiles.split) * np.ceil(count / tiles.places)
 
-    keep = (count >= suits.least_tiles) & (count <= suits.most_tiles) & (steps >= suits.least_steps)
-    keep &= (loads >= suits.least_loads) & (loads <= suits.most_loads)
-    keep &= (count <= suits.placed_tiles) | (loads > suits.deep_loads)
+    keep = (count >= limits.least_tiles) & (count <= limits.most_tiles) & (steps >= limits.least_steps)
+    keep &= (loads >= limits.least_loads) & (loads <= limits.most_loads)
+    keep &= (count <= limits.placed_tiles) | (loads > limits.deep_loads)
     keep &= tiles.bn < max(17, 2 * gemm.group_k)
     most_tiles = count[count.argmax()]
     if most_tiles > 8 * processors:
@@ -87,17 +89,17 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
         grid = np.maximum(places - places % columns, 1)
         resident = (tiles.team * tiles.split == 1) & (count > 2 * places) & (columns <= places)
         resident &= tiles.room_bytes - steps * tiles.w_bytes >= 4 * tiles.x_bytes
-        resident &= _turns(count, grid, processors) <= 1.03 * np.ceil(count / processors)
+        resident &= _turns(count, grid, processors) <= _RESIDENT_TURNS * np.ceil(count / processors)
         tiles.resident[:] = resident
-    return tiles, _spread(tiles, count, columns, steps, has_resident)
+    return tiles, _schedule(tiles, count, columns, steps, has_resident)
 
 
-def only(tile: Tile, gemm: Gemm, device: Device) -> tuple[Tiles, Spread]:
+def schedule_of(tile: Tile, gemm: Gemm, device: Device) -> Schedule:
     tiles = table.of_one(tile, gemm.precision, gemm.planar, device)
-    return tiles, _spread(tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
+    return _schedule(tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
 
 
-def _spread(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_resident: bool) -> Spread:
+def _schedule(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_resident: bool) -> Schedule:
     jobs, block_steps = count * tiles.split, np.ceil(steps / tiles.split)
     multiple, stage_bytes = tiles.team, tiles.x_bytes + tiles.w_bytes
     room_bytes, other_bytes = tiles.room_bytes, tiles.other_bytes
@@ -112,4 +114,4 @@ def _spread(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_res
     stages = np.minimum(np.floor(room_bytes / stage_bytes), _MOST_STAGES)
     stages = np.minimum(stages, np.maximum(block_steps * block_tiles, 2.0))
     turns, shared_bytes = _turns(jobs, grid, tiles.usable), stages * stage_bytes + other_bytes
-    return Spread(count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes)
+    return Schedule(count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes)

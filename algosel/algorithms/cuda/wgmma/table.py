@@ -1,7 +1,7 @@
 """Every configuration of Hopper's implicit GEMM, with all that is known of it before there is a job.
 
-A job has hundreds to choose from, and a new shape must be decided within a millisecond. So they are handled
-all at once, as NumPy arrays with an entry for each, and whatever can be is worked out here, once.
+A job has hundreds to choose from, and the first call of a new shape waits for the choice. So they are
+handled all at once, as NumPy arrays with an entry for each, and what can be is worked out here, once.
 """
 
 from collections.abc import Iterator
@@ -22,15 +22,34 @@ Floats = NDArray[np.float64]
 
 HALO_BYTES = 1024  # the rows past a tile that its later taps read
 
-_SHAPES = (
-    (64, 16), (64, 32), (64, 64), (64, 128), (128, 16), (128, 32), (128, 64), (128, 96), (128, 128),
-    (128, 160), (128, 192), (128, 256), (192, 64), (192, 96), (192, 128), (192, 144),
-    (192, 192), (256, 16), (256, 32), (256, 64), (256, 96), (256, 128),
-)  # fmt: skip
+_WIDTHS = {  # bn, by bm
+    64: (16, 32, 64, 128),
+    128: (16, 32, 64, 96, 128, 160, 192, 256),
+    192: (64, 96, 128, 144, 192),
+    256: (16, 32, 64, 96, 128),
+}
 _SPLIT_SHAPES = {(64, 16), (64, 32), (64, 64), (64, 128), (128, 64), (128, 96), (128, 128)}
 # A cluster lies within one of the chip's partitions. This share of the multiprocessors can be filled.
 _USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 _BARRIER_BYTES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Coefficients:
+    """The cycles of one step."""
+
+    column: float = 0.836  # in the tensor cores, for each filter and 4 KiB of input
+    read_columns: float = 27.5  # a narrow product takes as long as so many more filters
+    wait: float = 80
+    serial_share: float = 0.2  # of its own tensor cycles, that a warpgroup waits for besides
+    # The same where the input goes through registers.
+    register_column: float = 0.546
+    register_wait: float = 199
+    register_serial_share: float = 0.81
+    fragment: float = 103  # loading a slab of 128-byte rows
+
+
+FIT = Coefficients()
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -77,7 +96,7 @@ class Tiles(NamedTuple):
     serial_cycles: Floats  # that a block then waits for besides
 
 
-class Suits(NamedTuple):
+class JobLimits(NamedTuple):
     """The jobs that a tile is worth costing for. A job's loads are the steps that one block takes in all."""
 
     least_tiles: Floats
@@ -93,7 +112,7 @@ class Suits(NamedTuple):
 class Table(NamedTuple):
     fields: Floats  # a row for each of `tiles`
     tiles: Tiles
-    suits: Suits
+    limits: JobLimits
 
 
 def consumers(bm: int) -> int:
@@ -122,21 +141,20 @@ def most_blocks(bm: int, bn: int, precision: str, planar: bool) -> int:
 
 
 def _step_cycles(tile: Tile, precision: str, planar: bool) -> tuple[float, float]:
-    """Fitted to H100 timings, with the constants in wgmma_costs."""
+    """`tensor_cycles` and `serial_cycles` of `Tiles`."""
     work = tile.bm * tile.row_bytes * tile.taps * (3 if precision == "fp32" else 1) / 4096
     if through_registers(precision, planar):
-        tensor, fragments = (
-            0.546 * work * max(tile.bn, 32),
-            103 / (128 * SLAB_ROWS) * tile.row_bytes * tile.bm,
-        )
-        return tensor, 199 + (fragments + 0.81 * tensor) / consumers(tile.bm)
+        tensor = FIT.register_column * work * max(tile.bn, 32)
+        fragments = FIT.fragment / (128 * SLAB_ROWS) * tile.row_bytes * tile.bm
+        serial = (fragments + FIT.register_serial_share * tensor) / consumers(tile.bm)
+        return tensor, FIT.register_wait + serial
     # A narrow product is bound by reading its rows from shared memory.
-    tensor = 0.836 * work * max(tile.bn, 27.5 + 0.5 * tile.bn)
-    return tensor, 80 + 0.2 * tensor / consumers(tile.bm)
+    tensor = FIT.column * work * max(tile.bn, FIT.read_columns + 0.5 * tile.bn)
+    return tensor, FIT.wait + FIT.serial_share * tensor / consumers(tile.bm)
 
 
 def _column(tile: Tile, precision: str, planar: bool, device: Device) -> tuple[float, ...]:
-    """Its entries of `Tiles` and then of `Suits`."""
+    """Its entries of `Tiles` and then of `JobLimits`."""
     bm, bn, split, blocks, processors = tile.bm, tile.bn, tile.split, tile.blocks, device.processors
     x_bytes = bm * tile.row_bytes + HALO_BYTES * (tile.taps > 1)
     w_bytes = (2 if precision == "fp32" else tile.taps) * bn * tile.row_bytes
@@ -144,11 +162,9 @@ def _column(tile: Tile, precision: str, planar: bool, device: Device) -> tuple[f
     other = head + (round_up(bn // 8, split) * bm * 32 if split > 1 else consumers(bm) * STAGING_BYTES)
     whole, most = device.shared_bytes + SHARED_RESERVED_BYTES, most_blocks(bm, bn, precision, planar)
     room = whole / blocks - SHARED_RESERVED_BYTES - other
-    fields = (
-        bm, bn, tile.row_bytes, split, blocks, tile.taps, tile.team, tile.resident, split > 1, most,
-        processors * blocks, processors * _USABLE[split], x_bytes, w_bytes, other, room,
-        *_step_cycles(tile, precision, planar),
-    )  # fmt: skip
+    own = bm, bn, tile.row_bytes, split, blocks, tile.taps, tile.team, tile.resident
+    placing = split > 1, most, processors * blocks, processors * _USABLE[split]
+    fields = *own, *placing, x_bytes, w_bytes, other, room, *_step_cycles(tile, precision, planar)
 
     stages, is_paired = room // (x_bytes + w_bytes), tile.team > 1
     crowded_stages = (whole / (blocks + 1) - SHARED_RESERVED_BYTES - other) // (x_bytes + w_bytes)
@@ -160,16 +176,15 @@ def _column(tile: Tile, precision: str, planar: bool, device: Device) -> tuple[f
     )
     most_tiles, least_steps = (2 * processors / split, 2 * split) if split > 1 else (inf, 0)
     most_loads = inf if stages >= 3 else 2 * (stages == 2)
-    return (
-        *fields, least_tiles, most_tiles, least_steps, 12 * is_paired, most_loads,
-        (blocks > 1) * blocks * processors / split, crowded_stages if crowded_stages < 8 else inf,
-    )  # fmt: skip
+    placed_tiles = (blocks > 1) * blocks * processors / split
+    deep_loads = crowded_stages if crowded_stages < 8 else inf
+    return *fields, least_tiles, most_tiles, least_steps, 12 * is_paired, most_loads, placed_tiles, deep_loads
 
 
 def _table(tiles: list[Tile], precision: str, planar: bool, device: Device) -> Table:
     rows = np.array([_column(tile, precision, planar, device) for tile in tiles], np.float64).T.copy()
     fields = rows[: len(Tiles._fields)]
-    return Table(fields, Tiles(*fields), Suits(*rows[len(fields) :]))
+    return Table(fields, Tiles(*fields), JobLimits(*rows[len(fields) :]))
 
 
 @lru_cache(maxsize=4096)
@@ -192,7 +207,8 @@ def of_all(precision: str, planar: bool, halo_taps: int, narrow: bool, device: D
     """Short steps serve `narrow` jobs, and wide halo tiles, whose long steps leave few stages."""
     tiles = [
         tile
-        for bm, bn in _SHAPES
+        for bm, widths in _WIDTHS.items()
+        for bn in widths
         for row_bytes in (64, 128)
         for blocks in range(1, most_blocks(bm, bn, precision, planar) + 1)
         for tile in _variants(bm, bn, row_bytes, blocks, halo_taps)
