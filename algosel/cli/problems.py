@@ -11,6 +11,7 @@ from algosel.cli.flags import given, option
 from algosel.device import Device
 from algosel.errors import ArgumentError
 from algosel.problem import Problem, as_integer
+from algosel.problem.fields import PAIRS
 from algosel.workloads import Layer, grid
 from algosel.workloads.layer import family_of
 
@@ -78,9 +79,7 @@ def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
             f"--weight {geometry['weight']} with --groups {groups} takes {group_c * groups} channels, "
             f"but --input {geometry['input']} has {c}"
         )
-    window = {
-        name: _pair(name, geometry[name]) for name in ("stride", "padding", "dilation") if name in geometry
-    }
+    window = {name: _pair(name, geometry[name]) for name in PAIRS if name in geometry}
     return Problem(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, **window, **mode)
 
 

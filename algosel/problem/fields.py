@@ -45,6 +45,12 @@ FIELDS = (
     Field("residual", bool, False),
 )
 COLUMNS = tuple(field.column for field in FIELDS)
+REQUIRED = tuple(field.column for field in FIELDS if field.default is None)
+# The columns of a 2-D problem's stride, padding and dilation.
+PAIRS = {
+    whole: tuple(field.column for field in FIELDS if field.part_of == whole and field.side >= -2)
+    for whole in dict.fromkeys(field.part_of for field in FIELDS if field.part_of)
+}
 _OUTERMOST_FIRST = sorted(FIELDS, key=lambda field: field.side)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from algosel.errors import ArgumentError
+from algosel.problem.fields import PAIRS, REQUIRED
 
 MOST_COLUMNS = 1000
 
@@ -37,12 +38,7 @@ _OTHER_NAMES = {
     "bias": "has_bias use_bias",
     "activation": "",
 }
-HALVES = {
-    "kernel_size": ("r", "s"),
-    "stride": ("stride_h", "stride_w"),
-    "padding": ("pad_h", "pad_w"),
-    "dilation": ("dil_h", "dil_w"),
-}
+HALVES = {"kernel_size": ("r", "s"), **PAIRS}
 # These give sizes that have fields of their own.
 SHAPES = {"input": ("n", "c", "h", "w"), "weight": ("k", "group_c", "r", "s"), "image_size": ("h", "w")}
 # These may mean other things too, so they count only where no other column gives the field.
@@ -67,7 +63,6 @@ _HINTS = {
     "layout": "layout|^format$",
     "activation": "^act$|activation",
 }
-_REQUIRED = ("c", "h", "w", "k", "r", "s")
 
 
 def _squeezed(name: str) -> str:
@@ -140,4 +135,4 @@ def doubts(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def missing_from(fields: Iterable[str | None]) -> list[str]:
     given = _parts(fields)
-    return [field for field in _REQUIRED if field not in given]
+    return [field for field in REQUIRED if field not in given]

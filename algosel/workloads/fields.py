@@ -10,7 +10,6 @@ from typing import Any
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import Problem, as_integer
 from algosel.workloads.columns import HALVES, SHAPES, missing_from
-from algosel.workloads.columns import field_named as field_named
 from algosel.workloads.layer import Layer, family_of
 
 _LAYOUTS = {"channels_last": "nhwc", "channels_first": "nchw", "contiguous_format": "nchw"}

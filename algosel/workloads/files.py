@@ -1,11 +1,13 @@
 """Tells what kind of workload a file or a name is, and hands it to that kind's reader."""
 
-import codecs
+import json
+import math
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from algosel.errors import ArgumentError, FileError
 from algosel.resources import data_folder
@@ -13,12 +15,6 @@ from algosel.workloads import fields, json_text, miopen, network, tables, zoo
 from algosel.workloads.layer import Layer, family_of
 
 LARGEST_FILE_BYTES = 16 << 20
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _CODE_FENCE = re.compile(r"^```\w*[^\S\n]*$", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\{|\[\s*([{\[\]\d\"]|$))")
 
@@ -123,11 +119,13 @@ def _text(path: Path) -> str:
         raise FileError(f"{path}: cannot be read: {error.strerror}") from error
     if len(data) > LARGEST_FILE_BYTES:
         raise FileError(f"{path}: larger than the limit of {LARGEST_FILE_BYTES >> 20} MiB for a workload")
-    encodings = [name for mark, name in _MARKED_ENCODINGS.items() if data.startswith(mark)]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    for encoding in encodings[:1] or ("utf-8-sig", "cp1252"):
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
-    raise FileError(f"{path}: not a text file; save a table as CSV, TSV or JSON, and a model as NAME.onnx")
+    # Only the first bytes count. Judged as prose, a table or a coloured log would pass for Chinese in UTF-16.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    best = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if best is None or "\0" in str(best):
+        raise FileError(
+            f"{path}: not a text file; save a table as CSV, TSV or JSON, and a model as NAME.onnx"
+        )
+    return re.sub(r"\r+\n|\r", "\n", str(best)).rstrip("\x1a")

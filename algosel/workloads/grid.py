@@ -9,13 +9,14 @@ from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem, check_choice
+from algosel.problem.fields import FIELDS
 from algosel.workloads import columns, fields
 from algosel.workloads.layer import LayerKey, layer_key
 
 LARGEST_GRID = 1_000_000
 
 _CHOICES = {"precision": PRECISIONS, "layout": LAYOUTS, "weight_layout": LAYOUTS, "activation": ACTIVATIONS}
-_NAMES = (*Problem.__dataclass_fields__, "kernel_size")
+_NAMES = (*dict.fromkeys(each.argument for each in FIELDS if columns.field_named(each.column)), "kernel_size")
 _RANGE = re.compile(r"(\d{1,10})\.\.(\d{1,10})(?::(\d{1,10}))?")
 
 Axis = list[dict[str, Any]]  # each step's changes to a problem

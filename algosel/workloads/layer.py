@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
-from algosel.problem import Pair, Problem
+from algosel.problem import Problem, Sides
+from algosel.problem.fields import REQUIRED
 
-LayerKey = tuple[int, int, int, int, int, int, Pair, Pair, Pair, int]
+LayerKey = tuple[int | Sides, ...]
 
+_PLANAR_KEY = attrgetter(*REQUIRED, "stride", "pad", "dilation", "groups")  # stored models count on this
 _STEM_CHANNELS = 4
 
 
@@ -19,9 +22,8 @@ class Layer:
 
 
 def layer_key(problem: Problem) -> LayerKey:
-    """The layer's shape, without batch, precision, layouts, bias and activation."""
-    sizes = problem.c, problem.h, problem.w, problem.k, problem.r, problem.s
-    return *sizes, problem.stride, problem.pad, problem.dilation, problem.groups
+    """The layer's shape, without batch, precision, layouts, epilogue and direction."""
+    return (*_PLANAR_KEY(problem), *(() if problem.rank == 2 else (problem.d, problem.t)))
 
 
 def layer_keys(layers: Iterable[Layer]) -> frozenset[LayerKey]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import Problem, check_choice
+from algosel.problem.fields import FIELDS, REQUIRED
 from algosel.workloads import fields
 
 # The program's name may be left out where the line starts with the command.
@@ -39,8 +40,7 @@ _FLAGS = {
 }
 _NAMES = {flag: name for name, flags in _FLAGS.items() for flag in flags}
 _DEPTH_FLAGS = ("--in_d", "--fil_d", "--pad_d", "--conv_stride_d", "--dilation_d")  # logged for 2-D too
-_SIZES = ("n", "c", "h", "w", "k", "r", "s")
-_WINDOW = {"pad_h": 0, "pad_w": 0, "stride_h": 1, "stride_w": 1, "dil_h": 1, "dil_w": 1}
+_WINDOW = {field.column: field.default for field in FIELDS if field.column in _FLAGS and field.part_of}
 
 
 def parse(line: str) -> Problem | None:
@@ -56,7 +56,7 @@ def parse(line: str) -> Problem | None:
     passes = fields.integer("-F", given.pop("passes", "0"))  # a bit for each, the forward one first; 0 is all
     if passes and not passes & 1:
         return None
-    if missing := [_FLAGS[name][0] for name in _SIZES if name not in given]:
+    if missing := [_FLAGS[name][0] for name in ("n", *REQUIRED) if name not in given]:
         raise ArgumentError(f"no value for {', '.join(missing)}")
     layout = given.get("layout", "nchw")
     if given.pop("out_layout", layout) != layout:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from algosel.errors import ArgumentError, FileError, warn
+from algosel.problem.fields import REQUIRED
 from algosel.workloads import columns, fields
 from algosel.workloads.layer import Layer
 
@@ -40,9 +41,8 @@ def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
                 if (named := len(set(columns.fields_named(cells)) - {None})) > most:
                     best, most = (delimiter, line, cells), named
     if missing := columns.missing_from(columns.fields_named(best[2])):
-        raise FileError(
-            f"{path}:{best[1]}: no column for {', '.join(missing)}; a header names at least c, h, w, k, r, s"
-        )
+        needed = f"a header names at least {', '.join(REQUIRED)}"
+        raise FileError(f"{path}:{best[1]}: no column for {', '.join(missing)}; {needed}")
     return best
 
 

@@ -2,7 +2,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 
@@ -57,6 +57,29 @@ def test_shipped_workloads():
 )
 def test_the_same_layer_however_it_is_saved(load, content):
     assert load(content) == [Layer("été", "spatial", 1, PROBLEM)]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *product(["Größe", "½ res", "camada_ação", "“stem” €"], ["cp1252", "utf-8", "utf-16-le", "utf-32"]),
+        *product(["Свёртка", "畳み込み", "łódź", "합성곱"], ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
+        *product(["№1", "conv①", "ÀÉÎÕÜ", "\x1b[32mgreen\x1b[0m", "coding: cp1252 é"], ["utf-8"]),
+    ],
+)
+def test_names_survive_in_a_file_too_short_to_guess_from(load, name, encoding):
+    for end in ("", "\n"):  # an even and an odd length
+        assert load(f"name,{HEADER}\n{name},4,8,8,4,3,3{end}".encode(encoding))[0].name == name
+
+
+def test_a_layers_key_is_what_stored_models_hold_and_its_gradients_share_it():
+    key = workloads.layer_key(PROBLEM)
+    assert key == (1024, 14, 14, 64, 3, 3, (2, 2), (1, 1), (1, 1), 1)
+    assert workloads.layer_key(replace(PROBLEM, n=1, direction="input_grad")) == key
+    volumes = [
+        Problem(n=1, c=4, d=d, h=8, w=8, k=4, t=t, r=3, s=3) for d, t in ((1, 1), (5, 1), (5, 3), (6, 3))
+    ]
+    assert len(set(map(workloads.layer_key, volumes))) == 4
 
 
 def test_what_explain_prints_is_a_workload_and_defaults_are_the_problems(load):
