@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from algosel.backends.arrays import torch_internals
 from algosel.backends.cuda import driver
 from algosel.bench.timer import ALGOSEL, AUTOTUNED, PEER, PREPARED, ROUNDS, Call, T
 from algosel.errors import BackendError
@@ -39,8 +40,7 @@ class GpuTimer:
             f"driver for CUDA {driver.driver_version()}"
         )
         # Otherwise autotuning frees the allocator's cache after each shape. `_trim` does so when needed.
-        if set_emptying := getattr(torch._C, "_cudnn_set_conv_benchmark_empty_cache", None):
-            set_emptying(False)
+        torch_internals.empty_cache_after_autotuning(False)
         self._memory_bytes = self._cuda.mem_get_info()[1]
         # One stream for all: the allocator reuses a block only on the stream that it was made for.
         self._stream = self._cuda.Stream()

@@ -36,6 +36,7 @@ _CALLS = 4096  # kinds of call that conv2d remembers
 _PREPARED_CALLS = 64  # and that each prepared function does
 
 _shared = Dispatcher(_CALLS)
+_options = ACTIVE.get
 
 
 def conv2d(
@@ -66,13 +67,18 @@ def conv2d(
         out: receives the result and is returned. It may have any strides and overlap the other arrays.
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and out is None:
-        from algosel.dispatch import compiled
+    if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+        from algosel.dispatch import torch_bridge
 
-        if (result := compiled.conv2d(input, weight, bias, arguments)) is not None:
+        if out is None and (result := torch_bridge.in_graph(input, weight, bias, arguments)) is not None:
             return result  # type: ignore[no-any-return]
-    return _shared.run(input, weight, bias, arguments, ACTIVE.get(), out)  # type: ignore[no-any-return]
+        return _untraced(_shared, input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+    return _shared.run(input, weight, bias, arguments, _options(), out)  # type: ignore[no-any-return]
+
+
+def _untraced(dispatcher: Dispatcher, x: Any, w: Any, bias: Any, arguments: tuple[Any, ...], out: Any) -> Any:
+    """A compiler that traced the call would free the arrays whose addresses it passes on."""
+    return sys.modules["torch"].compiler.disable(dispatcher.run)(x, w, bias, arguments, _options(), out)
 
 
 def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
@@ -116,7 +122,9 @@ def prepare(
     dispatcher = Dispatcher(_PREPARED_CALLS, ACTIVE.get(), WeakValueDictionary())
 
     def prepared(input: Any) -> Any:
-        return dispatcher.run(input, weight, bias, arguments, ACTIVE.get(), None)
+        if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+            return _untraced(dispatcher, input, weight, bias, arguments, None)
+        return dispatcher.run(input, weight, bias, arguments, _options())
 
     return prepared
 

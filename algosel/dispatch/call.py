@@ -1,7 +1,6 @@
 """One kind of call, decided and loaded: brings the arrays into the form that a plan assumes, and runs it."""
 
 from collections.abc import Sequence
-from math import gcd
 
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
@@ -23,20 +22,14 @@ class Call:
     """Serves every call whose arrays have the request's views, wherever they lie in memory."""
 
     def __init__(self, library: Library, request: Request, filters: runners.FilterStore | None) -> None:
-        problem = request.problem
         self.request = request
         self._library, self._filters = library, filters
         self._address = library.address
+        *self._read, self._result = request.problem.operands
         shape = request.result_shape
-        self._new_result = library.allocator(
-            request.x, shape, dense_strides(shape, problem.operands[-1].layout)
-        )
-        self._alignment = problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT
-        *self._read, self._result = problem.operands
-        self._views = [view for view in (request.x, request.w, request.bias) if view]
-        self._dense = [
-            is_dense(*each) for each in zip(self._views, (each.layout for each in self._read), strict=True)
-        ]
+        self._new_result = library.allocator(request.x, shape, dense_strides(shape, self._result.layout))
+        self._low_bits = (request.problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
+        self._dense = list(map(is_dense, request.views, (each.layout for each in self._read)))
         self._all_dense = all(self._dense)
         self._fallbacks: dict[str, runners.Runner] = {}
         # The ranking is not kept: it is many times larger than all the rest.
@@ -51,15 +44,18 @@ class Call:
         if self.chosen is not None:
             self._runner = self._choose_and_run
 
-    def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
-        """`arrays` are the operands that the problem reads, in its order."""
-        address, like = self._address, arrays[0]
-        addresses = [*map(address, arrays)]
-        if not self._all_dense or gcd(self._alignment, *addresses) != self._alignment:
-            arrays = self._staged(arrays)
-            addresses = [*map(address, arrays)]
-        y = out if out is not None and self._can_write_to(out, like, addresses) else self._new_result(like)
-        addresses.append(address(y))
+    def run(self, like: Array, second: Array, bias: Array | None, out: Array | None = None) -> Array:
+        """The operands that the problem reads, in its order. A loop over them would slow a call by 5%."""
+        address = self._address
+        first_at, second_at, bias_at = address(like), address(second), 0 if bias is None else address(bias)
+        if (first_at | second_at | bias_at) & self._low_bits or not self._all_dense:
+            like, second, bias = self._staged(like, second, bias)
+            first_at, second_at = address(like), address(second)
+            bias_at = 0 if bias is None else address(bias)
+        direct = out is not None and self._can_write_to(out, like, (first_at, second_at, bias_at))
+        y = out if direct else self._new_result(like)
+        y_at = address(y)
+        addresses = (first_at, second_at, y_at) if bias is None else (first_at, second_at, bias_at, y_at)
         try:
             self._runner(like, addresses)
         except self._library.out_of_memory as error:
@@ -79,13 +75,12 @@ class Call:
     def _choose_and_run(self, like: Array, addresses: Sequence[int]) -> None:
         self._choose()(like, addresses)
 
-    def _staged(self, arrays: Sequence[Array]) -> list[Array]:
-        return [
-            array
-            if dense and not self._address(array) % self._alignment
-            else dense_copy(self._library, array, view.shape, operand.layout)
-            for array, view, operand, dense in zip(arrays, self._views, self._read, self._dense, strict=True)
-        ]
+    def _staged(self, *arrays: Array | None) -> list[Array]:
+        staged = list(arrays)
+        for index, (view, operand) in enumerate(zip(self.request.views, self._read, strict=True)):
+            if not self._dense[index] or self._address(arrays[index]) & self._low_bits:
+                staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout)
+        return staged
 
     def _can_write_to(self, out: Array, like: Array, addresses: Sequence[int]) -> bool:
         """Checks `out`. If it is not what a plan assumes, the result reaches it through a temporary."""
@@ -93,9 +88,9 @@ class Call:
         self._library.claim(out)
         start = self._address(out)
         end = start + self._result.size_bytes
-        read = zip(addresses, self._read, strict=True)
+        read = zip(addresses, self._read, strict=False)
         overlaps = any(at < end and start < at + operand.size_bytes for at, operand in read)
-        return is_dense(view, self._result.layout) and not overlaps and not start % self._alignment
+        return is_dense(view, self._result.layout) and not overlaps and not start & self._low_bits
 
     def _fall_back(self, error: Exception, like: Array, addresses: Sequence[int]) -> None:
         """Goes down the ranking for this call alone: the next one may find the memory free again."""

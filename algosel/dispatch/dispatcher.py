@@ -2,7 +2,6 @@
 
 import marshal
 import operator
-import sys
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -38,13 +37,9 @@ class Dispatcher:
         bias: Array | None,
         arguments: tuple[Any, ...],
         active: Settings,
-        out: Array | None,
+        out: Array | None = None,
     ) -> Array:
         """`arguments` is a bare tuple of the fields of Arguments, which is quicker to build."""
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
-            # A compiler that traced what follows would free the arrays whose addresses it passes on.
-            return torch.compiler.disable(self.run)(x, w, bias, arguments, active, out)
         call = None
         try:
             if signature := LIBRARY_BY_TYPE[type(x)].plain_signature(x, w, bias):
@@ -53,7 +48,7 @@ class Dispatcher:
             pass  # a new call, or a wrong one that the checks will put into words
         if call is None:
             return self._run_checked(x, w, bias, Arguments(*arguments), active, out)
-        return call.run((x, w) if bias is None else (x, w, bias), out)
+        return call.run(x, w, bias, out)
 
     def forget_other_choices(self, decision: Decision) -> None:
         """A model can change on disk; after `explain` has read the new one, calls must follow it too."""
@@ -78,21 +73,18 @@ class Dispatcher:
         library = library_for(x, w, bias, out)
         x, w, bias = library.admit(x, w, bias)
         call = self.find(library, x, w, bias, arguments, active)
-        arrays = (x, w) if bias is None else (x, w, bias)
         if not library.wants_gradient(x, w, bias):
-            return call.run(arrays, out)
+            return call.run(x, w, bias, out)
         if out is not None:
             raise ArgumentError("out cannot be used when input, weight or bias requires a gradient")
         if isinstance(call, TapCall):  # made of the library's own operations, which record themselves
-            return call.run(arrays)
-        problem = call.request.problem
+            return call.run(x, w, bias)
+        from algosel.dispatch import torch_bridge
+
         # The backward pass may run in another thread, and after the caller's settings have changed.
-        settings = call.request.settings._replace(precision=problem.precision, algorithm=None)
-        geometry = problem.stride, problem.padding, problem.dilation, problem.groups
-        linear = partial(self.run, arguments=tuple(Arguments(*geometry)), active=settings, out=None)
-        return library.record_gradient(
-            problem, lambda *each: call.run(each[: len(arrays)]), linear, x, w, bias
-        )
+        settings = call.request.settings._replace(precision=call.request.problem.precision, algorithm=None)
+        again = partial(self.run, active=settings)
+        return torch_bridge.with_gradient(x, w, bias, call.run, call.request.arguments, again)
 
     def find(
         self, library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, active: Settings

@@ -5,10 +5,8 @@ from algosel.problem import strides
 
 
 def dense_strides(shape: Shape, layout: str) -> tuple[int, ...]:
-    """For a batch, filters, one image or a bias."""
-    if len(shape) == 1:
-        return (1,)
-    return strides((1, *shape)[-4:], layout)[-len(shape) :]
+    """For one image as for a batch of them."""
+    return strides((1, *shape), layout)[1:] if len(shape) == 3 else strides(shape, layout)
 
 
 def is_dense(view: View, layout: str) -> bool:

@@ -45,13 +45,21 @@ class Request:
 
     problem: Problem
     settings: Settings
-    x: View
-    w: View
-    bias: View | None
+    views: tuple[View, ...]  # of the operands that the problem reads, in its order
+
+    @property
+    def x(self) -> View:
+        """The first operand, whose dtype and device all the others share."""
+        return self.views[0]
+
+    @property
+    def arguments(self) -> Arguments:
+        """Those that describe the problem, in their plain form."""
+        return Arguments(**_geometry(self.problem))
 
     @property
     def result_shape(self) -> Shape:
-        return *self.x.shape[:-3], *self.problem.output_shape[1:]
+        return *self.x.shape[:-3], *self.problem.operands[-1].shape[1:]
 
     @property
     def is_empty(self) -> bool:
@@ -108,7 +116,7 @@ def read_request(
     precision = _precision(library, x_view, arguments.precision, settings.precision)
     _check_without_kernels(x_view, arguments.activation, settings)
     problem = _problem(x_view, w_view, bias is not None, arguments, precision)
-    return Request(problem, settings, x_view, w_view, bias_view)
+    return Request(problem, settings, (x_view, w_view, bias_view) if bias_view else (x_view, w_view))
 
 
 def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, View | None]:
@@ -138,16 +146,8 @@ def check_without_input(library: Library, w_view: View, arguments: Arguments) ->
     _check_without_kernels(w_view, arguments.activation, arguments.settings())
     k, _, r, s = w_view.shape
     side = LARGEST_SIZE // 2  # large enough for any filter, and leaves room for padding
-    Problem(
-        n=1,
-        c=as_integer("groups", arguments.groups, 1),
-        h=side,
-        w=side,
-        k=k,
-        r=r,
-        s=s,
-        **_geometry(arguments),
-    )
+    channels = as_integer("groups", arguments.groups, 1)
+    Problem(n=1, c=channels, h=side, w=side, k=k, r=r, s=s, **_geometry(arguments))
 
 
 def _check_alike(first: str, first_view: View, second: str, second_view: View) -> None:
@@ -185,21 +185,17 @@ def _precision(library: Library, data: View, argument: str | None, setting: str 
     return possible[-1] if data.gpu is not None and library.allows_tf32() else possible[0]
 
 
-def _geometry(arguments: Arguments) -> dict[str, Any]:
-    return {
-        name: getattr(arguments, name) for name in ("stride", "padding", "dilation", "groups", "activation")
-    }
+def _geometry(source: Arguments | Problem) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in ("stride", "padding", "dilation", "groups", "activation")}
 
 
 def _problem(x: View, w: View, bias: bool, arguments: Arguments, precision: str) -> Problem:
     n, c, height, width = (1, *x.shape)[-4:]
     k, group_c, r, s = w.shape
     layout = "nhwc" if "nhwc" in (suggested_layout(x), suggested_layout(w)) else "nchw"
+    form = _geometry(arguments) | {"bias": bias, "layout": layout, "weight_layout": stored_layout(w, layout)}
     try:
-        problem = Problem(
-            n=max(n, 1), c=c, h=height, w=width, k=k, r=r, s=s, bias=bias, precision=precision,
-            layout=layout, weight_layout=stored_layout(w, layout), **_geometry(arguments),
-        )  # fmt: skip
+        problem = Problem(n=max(n, 1), c=c, h=height, w=width, k=k, r=r, s=s, precision=precision, **form)
     except ArgumentError as error:
         raise ArgumentError(f"{error} (input of shape {x.shape}, weight of shape {w.shape})") from None
     if problem.group_c != group_c:

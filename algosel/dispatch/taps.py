@@ -3,7 +3,6 @@
 It uses only the indexing and arithmetic that NumPy, CuPy and PyTorch share, so autograd can follow it.
 """
 
-from collections.abc import Sequence
 from importlib import import_module
 from itertools import product
 
@@ -22,8 +21,7 @@ class TapCall:
         self.request = request
         self._library = library
 
-    def run(self, arrays: Sequence[Array], out: Array | None = None) -> Array:
-        x, w, *bias = arrays
+    def run(self, x: Array, w: Array, bias: Array | None, out: Array | None = None) -> Array:
         library, request, shape = self._library, self.request, self.request.result_shape
         if out is None:
             out = library.empty(x, shape, dense_strides(shape, request.problem.layout))
@@ -32,8 +30,8 @@ class TapCall:
             library.claim(out)
         with library.computing(x):
             y = self._sums(x if x.ndim == 4 else x[None], w).reshape(shape)
-            if bias:
-                y = y + bias[0][:, None, None]
+            if bias is not None:
+                y = y + bias[:, None, None]
             library.copy(out, self._activated(y))
         return out
 

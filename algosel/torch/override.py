@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from algosel.backends.arrays import torch_internals as internals
 from algosel.errors import BackendError
 
-_internals: Any = torch._C
 _registry: Any = torch.library
 _OPERATOR = "aten::convolution"
 _KEYS = ("CPU", "CUDA")
@@ -30,11 +30,11 @@ class Override:
         """`kernel` is a Python function or method that takes the operator's arguments."""
         if not hasattr(_registry, "get_kernel"):
             raise BackendError(f"algosel.torch needs PyTorch 2.9 or later, not {torch.__version__}")
-        self._stock = {
-            key: (_registry.get_kernel(_OPERATOR, key), _internals.DispatchKeySet(_dispatch_key(key)))
-            for key in _KEYS
-        }
-        hide_from_dynamo(kernel)
+        internals.require(internals.destroy_library, internals.select_backend, internals.result_layout)
+        internals.hide_from_dynamo(kernel)
+        for key in _KEYS:
+            keys = internals.DispatchKeySet(getattr(internals.DispatchKey, key))
+            self._stock[key] = _registry.get_kernel(_OPERATOR, key), keys
         library = _registry.Library("aten", "IMPL")
         for key in _KEYS:
             library.impl(_OPERATOR, kernel, key)
@@ -43,24 +43,10 @@ class Override:
 
     def remove(self) -> None:
         if self._library is not None:
-            self._library._destroy()
+            internals.destroy_library(self._library)
             self._library = None
 
     def stock(self, x: torch.Tensor, *arguments: Any) -> Any:
         """Runs the kernel that was there before."""
         kernel, keys = self._stock["CUDA" if x.is_cuda else "CPU"]
         return kernel.call_boxed(keys, x, *arguments)
-
-
-def _dispatch_key(name: str) -> Any:
-    return getattr(_internals.DispatchKey, name)
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Dynamo would trace a kernel reached from code that it left uncompiled, raw addresses and all.
-
-    `torch.compiler.disable` does the same, but with a wrapper that costs time on every call.
-    """
-    frames = _internals._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

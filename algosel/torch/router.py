@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from algosel import dispatch
+from algosel.backends.arrays import torch_internals as internals
 from algosel.backends.arrays.library import Array
 from algosel.backends.arrays.torch_guards import PLAIN_TYPES
-from algosel.backends.arrays.torch_library import LIBRARY, fp32_precision
+from algosel.backends.arrays.torch_internals import cudnn_enabled, fp32_precision, jit_tracing
+from algosel.backends.arrays.torch_library import LIBRARY
 from algosel.bounded import Bounded
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments
@@ -21,9 +23,6 @@ _KINDS = 4096  # of call that a router remembers
 _FLOAT32 = torch.float32
 _DTYPES = (_FLOAT32, torch.float16, torch.bfloat16)
 
-_internals: Any = torch._C
-_tracing = _internals._is_tracing
-_cudnn_enabled = _internals._get_cudnn_enabled  # changes the layout that PyTorch gives a result
 _options = ACTIVE.get
 
 
@@ -64,13 +63,10 @@ class Router:
         kinds = *list(dict.values(self._kinds)), *self._unread.values()
         return tuple(kind.route() for kind in kinds if kind.calls)
 
-    def convolution(
-        self, x: Array, w: Array, bias: Array | None, stride: list[int], padding: list[int],
-        dilation: list[int], transposed: bool, output_padding: list[int], groups: int,
-    ) -> Array:  # fmt: skip
+    def convolution(self, x: Array, w: Array, bias: Array | None, *geometry: Any) -> Array:
         """The kernel. A repeated call costs one lookup."""
         # Merely reading a shape would be recorded by the tracer, or would run a subclass's code.
-        if _tracing():
+        if jit_tracing():
             kind = self._unread["being traced"]
         elif (
             type(x) not in PLAIN_TYPES
@@ -79,27 +75,33 @@ class Router:
         ):
             kind = self._unread["tensor subclass"]
         else:
-            kind = self.kind(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
+            kind = self.kind(x, w, bias, geometry)
         kind.calls += 1
         if kind.call is not None:
-            return kind.call.run((x, w) if bias is None else (x, w, bias))
-        return self._stock(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
+            return kind.call.run(x, w, bias)
+        return self._stock(x, w, bias, *geometry)
 
-    def kind(
-        self, x: Array, w: Array, bias: Array | None, stride: Sequence[int], padding: Sequence[int],
-        dilation: Sequence[int], transposed: bool, output_padding: Sequence[int], groups: int,
-    ) -> Kind:  # fmt: skip
-        """Of a call on plain tensors."""
-        dtype = x.dtype
+    def kind(self, x: Array, w: Array, bias: Array | None, geometry: Sequence[Any]) -> Kind:
+        """Of a call on plain tensors. `geometry` is the rest of the operator's arguments."""
+        dtype, (stride, padding, dilation, transposed, _, groups) = x.dtype, geometry
         key = (  # flat, and with devices as numbers: this is most of the cost of a call
-            x.shape, x.stride(), dtype, x.get_device(), w.shape, w.stride(), w.dtype, w.get_device(),
+            x.shape,
+            x.stride(),
+            dtype,
+            x.get_device(),
+            w.shape,
+            w.stride(),
+            w.dtype,
+            w.get_device(),
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device()),
-            *stride, None, *padding, None, *dilation, transposed, groups,
-            dtype is _FLOAT32 and fp32_precision(), _cudnn_enabled(), _options(),
-        )  # fmt: skip
+            (*stride, None, *padding, None, *dilation, transposed, groups),
+            dtype is _FLOAT32 and fp32_precision(),
+            cudnn_enabled(),  # changes the layout that PyTorch gives a result
+            _options(),
+        )
         kind = self._kinds.get(key)
         if kind is None:
-            kind = _classify(x, w, bias, stride, padding, dilation, transposed, output_padding, groups)
+            kind = _classify(x, w, bias, *geometry)
             kind = self._kinds.get(key, kind)  # another thread may have been quicker
             self._kinds.put(key, kind)
         return kind
@@ -118,7 +120,7 @@ def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> Kind:
     if not x.numel():
         return Kind(description, reason="empty")
     try:
-        backend = _internals._select_conv_backend(x, w, bias, *geometry)
+        backend = internals.select_backend(x, w, bias, *geometry)
     except RuntimeError:
         return Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
     try:
@@ -129,7 +131,7 @@ def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> Kind:
             warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
         return Kind(description, reason=" ".join(str(error).split()))
     # Compiled graphs and calls of `view` rely on the layout, which a few of PyTorch's kernels do not keep.
-    channels_last = _internals._conv_determine_backend_memory_format(x, w, backend) == torch.channels_last
+    channels_last = internals.result_layout(x, w, backend) == torch.channels_last
     if channels_last != (call.request.problem.layout == "nhwc"):
         return Kind(description, reason="its result has another layout")
     return Kind(f"{call.request.problem} on {x.device}", call)

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from algosel.backends.arrays.torch_internals import TorchDispatchMode
 from algosel.workloads.network import Network
 
 _PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -22,11 +22,11 @@ def trace(source: str, model: torch.nn.Module, x: torch.Tensor) -> Network:
     return watcher.network
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     """Every way to convolve, by module or by function, ends in one operator."""
 
     def __init__(self, network: Network) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.network = network
         self._running: list[str] = []
 

@@ -306,7 +306,7 @@ def test_a_direct_call_compiles_whole(gradient):
 @pytest.mark.parametrize("channels_last", ["", "x", "w"])
 @pytest.mark.parametrize("side", [1, 3])
 def test_the_custom_operator_tells_the_compiler_the_truth(channels_last, side):
-    from algosel.dispatch.compiled import _operator
+    from algosel.torch.operators import _operator
 
     x, w, bias = operands()
     x, w = (
@@ -326,3 +326,23 @@ def test_a_compiled_forward_derivative_of_a_direct_call_is_refused():
     )
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         derivative(x)
+
+
+def test_a_direct_call_compiles_before_anything_has_imported_the_operator():
+    code = """
+import torch, algosel
+x, w = torch.ones(1, 1, 3, 3), torch.ones(1, 1, 3, 3)
+assert torch.compile(lambda: algosel.conv2d(x, w), fullgraph=True, backend="eager")().round() == 9
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_the_operator_differentiates_a_fused_activation(activation):
+    """As in a program that was exported without gradients."""
+    leaves = operands(requires_grad=True)
+    from algosel.torch.operators import _operator
+
+    actual = _operator(*leaves, [1, 1], [], [1, 2], 1, activation, None, None, None)
+    expected = getattr(F, activation)(F.conv2d(*leaves, padding="same", dilation=(1, 2)))
+    assert_close(*(torch.autograd.grad(y.sum(), leaves) for y in (actual, expected)))

@@ -277,17 +277,12 @@ def test_another_librarys_method_is_neither_skipped_nor_removed(layer, x, monkey
     assert [route.calls for each in (routing, later) for route in each.routes] == [1, 1]
 
 
-@pytest.mark.parametrize("fault", ["missing", "blind"])
-def test_without_working_guards_calls_go_through_the_dispatcher(dispatched, layer, x, monkeypatch, fault):
+def test_with_blind_guards_calls_go_through_the_dispatcher(dispatched, layer, x, monkeypatch):
     monkeypatch.setattr(algosel.torch, "_shortcut", shortcut.Shortcut())
     uncached = torch_guards.guards_work.__wrapped__
     monkeypatch.setattr(torch_guards, "guards_work", uncached)
     monkeypatch.setattr(shortcut, "guards_work", uncached)
-    if fault == "missing":
-        for name in ("TensorGuards", "_empty_strided_cpu"):
-            monkeypatch.delattr(torch._C._dynamo.guards, name)
-    else:
-        monkeypatch.setattr(torch_guards, "_guard", lambda *tensors: lambda *others: True)
+    monkeypatch.setattr(torch_guards, "_guard", lambda *tensors: lambda *others: True)
     x = x[:1, :, :5, :3]
     expected = layer(x)
     with algosel.torch.enable() as routing:

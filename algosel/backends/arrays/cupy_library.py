@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -13,13 +14,16 @@ from algosel.backends.cuda import capture
 class CuPyLibrary(Library):
     noun = "a CuPy array"
     special_functions = "cupyx.scipy.special"
+    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
         return (
-            type(x), x.shape, x.strides, x.dtype, x.data.device_id,
-            type(w), w.shape, w.strides, w.dtype, w.data.device_id,
+            (type(x), x.shape, x.strides, x.dtype, x.data.device_id),
+            (type(w), w.shape, w.strides, w.dtype, w.data.device_id),
             None if bias is None else (type(bias), bias.shape, bias.strides, bias.dtype, bias.data.device_id),
-        )  # fmt: skip
+        )
+
+    plain_signature = signature
 
     def view(self, name: str, array: Array) -> View:
         return view_of_ndarray(array, array.data.device_id)
@@ -35,9 +39,6 @@ class CuPyLibrary(Library):
     def copy(self, target: Array, source: Array) -> None:
         with target.device:
             cupy.copyto(target, source)
-
-    def address(self, array: Array) -> int:
-        return int(array.data.ptr)
 
     def computing(self, like: Array) -> AbstractContextManager[object]:
         device: AbstractContextManager[object] = like.device

@@ -6,13 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from algosel.problem import Problem
-
 Array = Any
 Shape = tuple[int, ...]
 Operands = tuple[Array, Array, Array | None]  # input, weight, bias
 Allocator = Callable[[Array], Array]
-Convolve = Callable[[Array, Array, Array | None], Array]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +88,3 @@ class Library(ABC):
 
     def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
         return False
-
-    def record_gradient(self, problem: Problem, fused: Convolve, linear: Convolve, *operands: Array) -> Array:
-        """`fused(*operands)`, made differentiable. `linear` is the same without the activation."""
-        return fused(*operands)

@@ -14,11 +14,8 @@ class NumPyLibrary(Library):
     special_functions = "scipy.special"
 
     def signature(self, x: Array, w: Array, bias: Array | None) -> tuple[Any, ...]:
-        return (
-            type(x), x.shape, x.strides, x.dtype,
-            type(w), w.shape, w.strides, w.dtype,
-            None if bias is None else (type(bias), bias.shape, bias.strides, bias.dtype),
-        )  # fmt: skip
+        of_bias = None if bias is None else (type(bias), bias.shape, bias.strides, bias.dtype)
+        return type(x), x.shape, x.strides, x.dtype, type(w), w.shape, w.strides, w.dtype, of_bias
 
     def view(self, name: str, array: Array) -> View:
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):

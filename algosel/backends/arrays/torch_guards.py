@@ -2,21 +2,19 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 
+from algosel.backends.arrays import torch_internals as internals
 from algosel.backends.arrays.library import Array
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 Guard = Callable[..., bool]  # whether tensors are like those that it was made from
 
-_internals: Any = torch._C
-
 
 def guard_of(*tensors: Array) -> Guard | None:
-    """Compares types, dtypes, devices, sizes, strides, and the dispatch keys in this thread.
+    """Compares types, dtypes, devices, sizes, strides, `requires_grad`, and this thread's dispatch keys.
 
     None if anything would act on these tensors before a kernel does, or if this PyTorch has no such guards.
     """
@@ -27,27 +25,27 @@ def guard_of(*tensors: Array) -> Guard | None:
 def guards_work() -> bool:
     """Whether this PyTorch's guards notice what they are relied on to notice."""
     try:
-        with _internals.DisableTorchFunction(), _internals._DisableTorchDispatch():
+        with internals.without_function_modes(), internals.without_dispatch_modes():
             x = torch.empty((2, 2), dtype=torch.float32, device="cpu")
             guard = _guard(x)
-            with _internals._IncludeDispatchKeyGuard(_internals.DispatchKey.FuncTorchDynamicLayerFrontMode):
+            with internals.including_key(internals.DispatchKey.FuncTorchDynamicLayerFrontMode):
                 missed = _goes_straight_to_a_kernel(x) or guard(x)
-            return guard(x) and not (missed or guard(x.t()) or guard(x[:1]) or guard(x.int()))
+            others = x.t(), x[:1], x.int(), x.clone().requires_grad_()
+            return guard(x) and not missed and not any(map(guard, others))
     except (AttributeError, RuntimeError, TypeError):  # a private name has gone or changed
         return False
 
 
 def _guard(*tensors: Array) -> Guard:
-    guards = _internals._dynamo.guards.TensorGuards
-    check: Guard = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    check: Guard = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return check
 
 
 def _goes_straight_to_a_kernel(tensor: Array) -> bool:
     if type(tensor) not in PLAIN_TYPES:
         return False
-    keys = _internals._dispatch_keys(tensor) | _internals._dispatch_tls_local_include_set()
-    return not (keys - _internals._dispatch_tls_local_exclude_set()).raw_repr() & ~_idle_keys()
+    keys = (internals.keys_of(tensor) | internals.included_keys()) - internals.excluded_keys()
+    return not keys.raw_repr() & ~_idle_keys()
 
 
 @cache
@@ -55,5 +53,5 @@ def _idle_keys() -> int:
     """The kernels' own keys, and those that do nothing to a convolution that needs no gradient."""
     bits = 0
     for name in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"):
-        bits |= _internals.DispatchKeySet(getattr(_internals.DispatchKey, name)).raw_repr()
+        bits |= internals.DispatchKeySet(getattr(internals.DispatchKey, name)).raw_repr()
     return bits

@@ -1,47 +1,23 @@
-"""Torch tensors, on the CPU and on CUDA devices.
-
-Several names below are private to PyTorch. Their public forms are missing or cost microseconds a call.
-"""
+"""Torch tensors, on the CPU and on CUDA devices."""
 
 from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
 import torch
 
-from algosel.backends.arrays.library import Allocator, Array, Convolve, Library, Operands, Shape, View
-from algosel.backends.arrays.torch_gradient import Convolution
+from algosel.backends.arrays import torch_internals as internals
+from algosel.backends.arrays.library import Allocator, Array, Library, Operands, Shape, View
 from algosel.backends.arrays.torch_guards import Guard, guard_of
+from algosel.backends.arrays.torch_internals import any_dispatch_mode, dual_level, fp32_precision
 from algosel.bounded import Bounded
 from algosel.errors import ArgumentError, ArgumentTypeError
-from algosel.problem import Problem
 
-_internals: Any = torch._C
 _forward_ad: Any = torch.autograd.forward_ad
-_any_autocast = _internals._is_any_autocast_enabled
-_any_transform = _internals._are_functorch_transforms_active
-_dispatch_modes = _internals._len_torch_dispatch_stack
 _grad_enabled = torch.is_grad_enabled
 _FLOAT32 = torch.float32
 _OPERANDS = ("input", "weight", "bias")
 _MOST_REMEMBERED = 4096
-_UNSEEN = None, None
-
-
-def _public_stream(gpu: int) -> int:
-    return int(torch.cuda.current_stream(gpu).cuda_stream)
-
-
-def _old_fp32_precision() -> str:
-    return "tf32" if torch.backends.cudnn.allow_tf32 else "ieee"
-
-
-# Where the newer setting exists, `allow_tf32` writes to it, and raises on being read after a mix of both.
-fp32_precision = (
-    partial(_internals._get_fp32_precision_getter, "cuda", "conv")
-    if hasattr(_internals, "_get_fp32_precision_getter")
-    else _old_fp32_precision
-)
+_MOST_GUARDS = 8  # for tensors of the same counts; each miss costs time
 
 
 class TorchLibrary(Library):
@@ -52,21 +28,17 @@ class TorchLibrary(Library):
     # Bound straight to PyTorch's C functions: a Python frame around each would cost as much as they do.
     empty = staticmethod(torch.Tensor.new_empty_strided)  # type: ignore[assignment]
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
-    stream = staticmethod(getattr(_internals, "_cuda_getCurrentRawStream", _public_stream))
+    stream = staticmethod(internals.current_stream)
 
     def __init__(self) -> None:
         self._signatures: Bounded[Hashable] = Bounded(_MOST_REMEMBERED)
-        self._guarded: Bounded[tuple[Guard | None, Hashable]] = Bounded(_MOST_REMEMBERED)
+        self._guarded: Bounded[tuple[tuple[Guard, Hashable], ...]] = Bounded(_MOST_REMEMBERED)
 
     def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
         """A set keeps its hash, and the same object needs no comparing."""
-        dtype = x.dtype
-        fields: tuple[Any, ...] = (
-            type(x), x.shape, x.stride(), dtype, x.device,
-            type(w), w.shape, w.stride(), w.dtype, w.device,
-            None if bias is None else (type(bias), bias.shape, bias.stride(), bias.dtype, bias.device),
-            dtype is _FLOAT32 and fp32_precision(),
-        )  # fmt: skip
+        arrays = (x, w) if bias is None else (x, w, bias)
+        tensors = tuple([(type(each), each.shape, each.stride(), each.dtype, each.device) for each in arrays])
+        fields: Hashable = tensors, x.dtype is _FLOAT32 and fp32_precision()
         signature = self._signatures.get(fields)
         if signature is None:
             signature = frozenset([fields])
@@ -74,33 +46,30 @@ class TorchLibrary(Library):
         return signature
 
     def plain_signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
-        """The first tensors of some shapes get a guard, which knows their like in half the time."""
-        if (
-            _forward_ad._current_level >= 0
-            or _dispatch_modes()
-            or (
-                _grad_enabled()
-                and (x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad))
-            )
-        ):
+        """The first tensors of some sizes get a guard, which knows their like in half the time."""
+        if dual_level() >= 0 or any_dispatch_mode():
             return None
-        dtype = x.dtype
-        outline = x.shape, w.shape, dtype, bias is None, dtype is _FLOAT32 and fp32_precision()
-        guard, signature = self._guarded.get(outline, _UNSEEN)
-        if guard and (guard(x, w) if bias is None else guard(x, w, bias)):
-            return signature
-        if (
-            _any_autocast()
-            or _any_transform()
-            or x.is_neg()
-            or w.is_neg()
-            or (bias is not None and bias.is_neg())
-        ):
+        # A guard also compares `requires_grad`. Counts are quicker to read and to hash than shapes.
+        outline = (
+            x.numel(),
+            w.numel(),
+            bias is None,
+            _grad_enabled(),
+            x.dtype is _FLOAT32 and fp32_precision(),
+        )
+        guarded = self._guarded.get(outline, ())
+        for guard, signature in guarded:
+            if guard(x, w) if bias is None else guard(x, w, bias):
+                return signature
+        arrays = (x, w) if bias is None else (x, w, bias)
+        if self.wants_gradient(x, w, bias) or internals.any_autocast() or internals.any_transform():
             return None
-        found = self.signature(x, w, bias)
-        if signature is None:
-            self._guarded.put(outline, (guard_of(x, w) if bias is None else guard_of(x, w, bias), found))
-        return found
+        if any(each.is_neg() for each in arrays):
+            return None
+        signature = self.signature(x, w, bias)
+        if len(guarded) < _MOST_GUARDS and (new := guard_of(*arrays)):
+            self._guarded.put(outline, (*guarded, (new, signature)))
+        return signature
 
     def view(self, name: str, array: Array) -> View:
         _check_plain(name, array)
@@ -110,12 +79,11 @@ class TorchLibrary(Library):
     def allocator(self, view: View, shape: Shape, strides: tuple[int, ...]) -> Allocator:
         """Allocates as compiled code does, without the dispatcher, but only for the current GPU."""
         general, gpu = super().allocator(view, shape, strides), view.gpu
-        helpers = getattr(_internals._dynamo, "guards", None)
-        quick = getattr(helpers, "_empty_strided_cpu" if gpu is None else "_empty_strided_cuda", None)
+        quick = internals.empty_on_cpu if gpu is None else internals.empty_on_gpu
         if quick is None:
             return general
         dtype, plain = getattr(torch, view.dtype), torch.Tensor
-        current = _internals._cuda_getDevice if gpu is not None and torch.cuda.device_count() > 1 else None
+        current = internals.current_gpu if gpu is not None and torch.cuda.device_count() > 1 else None
 
         def allocate(like: Array) -> Array:
             if type(like) is plain and (current is None or current() == gpu):
@@ -136,9 +104,9 @@ class TorchLibrary(Library):
         torch.autograd.graph.increment_version(out)  # so that a graph that saved it notices the change
 
     def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
-        if _internals._get_tracing_state():
+        if internals.jit_tracing():
             raise ArgumentTypeError("torch.jit.trace cannot record algosel's kernels")
-        if _internals._get_dispatch_mode(_internals._TorchDispatchModeKey.PROXY) is not None:
+        if internals.dispatch_mode(internals.ModeKey.PROXY) is not None:
             raise ArgumentTypeError("make_fx cannot record algosel's kernels")
         for name, tensor in zip(_OPERANDS, (x, w, bias), strict=True):
             if tensor is not None:
@@ -150,13 +118,10 @@ class TorchLibrary(Library):
             x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
         )
 
-    def record_gradient(self, problem: Problem, fused: Convolve, linear: Convolve, *operands: Array) -> Array:
-        return Convolution.apply(*operands, problem, fused, linear)  # type: ignore[no-untyped-call]
-
 
 def _check_plain(name: str, tensor: Array) -> None:
     """Kernels read memory, so whatever else a tensor carries would be lost without a word."""
-    if _internals._functorch.is_functorch_wrapped_tensor(tensor):
+    if internals.is_inside_transform(tensor):
         fault = "is inside a torch.func transform (vmap, grad, jvp), which algosel does not support"
     elif _is_dual(tensor):
         fault = "is a dual tensor, and algosel has no forward-mode derivative"
@@ -174,10 +139,8 @@ def _check_plain(name: str, tensor: Array) -> None:
 def _is_dual(tensor: Array) -> bool:
     """Below autograd, as in an operator's kernel, the tangent is PyTorch's business and cannot be read."""
     return (
-        _forward_ad._current_level >= 0
-        and not _internals._dispatch_tls_is_dispatch_key_excluded(
-            _internals.DispatchKey.AutogradFunctionality
-        )
+        dual_level() >= 0
+        and not internals.is_excluded(internals.DispatchKey.AutogradFunctionality)
         and _forward_ad.unpack_dual(tensor).tangent is not None
     )
 
