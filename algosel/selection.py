@@ -2,21 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from algosel.algorithms import registry, revisions
 from algosel.algorithms.contract import FAMILIES, Candidate, Refusal
 from algosel.backends import cpu
 from algosel.backends.cuda import driver
-from algosel.decision import Decision, Deferred, Grounds, Ranked
+from algosel.decision import Decision, Ranked
 from algosel.device import KNOWN_GPUS, Device
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError, warn
-from algosel.model.choice import lookup, winners
+from algosel.model.choice import features, lookup, staleness, winners
+from algosel.model.choice.predictor import Model, Times
 from algosel.problem import Problem, check_choice
 
-__all__ = ["Decision", "Ranked", "algorithm_names", "decide", "resolve_device"]
+__all__ = ["Decision", "Ranked", "algorithm_names", "choose", "decide", "resolve_device"]
 
 
 def resolve_device(name: str | None) -> Device:
@@ -43,6 +44,18 @@ def algorithm_names(algorithm: str | Sequence[str] | None) -> tuple[str, ...] | 
     return tuple(dict.fromkeys(map(str, names)))
 
 
+def choose(
+    problem: Problem,
+    device: Device,
+    *,
+    algorithm: str | Sequence[str] | None = None,
+    model: lookup.Folder | None = None,
+) -> Candidate:
+    """`decide(...).best`, without the cost of a ranking, intervals and cautions."""
+    choice = _choose(problem, lookup.locate(device, model), algorithm_names(algorithm))
+    return choice.accepted[choice.chosen]
+
+
 def decide(
     problem: Problem,
     device: Device,
@@ -51,51 +64,79 @@ def decide(
     model: lookup.Folder | None = None,
 ) -> Decision:
     """Ranks by the winners and the model in use, which are those of the folder `model` if it is given."""
-    names = algorithm_names(algorithm)
-    in_use = lookup.locate(device, model)
-    device = in_use.device
-    timings = in_use.winners.get(problem) if in_use.winners else None
-    if in_use.model and in_use.origin == "borrowed":
-        _announce_borrowing(device.name, in_use.model.description.device_name)
-    if in_use.model and not (names or timings) and (contenders := in_use.model.contenders(problem, device)):
-        best = in_use.model.choose(problem, device, contenders)
-        return Decision.on(Deferred(problem, device, in_use.model, best), problem, "model")
+    names, in_use = algorithm_names(algorithm), lookup.locate(device, model)
+    accepted, refused, times_us, measured, chosen = _choose(problem, in_use, names)
+    ranker, device = in_use.model, in_use.device
+    bounds = ranker and ranker.intervals_us(features.signatures(problem, accepted), times_us)
+    intervals = list(zip(bounds[0].tolist(), bounds[1].tolist(), strict=True)) if bounds else None
+    ranked, times = [], times_us.tolist()
+    for index in dict.fromkeys([chosen, *times_us.argsort(kind="stable").tolist()]):
+        each, is_measured = accepted[index], index in measured
+        figures = times[index], int(each.cost.workspace_bytes)
+        interval = intervals[index] if intervals and not is_measured else None
+        ranked.append(Ranked(each.id, each.family, *figures, each, interval, is_measured))
+    source = "measured" if chosen in measured else "model" if ranker else "estimate"
+    return Decision(
+        problem=problem,
+        device=device.key,
+        source="pinned" if names and len(accepted) == 1 else source,
+        candidates=tuple(ranked),
+        refused=tuple(refused),
+        cautions=_cautions(ranker, problem, device, accepted) if ranker and chosen not in measured else (),
+        model_folder=ranker.folder if ranker else None,
+        costed_on=device,
+    )
 
+
+class _Choice(NamedTuple):
+    accepted: list[Candidate]
+    refused: list[Refusal]
+    times_us: Times
+    measured: Mapping[int, winners.Timing]  # by index into `accepted`
+    chosen: int
+
+
+def _choose(problem: Problem, in_use: lookup.InUse, names: Sequence[str] | None) -> _Choice:
+    model, device = in_use.model, in_use.device
+    if model and in_use.origin == "borrowed":
+        _announce_borrowing(device.name, model.description.device_name)
     accepted, refused = registry.candidates(problem, device)
     if names:
         accepted, refused = _restrict(names, accepted, refused, problem, device)
     if not accepted:
         raise _refused("no algorithm can run", problem, device, refused)
 
-    if in_use.model is None:
-        source, times_us = "estimate", np.array([each.cost.time_us for each in accepted], np.float64)
+    if model:
+        times_us = model.predict_us(problem, device, accepted)
     else:
-        source, times_us = "model", in_use.model.predict_us(problem, device, accepted)
-    measured: Mapping[int, winners.Timing] = {}
-    if timings:
-        measured = winners.still_true(timings, accepted, revisions.fingerprints(device.kind))
-        times_us = _with_measured(times_us, measured, timings[0])
-        if times_us.argmin() in measured:
-            source = "measured"
-    if names and len(accepted) == 1:
-        source = "pinned"
-    return Decision.on(Grounds(device, in_use.model, accepted, refused, times_us, measured), problem, source)
+        times_us = np.array([each.cost.time_us for each in accepted], np.float64)
+    timings = in_use.winners.get(problem, ())
+    measured = winners.still_true(timings, accepted, revisions.fingerprints(device.kind)) if timings else {}
+    for index, timing in measured.items():
+        times_us[index] = timing.time_us
+    # No prediction outranks the winner. Where that may not run, predictions and the other times compete.
+    winner = (index for index, timing in measured.items() if timing == timings[0])
+    return _Choice(accepted, refused, times_us, measured, next(winner, int(times_us.argmin())))
+
+
+def _cautions(
+    model: Model, problem: Problem, device: Device, accepted: Sequence[Candidate]
+) -> tuple[str, ...]:
+    trained, found = model.description, list(model.novelty(problem))
+    if trained.device_key != device.key:
+        found.append(
+            f"the model was trained on {trained.device_name}, not on {device.name}; "
+            "`algosel tune` learns this GPU"
+        )
+    running = {each.algorithm.name for each in accepted}
+    if changed := [name for name in staleness.changed(trained, device, problem) if name in running]:
+        found.append(f"the model predates today's {', '.join(changed)}; `algosel tune` measures again")
+    return tuple(found)
 
 
 @cache
 def _announce_borrowing(borrower: str, lender: str) -> None:
     warn(f"no model ships for {borrower}, so that of {lender} chooses; `algosel tune` learns this GPU")
-
-
-def _with_measured(
-    predicted_us: NDArray[np.float64], measured: Mapping[int, winners.Timing], winner: winners.Timing
-) -> NDArray[np.float64]:
-    """No prediction outranks the winner. Where that may not run, predictions and the other times compete."""
-    floor_us = np.nextafter(winner.time_us, np.inf) if winner in measured.values() else 0.0
-    times_us = np.maximum(predicted_us, floor_us)
-    for index, timing in measured.items():
-        times_us[index] = timing.time_us
-    return times_us
 
 
 def _family_of(name: str) -> str:

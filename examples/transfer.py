@@ -31,9 +31,13 @@ def main() -> int:
 
     try:
         outcome = runner.run(
-            selection.resolve_device(options.device), budget_s=options.budget, exclude=options.exclude,
-            bare=True, began=began, progress=print,
-        )  # fmt: skip
+            selection.resolve_device(options.device),
+            budget_s=options.budget,
+            exclude=options.exclude,
+            bare=True,
+            began=began,
+            progress=print,
+        )
     except AlgoselError as error:
         sys.exit(f"error: {error}")
     print(outcome)

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from algosel.cli.output import JsonFlag, console, note
-from algosel.errors import FileError, warn
 
 
 def command(
@@ -31,16 +30,9 @@ def command(
     Example:
       algosel train my-sweep --out my-model --exclude scoreboard
     """
-    from algosel.model.choice import store
     from algosel.model.training.trainer import train
     from algosel.report.training import training_report
 
-    if base is not None and (base / store.LIGHTGBM).exists():
-        store.load(base)  # any other damage is an error
-        try:
-            store.lightgbm_texts(base)
-        except FileError as error:
-            warn(f"{error}; explain will not split the new model's corrections by feature")
     card = train(folders, out, exclude=exclude or (), base=base, progress=note)
     if as_json:
         print(card.to_json(), end="")

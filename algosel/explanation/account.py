@@ -10,6 +10,7 @@ from algosel.device import Device
 from algosel.explanation import arithmetic, roofline
 from algosel.explanation.measuring import Measurement
 from algosel.explanation.roofline import Roofline
+from algosel.model.choice import store
 from algosel.model.explanation.attribution import Attribution, Factor
 from algosel.problem import Problem
 from algosel.workloads import Layer
@@ -29,7 +30,7 @@ class Account:
 
     @property
     def ratio(self) -> float:
-        """Its predicted time over the choice's."""
+        """Its predicted time over the choice's; under 1 only where that is a measured winner."""
         return self.ranked.predicted_us / self.explanation.chosen.ranked.predicted_us
 
     @property
@@ -65,10 +66,7 @@ class Account:
     def factors(self) -> Sequence[Factor]:
         """What turns the estimate into the predicted time; empty if no model did."""
         attribution = None if self.ranked.measured else self.explanation.attribution
-        if attribution is None:
-            return ()
-        has_winner = any(each.measured for each in self.explanation.decision.candidates)
-        return attribution.factors(self.ranked.id, self.ranked.predicted_us, has_winner=has_winner)
+        return attribution.factors(self.ranked.id) if attribution else ()
 
     def to_dict(self, *, contributions: bool) -> dict[str, Any]:
         cost = self.ranked.candidate.cost
@@ -107,10 +105,9 @@ class Explanation:
 
     @cached_property
     def attribution(self) -> Attribution | None:
-        model, ids = self.decision.model, {each.id for each in self.decision.candidates}
-        return (
-            Attribution(model, self.problem, self.decision.costed_on or self.device, ids) if model else None
-        )
+        folder, ids = self.decision.model_folder, {each.id for each in self.decision.candidates}
+        device = self.decision.costed_on or self.device
+        return Attribution(store.load(folder), self.problem, device, ids) if folder else None
 
     @property
     def chosen(self) -> Account:

@@ -16,13 +16,13 @@ _NEGLIGIBLE_US = 0.01
 
 
 def origin(explained: Sequence[Explanation], *, in_brief: bool = False) -> Iterator[Fact]:
-    device, model = explained[0].device, explained[0].decision.model
+    device, folder = explained[0].device, explained[0].decision.model_folder
     stored = any(each.decision.source == "measured" for each in explained)
     lead = "as measured by `algosel tune`, or else " * stored
     if not in_brief:
         yield "Device", f"{device.key} ({device.name})"
-    if model:
-        yield "Times", f"for {device.key}, " * in_brief + f"{lead}from the model in {model.folder}"
+    if folder:
+        yield "Times", f"for {device.key}, " * in_brief + f"{lead}from the model in {folder}"
     else:
         yield "Times", f"{lead}bare estimates: there is no model for {device.key}"
 
@@ -59,6 +59,8 @@ def predicted(account: Account) -> str:
 def _margin(explanation: Explanation) -> str:
     if explanation.runner_up is None:
         return "no other candidate is in the running"
+    if explanation.runner_up.ratio < 1:
+        return "the runner-up is predicted to be faster, but a measured winner goes first"
     return f"the runner-up takes {_longer(explanation.runner_up.ratio)}"
 
 

@@ -22,21 +22,21 @@ def store(dataset: Dataset, problems: Sequence[Problem], device: Device) -> int:
 
 
 def _earlier(device: Device) -> dict[Problem, tuple[Timing, ...]]:
-    path, digests = lookup.tuned_folder(device) / winners.FILE, revisions.fingerprints(device.kind)
+    path, fingerprints = lookup.tuned_folder(device) / winners.FILE, revisions.fingerprints(device.kind)
     try:
         stored = winners.read(path) if path.exists() else None
     except FileError as error:
         warn(f"replacing the measured winners: {error}")
         return {}
     timings = stored.timings if stored and stored.device_key == device.key else {}
-    return {problem: each for problem, each in timings.items() if each[0].is_current(digests)}
+    return {problem: each for problem, each in timings.items() if each[0].is_current(fingerprints)}
 
 
 def _decided(
     dataset: Dataset, problems: Sequence[Problem], device: Device
 ) -> Iterator[tuple[Problem, tuple[Timing, ...]]]:
     """A winner needs a result for every candidate, if only that it was too hopeless to run."""
-    table, digests = dataset.table, revisions.fingerprints(device.kind)
+    table, fingerprints = dataset.table, revisions.fingerprints(device.kind)
     rows_of: Any = table.groupby(PROBLEM_COLUMNS).indices if len(table) else {}
     ids, statuses, times_us = (table[name].to_numpy() for name in ("candidate", "status", "time_us"))
     for problem in problems:
@@ -46,11 +46,13 @@ def _decided(
             continue
         timings = [
             Timing(
-                each.id, round(float(times_us[row]), 3), int(each.cost.workspace_bytes),
-                digests[each.algorithm.name],
+                each.id,
+                round(float(times_us[row]), 3),
+                int(each.cost.workspace_bytes),
+                fingerprints[each.algorithm.name],
             )
             for each in candidates
             if statuses[row := rows[each.id]] in ("ok", "cut") and times_us[row] > 0
-        ]  # fmt: skip
+        ]
         if timings:
             yield problem, tuple(sorted(timings, key=lambda each: each.time_us))

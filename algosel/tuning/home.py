@@ -8,22 +8,21 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from algosel import files
 from algosel.algorithms import revisions
 from algosel.device import Device
 from algosel.errors import FileError
 from algosel.model.choice import lookup, store, winners
 
 RECORD = "tuning.json"
-FORMAT = "algosel-tuning"
-VERSION = 1
-_SET_ASIDE, _STAGING = ".before-tune.", ".staging-"
+_FORMAT = files.Format(name="algosel-tuning", version=1, purpose="record a tuning", remedy="tune again")
+_SET_ASIDE = ".before-tune."
 
 
 @dataclass(frozen=True)
@@ -82,26 +81,21 @@ def install(device: Device, save: Callable[[Path], None], record: Mapping[str, A
     Folders are exchanged whole, so a reader or a crash never meets the files of two models.
     """
     folder = lookup.tuned_folder(device)
-    with _naming_failures(folder), _staging(folder) as staging:
+    with files.staging(folder.parent) as staging:
         new = staging / "new"
         save(new)
-        head = {"format": FORMAT, "version": VERSION, "forest_sha256": _forest_digest(new / store.MANIFEST)}
-        (new / RECORD).write_text(json.dumps({**head, **record}, indent=1) + "\n")
+        head = _FORMAT.header | {"forest_sha256": _checksum(store.FORMAT, new / store.MANIFEST)}
+        contents = {RECORD: (json.dumps({**head, **record}, indent=1) + "\n").encode()}
         with suppress(FileNotFoundError):
-            shutil.copy2(folder / winners.FILE, new)
-        for path in new.iterdir():
-            _sync(path)
+            contents[winners.FILE] = (folder / winners.FILE).read_bytes()
+        files.write(new, contents)
         aside = _aside(folder, max(_aside_numbers(folder), default=0) + 1) if is_users(folder) else None
         _exchange(folder, new, aside or staging / "old")
     return aside
 
 
 def store_winners(device: Device, found: winners.Winners) -> None:
-    path = lookup.tuned_folder(device) / winners.FILE
-    with _naming_failures(path), _staging(path) as staging:
-        (staging / path.name).write_text(found.to_json())
-        _sync(staging / path.name)
-        (staging / path.name).replace(path)
+    files.write(lookup.tuned_folder(device), {winners.FILE: found.to_json().encode()})
 
 
 def reset(device: Device) -> Reset:
@@ -113,7 +107,7 @@ def reset(device: Device) -> Reset:
     with exclusive(device), _naming_failures(folder):
         kept, restored = is_users(folder), False
         if not kept and os.path.lexists(folder):
-            with _staging(folder) as staging:
+            with files.staging(folder.parent) as staging:
                 folder.rename(staging / "old")
             removed.append(folder)
         if not kept and (numbers := _aside_numbers(folder)):
@@ -133,16 +127,17 @@ def is_users(folder: Path) -> bool:
     if not folder.is_dir():
         return os.path.lexists(folder)
     if (folder / RECORD).exists():  # `algosel train` leaves that behind when it overwrites a tuned model
-        return _forest_digest(folder / store.MANIFEST) not in (None, _forest_digest(folder / RECORD))
-    others = (name for name in os.listdir(folder) if name != winners.FILE and not name.startswith(_STAGING))
-    return folder.is_symlink() or any(others)
+        tuned = _checksum(_FORMAT, folder / RECORD)
+        return _checksum(store.FORMAT, folder / store.MANIFEST) not in (None, tuned)
+    names = set(os.listdir(folder)) - {winners.FILE}
+    return folder.is_symlink() or any(not name.startswith(files.STAGING_PREFIX) for name in names)
 
 
-def _forest_digest(path: Path) -> str | None:
-    try:
-        return str(json.loads(path.read_bytes())["forest_sha256"])
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        return None
+def _checksum(kind: files.Format, path: Path) -> str | None:
+    """In any version of the file, so that a later release's model is not taken for a damaged one."""
+    with suppress(FileError, KeyError):
+        return str(kind.recognise(path)["forest_sha256"])
+    return None
 
 
 def _aside(folder: Path, number: int) -> Path:
@@ -162,18 +157,6 @@ def _exchange(folder: Path, new: Path, old: Path) -> None:
     finally:
         if not os.path.lexists(folder) and os.path.lexists(old):
             old.rename(folder)
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def _staging(beside: Path) -> Iterator[Path]:
-    beside.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=beside.parent) as name:
-        yield Path(name)
 
 
 @contextmanager

@@ -34,9 +34,15 @@ Progress = Callable[[str], None]
 
 
 def run(
-    device: Device, *, budget_s: float, workload: str | None = None, exclude: Sequence[str] = (),
-    bare: bool = False, began: float | None = None, progress: Progress = lambda line: None,
-) -> Outcome:  # fmt: skip
+    device: Device,
+    *,
+    budget_s: float,
+    workload: str | None = None,
+    exclude: Sequence[str] = (),
+    bare: bool = False,
+    began: float | None = None,
+    progress: Progress = lambda line: None,
+) -> Outcome:
     """As `algosel tune` does. The budget counts from `began`, a reading of `time.monotonic`.
 
     The sample holds no layer of the workloads `exclude`. With `bare`, it is as if no model shipped.
@@ -113,8 +119,8 @@ class _Tuning:
 
     def _judge(self, samples: Sequence[Sample], tuned_us: Sequence[Times]) -> verdict.Verdict | None:
         """The new model meets each layer unseen, so the machine's own is not tested on what it learned."""
-        known = self._own.seen.layers if self._own and self._own.seen else frozenset()
-        fair = [index for index in range(len(tuned_us)) if samples[index].layer not in known]
+        own = self._own
+        fair = [index for index in range(len(tuned_us)) if not (own and own.has_seen(samples[index].problem))]
         tested = [samples[index] for index in fair]
         estimates_us = [each.estimates_us for each in tested]
         return verdict.compare(

@@ -80,7 +80,7 @@ def survey(device: Device, model: Path | None = None) -> Status:
 
 
 def _model(in_use: lookup.InUse, device: Device) -> ModelStatus:
-    model, digests = in_use.model, revisions.fingerprints(device.kind)
+    model, fingerprints = in_use.model, revisions.fingerprints(device.kind)
     changed = staleness.changed(model.description, device) if model else ()
     return ModelStatus(
         origin=in_use.origin,
@@ -89,7 +89,7 @@ def _model(in_use: lookup.InUse, device: Device) -> ModelStatus:
         predates_kernels=bool(changed) if model and (changed or model.description.kernels) else None,
         changed_algorithms=changed,
         winners=len(in_use.winners),
-        outdated_winners=sum(not timings[0].is_current(digests) for timings in in_use.winners.values()),
+        outdated_winners=sum(not timings[0].is_current(fingerprints) for timings in in_use.winners.values()),
         ignored=in_use.ignored,
     )
 

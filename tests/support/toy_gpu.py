@@ -13,8 +13,14 @@ from algosel.device import H100
 from algosel.problem import Problem
 
 DEVICE = replace(H100, key="toy", name="Toy GPU")
-# Trained on these algorithms and kept as it was written: never train it again.
-SAMPLE_MODEL = Path(__file__).parents[1] / "data" / "model_v1"
+
+
+def sample_model(version):
+    """Trained on these algorithms and kept as it was written: never train it again."""
+    return Path(__file__).parents[1] / "data" / f"model_v{version}"
+
+
+SAMPLE_MODEL = sample_model(1)
 
 
 @dataclass(frozen=True)
@@ -94,9 +100,20 @@ class Winograd(Tiled):
         return 4.0 if problem.c < 100 else 1.1
 
 
-def registered():
+class TiledBothWays(Tiled):
+    """In a gradient, the tiles that are slow forwards are the fast ones."""
+
+    scope = replace(FORWARD_2D, directions=("forward", "input_grad"))
+
+    def surprise(self, problem, config):
+        forward = super().surprise(problem, config)
+        return forward if problem.direction == "forward" else 3 / forward**3
+
+
+def registered(*, gradients=False):
     """A context in which these are the GPU's algorithms."""
-    return mock.patch.dict(registry.ALGORITHMS, cuda=(Direct(), Tiled(), Winograd()))
+    tiled = TiledBothWays() if gradients else Tiled()
+    return mock.patch.dict(registry.ALGORITHMS, cuda=(Direct(), tiled, Winograd()))
 
 
 def true_us(problem, candidate):
@@ -132,10 +149,15 @@ def measure(problems, *, cut_over=math.inf, skip_over=math.inf):
                 status, time_us = "cut", time_us * noise.uniform(1, 1.1)
             rows.append(
                 measurements.Measurement(
-                    problem=problem, candidate=each.id, family=each.family, status=status, time_us=time_us,
-                    full=full, fingerprint="",
+                    problem=problem,
+                    candidate=each.id,
+                    family=each.family,
+                    status=status,
+                    time_us=time_us,
+                    full=full,
+                    fingerprint="",
                 )
-            )  # fmt: skip
+            )
     return rows
 
 

@@ -1,4 +1,4 @@
-"""LightGBM's contributions, and the words for them."""
+"""The features' contributions, and the words for them."""
 
 import gzip
 import json
@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightgbm
+import numpy as np
 import pytest
 
 import algosel
@@ -17,7 +19,7 @@ from algosel.algorithms import registry
 from algosel.device import H100
 from algosel.explanation.account import Explanation
 from algosel.model.choice import features, store
-from algosel.model.explanation import attribution, vocabulary
+from algosel.model.explanation import vocabulary
 from algosel.model.training import samples, trainer
 from algosel.problem import Problem
 from tests.support import toy_gpu
@@ -50,8 +52,8 @@ def toy_models(tmp_path_factory):
 
 
 @pytest.fixture
-def toy(toy_models, tmp_path):
-    shutil.copytree(toy_models / "first", tmp_path / "model")
+def old(tmp_path):
+    shutil.copytree(toy_gpu.sample_model(4), tmp_path / "model")
     with toy_gpu.registered():
         yield tmp_path / "model"
 
@@ -75,12 +77,19 @@ def test_the_shipped_models_are_split_whatever_stage_a_candidate_reached(device)
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_time_that_a_stored_winner_raised_says_so(toy):
-    chosen = accounts(PROBLEM, toy_gpu.DEVICE, toy)[0]
-    factors = chosen.explanation.attribution.factors(
-        chosen.ranked.id, 2 * chosen.ranked.predicted_us, has_winner=True
-    )
-    assert (factors.pop(1).factor, factors) == (2, chosen.factors)
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_an_older_format_is_split_as_its_own_lightgbm_models_split_it(version):
+    folder = toy_gpu.sample_model(version)
+    with toy_gpu.registered():
+        chosen = accounts(PROBLEM, toy_gpu.DEVICE, folder)[0]
+        found = [math.log(each.factor) for each in chosen.factors[1:]]
+    (row,) = features.matrix(PROBLEM, toy_gpu.DEVICE, [chosen.ranked.candidate])
+    expected = np.zeros(len(row))
+    for _, text in json.loads(gzip.decompress((folder / store.LIGHTGBM).read_bytes()))[chosen.algorithm]:
+        booster = lightgbm.Booster(model_str=text)
+        columns = [features.NAMES.index(name) for name in booster.feature_name()]
+        expected[columns] += booster.predict(row[None, columns], pred_contrib=True, num_threads=1)[0, :-1]
+    assert found and found == pytest.approx(sorted(expected[expected != 0], key=abs, reverse=True), abs=1e-6)
 
 
 def _of_another_model(path):
@@ -94,32 +103,25 @@ def _of_another_model(path):
         Path.unlink,
         lambda path: path.write_bytes(path.read_bytes()[:100]),
         lambda path: path.write_bytes(gzip.compress(b"{}")),
+        lambda path: path.write_bytes(b"text"),
+        lambda path: path.write_bytes(gzip.compress(b'{"direct": 1}')),
         _of_another_model,
     ],
 )
-def test_without_lightgbms_own_file_the_correction_stays_whole(toy, damage):
-    damage(toy / store.LIGHTGBM)
-    found = accounts(PROBLEM, toy_gpu.DEVICE, toy)
+def test_an_older_format_without_lightgbms_own_file_keeps_its_correction_whole(old, damage):
+    damage(old / store.LIGHTGBM)
+    found = accounts(PROBLEM, toy_gpu.DEVICE, old)
     with pytest.warns(RuntimeWarning, match=store.LIGHTGBM) as caught:
         assert_they_add_up(found)
     assert len(caught) == 1 and len(found[-1].factors) == 1
 
 
-def test_without_lightgbm_the_correction_stays_whole(toy, monkeypatch):
-    monkeypatch.setitem(sys.modules, "lightgbm", None)
-    monkeypatch.setattr(attribution, "_lightgbm", attribution._lightgbm.__wrapped__)
-    with pytest.warns(RuntimeWarning, match="lightgbm"):
-        assert_they_add_up(accounts(PROBLEM, toy_gpu.DEVICE, toy))
-
-
-def test_lightgbm_comes_without_its_slow_companions_and_whole_for_the_next_importer():
+def test_an_explanation_imports_nothing_slow():
     script = """
 import sys
 from algosel.cli import run
 run("explain --input 8x64x56x56 --weight 64x64x3x3 --device h100".split())
-assert not {"sklearn", "pandas", "matplotlib"} & set(sys.modules)
-import lightgbm
-assert lightgbm.compat.SKLEARN_INSTALLED
+assert not {"lightgbm", "sklearn", "pandas", "matplotlib"} & set(sys.modules)
 """
     root = Path(algosel.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
@@ -132,7 +134,9 @@ def test_every_feature_of_every_algorithm_has_plain_words():
         for layer in workloads.load("networks")[::12]:
             found = registry.candidates(layer.problem, device)[0]
             rows = features.matrix(layer.problem, device, found).tolist()
-            for signature, row in dict(zip(features.signatures(found), rows, strict=True)).items():
+            for signature, row in dict(
+                zip(features.signatures(layer.problem, found), rows, strict=True)
+            ).items():
                 seen.add(signature.algorithm)
                 for feature, value in zip(features.NAMES, row, strict=True):
                     name, words = vocabulary.lookup(feature, signature)
@@ -142,4 +146,4 @@ def test_every_feature_of_every_algorithm_has_plain_words():
                     if words is None and not is_spare_slot:
                         wordless.add(f"{signature.algorithm}: {name}")
     assert seen == {each.name for listed in registry.ALGORITHMS.values() for each in listed}
-    assert not wordless, f"add words to algosel/model/vocabulary.py for {sorted(wordless)}"
+    assert not wordless, f"add words to algosel/model/explanation/vocabulary.py for {sorted(wordless)}"

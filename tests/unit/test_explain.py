@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import algosel
+from algosel import selection
 from algosel.algorithms import registry
 from algosel.algorithms.contract import FAMILIES
 from algosel.cli import run
@@ -69,7 +70,7 @@ def toy_meter(monkeypatch, no_model):
 @pytest.mark.parametrize("layer", [LAYER, f"{LAYER} --precision fp16", f"{LAYER} --device cpu"])
 def test_one_screen_holds_all_five_families(text, monkeypatch, layer, columns, most_lines):
     monkeypatch.setenv("COLUMNS", str(columns))
-    monkeypatch.setattr(algosel.Decision, "cautions", ())
+    monkeypatch.setattr(selection, "_cautions", lambda *_: ())
     lines = text(layer).splitlines()
     assert all(len(line) <= columns or "/" in line for line in lines) and len(lines) <= most_lines
     assert all(any(f" {family}" in f" {line}" for line in lines) for family in FAMILIES)

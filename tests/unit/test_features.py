@@ -19,12 +19,34 @@ def test_each_column_is_what_its_name_says():
     row = dict(zip(features.NAMES, features.matrix(problem, toy_gpu.DEVICE, offered)[1], strict=True))
     cost = offered[1].cost
     expected = {
-        "pixels": 180, "stride": 2, "nhwc": 1, "c_alignment": 8, "k_alignment": 16, "tiles": 9,
-        "time_us": cost.time_us, "latency_share": 2 / cost.time_us, "extra_flops": 1 / cost.fill,
-        "extra_bytes": 1, "wave_fill": 9 / 132, "config_0": 64, "config_1": 16, "config_2": 0,
-        "tile_aspect": 4, "filters_per_tile": 2.5, "tiles_per_processor": 9 / 132, "detail_0": 0,
-    }  # fmt: skip
+        "pixels": 180,
+        "stride": 2,
+        "nhwc": 1,
+        "c_alignment": 8,
+        "k_alignment": 16,
+        "tiles": 9,
+        "time_us": cost.time_us,
+        "latency_share": 2 / cost.time_us,
+        "extra_flops": 1 / cost.fill,
+        "extra_bytes": 1,
+        "wave_fill": 9 / 132,
+        "config_0": 64,
+        "config_1": 16,
+        "config_2": 0,
+        "tile_aspect": 4,
+        "filters_per_tile": 2.5,
+        "tiles_per_processor": 9 / 132,
+        "detail_0": 0,
+    }
     assert {name: row[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_volume_and_a_residual_show_in_the_features():
+    problem = Problem(n=2, c=4, d=9, h=6, w=5, k=8, t=3, r=3, s=1, stride=(2, 1, 1), residual=True)
+    candidates = toy_gpu.Direct().candidates(problem, toy_gpu.DEVICE)
+    row = dict(zip(features.NAMES, features.matrix(problem, toy_gpu.DEVICE, candidates)[0], strict=True))
+    expected = {"d": 9, "t": 3, "residual": 1, "taps": 9, "plane": 80, "pixels": 160, "stride": 2}
+    assert {name: row[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("device_name", ["cpu", "h100"])

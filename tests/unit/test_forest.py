@@ -1,12 +1,17 @@
-"""The exported forest gives LightGBM's own predictions."""
+"""The forest gives LightGBM's own predictions and SHAP values."""
+
+from dataclasses import replace
 
 import lightgbm
 import numpy as np
 import pytest
 
-from algosel.model.choice.forest import Forest, export, join
+from algosel.model.choice import arrays
+from algosel.model.choice.forest import Forest, from_lightgbm, join
+from algosel.model.explanation import shap
 
 PARAMETERS = {"verbosity": -1, "num_threads": 1, "use_missing": False, "min_data_in_leaf": 2}
+NAMES = [f"Column_{index}" for index in range(4)]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +38,7 @@ def boosters(rows):
 
 @pytest.fixture(scope="module")
 def forest(boosters):
-    return Forest.from_arrays(export([booster.model_to_string() for booster in boosters]).to_arrays())
+    return join([[from_lightgbm([each.model_to_string()], NAMES)] for each in boosters]).checked()
 
 
 def test_each_row_gets_its_own_ensembles_prediction(rows, boosters, forest):
@@ -79,21 +84,18 @@ def test_features_may_move_and_a_lost_one_breaks_only_the_ensembles_that_use_it(
     ],
 )
 def test_arrays_that_are_no_forest_are_refused(forest, name, spoil):
-    arrays = forest.to_arrays()
     with pytest.raises(ValueError, match=r"^its? "):
-        Forest.from_arrays({**arrays, name: spoil(arrays[name])})
+        replace(forest, **{name: spoil(getattr(forest, name))}).checked()
 
 
 def test_joined_forests_add_up_stage_by_stage(rows, forest):
-    early, late, other = forest.part(0, slice(7)), forest.part(0, slice(7, None)), forest.part(1, slice(None))
-    joined, starts = join([[[early, other], [late]], [[], [other]]])
-    first = np.zeros(len(rows), np.intp)
-    assert starts == [0, 12]
-    np.testing.assert_allclose(
-        joined.predict(rows, first, slice(12)), early.predict(rows, first) + other.predict(rows, first)
-    )
-    np.testing.assert_allclose(joined.predict(rows, first, slice(12, None)), late.predict(rows, first))
-    np.testing.assert_allclose(joined.predict(rows, first + 1), other.predict(rows, first))
+    large, small = replace(forest.only(0), coarse_trees=7), replace(forest.only(1), coarse_trees=5)
+    joined, first = join([[large, small], [small]]), np.zeros(len(rows), np.intp)
+    early, late = large.predict(rows, first, slice(7)), large.predict(rows, first, slice(7, None))
+    assert joined.coarse_trees == 12
+    np.testing.assert_allclose(joined.predict(rows, first, slice(12)), early + small.predict(rows, first))
+    np.testing.assert_allclose(joined.predict(rows, first, slice(12, None)), late)
+    np.testing.assert_allclose(joined.predict(rows, first + 1), small.predict(rows, first))
     assert joined.reading([None, 1, 2, 3])[1] == {0}
 
 
@@ -105,12 +107,26 @@ def test_the_extremes_of_float32_and_all_256_features_are_compared_as_numbers():
         probes = np.full((len(values), 256), 0.5, np.float32)
         probes[:, feature] = values
         for threshold in edges:
-            stump = {
-                "roots": np.array([[1]]),
-                "step": np.array([0, 1, 0, 0], np.uint8),
-                "feature": np.array([0, feature, 0, 0], np.uint8),
-                "number": np.array([0, threshold, -1, 1], np.float32),
-                "depth": np.array(3),
-            }
-            found = Forest.from_arrays(stump).predict(probes, np.zeros(len(values), np.intp))
+            step, read = np.array([[0, 1, 0, 0], [0, feature, 0, 0]], np.uint8)
+            number = np.array([0, threshold, -1, 1], np.float32)
+            stump = Forest(np.array([[1]]), step, read, number, np.ones(4, np.uint32), 3, 0)
+            found = stump.predict(probes, np.zeros(len(values), np.intp))
             assert found.tolist() == np.where(values > threshold, 1, -1).tolist()
+
+
+@pytest.mark.parametrize("ensemble", range(3))
+@pytest.mark.parametrize("trees", [3, None])
+def test_shap_values_are_lightgbms(rows, boosters, forest, ensemble, trees):
+    expected = boosters[ensemble].predict(rows[:8], num_iteration=trees, pred_contrib=True, num_threads=1)
+    found = [shap.values(forest.only(ensemble), slice(trees), row) for row in rows[:8]]
+    np.testing.assert_allclose(found, expected[:, :-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_a_file_keeps_every_threshold_and_count_and_rounds_only_the_leaves(forest, scale):
+    forest = replace(forest, number=forest.number * np.float32(scale))
+    read = arrays.forest(arrays.of_forest(forest, "forward"), "forward", 0, counted=True)
+    for name in ("roots", "step", "feature", "count", "number"):
+        np.testing.assert_array_equal(getattr(read, name), getattr(forest.rounded(), name))
+    np.testing.assert_array_equal(read.number[read.step > 0], forest.number[forest.step > 0])
+    np.testing.assert_allclose(read.number, forest.number, atol=5e-5, rtol=1e-7)

@@ -29,7 +29,7 @@ WINNER, SECOND, THIRD = "winograd:64x64", "direct:32x16", "implicit_gemm:64x32"
 
 
 @pytest.fixture(autouse=True)
-def digests(tmp_path, monkeypatch):
+def fingerprints(tmp_path, monkeypatch):
     today = dict.fromkeys(("direct", "implicit_gemm", "winograd"), "0a1b2c3d")
     monkeypatch.setattr(revisions, "fingerprints", lambda kind: today)
     monkeypatch.setattr(lookup, "data_folder", lambda name: tmp_path / name)
@@ -58,8 +58,12 @@ def model_in(folder):
 
 def choice(device=DEVICE, problem=PROBLEM, **options):
     decision = selection.decide(problem, device, **options)
-    assert decision.chosen == decision.candidates[0].id
-    times_us = [each.predicted_us for each in decision.candidates]
+    assert decision.chosen == decision.candidates[0].id == selection.choose(problem, device, **options).id
+    times_us = [
+        each.predicted_us
+        for each in decision.candidates
+        if decision.source != "measured" or each is not decision.candidates[0]
+    ]
     assert times_us == sorted(times_us)
     return decision.chosen, decision.source
 
@@ -84,7 +88,7 @@ def test_an_unknown_gpu_borrows_the_nearest_model_with_one_notice(tmp_path, like
     with pytest.warns(RuntimeWarning, match="no model ships for Unknown GPU.*algosel tune") as notices:
         decisions = [selection.decide(replace(PROBLEM, n=n), device) for n in (1, 2)]
     assert len(notices) == 1
-    assert (decisions[0].source, decisions[0].model.folder.name) == ("model", lender)
+    assert (decisions[0].source, decisions[0].model_folder.name) == ("model", lender)
     borrowed, old = decisions[1].to_dict()["cautions"]  # the sample is of format 1
     assert "not on Unknown GPU" in borrowed and "predates" in old
 
@@ -106,6 +110,9 @@ def test_a_winner_outranks_every_prediction_for_its_exact_problem(own):
     decision = selection.decide(PROBLEM, DEVICE)
     assert decision.candidates[0].predicted_us == 900.0
     assert len(decision.candidates) == len(registry.candidates(PROBLEM, DEVICE)[0])
+    predicted = selection.decide(PROBLEM, DEVICE, model=SAMPLE_MODEL).candidates
+    unaltered = [each for each in decision.candidates if not each.measured]
+    assert set(unaltered) < set(predicted) and unaltered[0].predicted_us < 900.0
     assert choice(problem=replace(PROBLEM, bias=True))[1] == "model"
 
 
@@ -118,6 +125,12 @@ def test_explain_says_when_times_are_stored_ones(own, tmp_path, monkeypatch, cap
         assert ("as measured by `algosel tune`" in capsys.readouterr().out) == stored
 
 
+def test_explain_says_that_a_winner_goes_before_a_faster_prediction(own, monkeypatch, capsys):
+    monkeypatch.setattr(selection, "resolve_device", lambda name: DEVICE)
+    assert run(["explain", "--input", "8x64x56x56", "--weight", "64x64x3x3"]) == 0
+    assert "a measured winner goes first" in " ".join(capsys.readouterr().out.split())
+
+
 def test_options_narrow_the_winners_too(own):
     assert choice(algorithm=[SECOND, THIRD]) == (SECOND, "measured")
     assert choice(algorithm=THIRD) == (THIRD, "pinned")
@@ -126,11 +139,11 @@ def test_options_narrow_the_winners_too(own):
     assert choice(replace(DEVICE, portable_only=True))[1] == "model"
 
 
-def test_a_winner_whose_kernel_changed_is_dropped(own, digests):
-    digests["direct"] = "changed"
+def test_a_winner_whose_kernel_changed_is_dropped(own, fingerprints):
+    fingerprints["direct"] = "changed"
     assert choice() == (WINNER, "measured")
     assert not any(each.measured for each in selection.decide(PROBLEM, DEVICE, algorithm="direct").candidates)
-    digests["winograd"] = "changed"
+    fingerprints["winograd"] = "changed"
     assert choice()[1] == "model"
 
 
@@ -215,15 +228,15 @@ def test_a_choice_pays_for_neither_intervals_nor_cautions(shipped, monkeypatch):
     )
     monkeypatch.setattr(Model, "novelty", lambda *_: asked.append(2) or ("far away",))
     monkeypatch.setattr(staleness, "changed", lambda *_: ("direct", "fft"))
+    assert selection.choose(PROBLEM, DEVICE).cost and not asked
     decision = selection.decide(PROBLEM, DEVICE)
-    assert decision.chosen and decision.best.cost and not asked
     for each in decision.to_dict()["candidates"]:
         assert each["interval_us"] == [each["predicted_us"] / 2, each["predicted_us"] * 2]
     assert decision.cautions[0] == "far away" and "predates today's direct;" in decision.cautions[1]
     assert "caution: far away" in str(decision) and asked == [1, 2]
 
 
-def test_a_decision_is_a_plain_value_before_its_ranking_is_read(own):
+def test_a_decision_is_a_plain_value(own):
     def fresh():
         return selection.decide(PROBLEM, DEVICE)
 
@@ -231,7 +244,7 @@ def test_a_decision_is_a_plain_value_before_its_ranking_is_read(own):
         assert copied == fresh() and hash(copied) == hash(fresh())
         assert (repr(copied), copied.to_dict()) == (repr(fresh()), fresh().to_dict())
     assert b"Forest" not in pickle.dumps(fresh())
-    assert list(asdict(fresh())) == ["problem", "device", "source", "candidates", "refused"]
+    assert list(asdict(fresh()))[:5] == ["problem", "device", "source", "candidates", "refused"]
     assert not hasattr(fresh(), "candidate")
     with pytest.raises(AttributeError):
         fresh().source = "pinned"

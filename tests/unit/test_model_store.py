@@ -8,20 +8,21 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import lightgbm
 import numpy as np
 import pytest
 
+from algosel import selection
 from algosel.algorithms import registry
 from algosel.algorithms.contract import Candidate
 from algosel.errors import ArgumentError, FileError
+from algosel.explanation.account import Explanation
 from algosel.model.choice import features, lookup, store
 from algosel.problem import Problem
 from tests.support import toy_gpu
 from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL
 
 PROBLEM = Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3)
-SAMPLE_2 = SAMPLE_MODEL.with_name("model_v2")
+SAMPLE_2 = toy_gpu.sample_model(2)
 
 
 @pytest.fixture
@@ -135,8 +136,11 @@ def test_a_damaged_file_is_named(folder, name, damage):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 5}, "model.json has format version 5"),
-        ({"margin": -1}, "the margin is -1"),
+        ({"version": 6}, "model.json has format version 6"),
+        ({"base": "h1"}, "model.json builds on the shipped model h1: cannot read"),
+        ({"base": "h200"}, "model.json builds on the shipped model h200: that cannot be its base"),
+        ({"base": "cpu"}, "that cannot be its base"),
+        ({"base": 3}, "model.json is damaged"),
         ({"version": "one"}, "model.json is damaged"),
         ({"algorithms": [{"name": "direct"}]}, "model.json is damaged: it lacks the entry 'config_fields'"),
         ({"default_offset": float("nan")}, "model.json is damaged"),
@@ -169,44 +173,70 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
 def test_the_sample_of_format_2_still_gives_what_was_recorded_with_it(offered):
     recorded, model = json.loads((SAMPLE_2 / "predictions.json").read_text()), store.load(SAMPLE_2)
     predicted = model.predict_us(PROBLEM, DEVICE, offered)
-    low, high = model.intervals_us(PROBLEM, DEVICE, offered, predicted)
+    low, high = model.intervals_us(features.signatures(PROBLEM, offered), predicted)
     np.testing.assert_allclose(np.transpose([low, predicted, high]), [recorded[each.id] for each in offered])
     assert "fp16" in model.novelty(Problem(**PROBLEM.to_dict() | {"precision": "fp16"}))[0]
+    assert set(model.description.kernels) == {each.family for each in offered}
     assert (
-        set(model.description.kernels)
-        == set(store.lightgbm_texts(SAMPLE_2))
-        == {each.family for each in offered}
+        "image depth, 8,"
+        in model.novelty(Problem(**PROBLEM.to_dict() | {"d": 8, "stride": 1, "padding": 0, "dilation": 1}))[0]
     )
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_the_samples_with_exclusions_and_a_margin_still_give_what_was_recorded(version):
+    folder = toy_gpu.sample_model(version)
+    with toy_gpu.registered():
+        decision = selection.decide(replace(PROBLEM, layout="nhwc", weight_layout=None), DEVICE, model=folder)
+    recorded = json.loads((folder / "predictions.json").read_text())["times_us"]
+    assert {each.id: each.predicted_us for each in decision.candidates} == pytest.approx(recorded)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("direction", ["forward", "input_grad"])
+def test_the_sample_of_format_5_still_gives_what_was_recorded_with_it(direction):
+    folder, problem = toy_gpu.sample_model(5), replace(PROBLEM, direction=direction)
+    recorded = json.loads((folder / "predictions.json").read_text())[direction]
+    with toy_gpu.registered(gradients=True):
+        decision = selection.decide(problem, DEVICE, model=folder)
+        strongest = Explanation(None, decision, DEVICE).chosen.factors[1]
+    found = [(each.predicted_us, *each.interval_us) for each in decision.candidates]
+    np.testing.assert_allclose(found, [recorded["times_us"][each.id] for each in decision.candidates])
+    assert [strongest.feature, pytest.approx(strongest.factor)] == recorded["strongest"]
+    assert not decision.cautions
+
+
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_an_older_model_predicts_the_same_once_it_is_saved_anew(tmp_path, offered, version):
+    folder = Path(shutil.copytree(toy_gpu.sample_model(version), tmp_path / "mine"))
+    before, old = corrections(folder, offered), store.read(folder)
+    store.save(folder, old, {})
+    assert not (folder / store.LIGHTGBM).exists()
+    np.testing.assert_allclose(corrections(folder, offered), before, atol=1e-3)
+    np.testing.assert_equal(store.load(folder).seen.columns, old.seen.in_order())
 
 
 def test_format_1_claims_no_intervals_and_no_novelty(offered):
     model = store.load(SAMPLE_MODEL)
-    assert model.intervals_us(PROBLEM, DEVICE, offered, model.predict_us(PROBLEM, DEVICE, offered)) is None
+    assert (
+        model.intervals_us(features.signatures(PROBLEM, offered), model.predict_us(PROBLEM, DEVICE, offered))
+        is None
+    )
     assert model.novelty(PROBLEM) == ()
 
 
-def test_format_1s_single_lightgbm_text_is_read_as_its_two_stages(folder):
-    rows = np.random.default_rng(0).normal(size=(100, 2))
-    booster = lightgbm.train(
-        {"verbosity": -1, "num_threads": 1}, lightgbm.Dataset(rows, rows.sum(axis=1)), 30
-    )
-    text = booster.model_to_string().replace("tree_sizes=", "unused=")
-    (folder / store.LIGHTGBM).write_bytes(gzip.compress(json.dumps({"direct": text}).encode()))
-    parts = store.lightgbm_texts(folder)["direct"]
-    coarse, fine = (lightgbm.Booster(model_str=part.text) for part in parts)
-    assert ([part.stage for part in parts], coarse.num_trees()) == ([0, 1], 24)
-    np.testing.assert_allclose(coarse.predict(rows) + fine.predict(rows), booster.predict(rows))
-
-
-@pytest.mark.parametrize(
-    "content",
-    [b"", b"text", gzip.compress(b"{}")[:-4], gzip.compress(b'{"direct": 1}')],
-    ids=["empty", "text", "truncated", "foreign"],
-)
-def test_damaged_lightgbm_texts_are_named(folder, content):
-    (folder / store.LIGHTGBM).write_bytes(content)
-    with pytest.raises(FileError, match=r"mine/lightgbm\.json\.gz"):
-        store.lightgbm_texts(folder)
+@pytest.mark.filterwarnings("error")
+def test_format_1s_single_lightgbm_text_gives_the_counts_of_both_stages(tmp_path):
+    path = Path(shutil.copytree(SAMPLE_2, tmp_path / "mine"), store.LIGHTGBM)
+    single = {
+        name: parts[0][1].partition("\nTree=")[0]
+        + "".join(text[text.index("\nTree=") :] for _, text in parts)
+        for name, parts in json.loads(gzip.decompress(path.read_bytes())).items()
+    }
+    path.write_bytes(gzip.compress(json.dumps(single).encode()))
+    signature = store.load(SAMPLE_2).description.algorithms[0].signature
+    found, expected = (store.load(each).trees_of(signature, True).count for each in (path.parent, SAMPLE_2))
+    assert found.any() and np.array_equal(found, expected)
 
 
 def test_trees_are_not_used_on_details_that_mean_something_else(tmp_path, offered):

@@ -35,10 +35,18 @@ def test_a_shape_like_those_in_training_is_not_flagged(change):
         ({"c": 3}, "channels in a group, 3,"),
         ({"r": 11}, "filter height, 11,"),
         ({"n": 64, "c": 512}, "combines sizes"),
+        ({"d": 16}, "image depth, 16,"),
+        ({"residual": True}, "no fp32 problem in nchw with a residual"),
+        ({"direction": "weight_grad"}, "no problem of the direction weight_grad"),
     ],
 )
 def test_an_unfamiliar_shape_is_flagged_with_its_reason(change, reason):
     assert reason in SEEN.novelty(Problem(**USUAL | change))[0]
+
+
+def test_a_layer_is_known_in_every_mode_and_by_its_depth_too():
+    assert SEEN.has_layer(Problem(**USUAL | {"n": 3, "precision": "bf16", "direction": "input_grad"}))
+    assert not SEEN.has_layer(Problem(**USUAL, d=2)) and not SEEN.has_layer(Problem(**USUAL, padding=1))
 
 
 def test_the_only_neighbour_among_thousands_of_problems_is_found():
@@ -74,7 +82,7 @@ def real_rows(**changes):
 @pytest.fixture
 def description(tmp_path):
     samples = collect(measurements.read(toy_gpu.write(tmp_path, real_rows()))).samples
-    return trainer.adapt(samples, H100, None).description
+    return trainer.adapt(samples, H100, None).model().description
 
 
 def test_a_raised_revision_outdates_that_algorithm_alone(description, monkeypatch):
@@ -86,7 +94,8 @@ def test_a_raised_revision_outdates_that_algorithm_alone(description, monkeypatc
 
 @pytest.mark.parametrize("kind", ["cuda", "cpu"])
 def test_the_probes_reach_every_algorithms_estimate(kind):
-    assert all(staleness.estimates(kind).values())
+    reached = {key.split()[0] for key, total in staleness.estimates(kind).items() if total}
+    assert reached == {each.name for each in registry.ALGORITHMS[kind]}
 
 
 def test_a_changed_estimate_and_a_new_algorithm_are_noticed(tmp_path):

@@ -1,5 +1,6 @@
 """The package as users get it: built, away from the checkout, and light to import."""
 
+import compileall
 import os
 import re
 import subprocess
@@ -35,12 +36,15 @@ from algosel import workloads
 from algosel.backends.cuda import compiler
 from algosel.cli import run
 from algosel.device import H100
+from algosel.model.training.assessment import shipped_measurements
 
 layers = workloads.load("scoreboard")
 decision = algosel.explain(layers[0].problem, device="h100")
 for kernel in decision.candidates[0].candidate.plan(decision.problem, H100).kernels:
     compiler.sources(kernel.source + ".cu")
 assert run(["explain", "--gemm", "8", "8", "8", "--device", "h100", "--html", "page.html"]) == 0
+assert algosel.explain(layers[0].problem, device="h200").source == "model"
+assert all(map(shipped_measurements, ("h100", "h200", "cpu")))
 print(algosel.__file__, len(layers), decision.source, sep="\\n")
 """
 
@@ -53,7 +57,12 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
         wheel.extractall(site)
     assert {path.name for path in site.iterdir()} == {"algosel", f"algosel-{algosel.__version__}.dist-info"}
     assert (site / "algosel" / "py.typed").exists()
-    assert data_files(site / "algosel" / "data") == data_files(ROOT)
+    sweeps = {Path("datasets/h100"), Path("datasets/h200")}
+    assert data_files(site / "algosel" / "data") == {
+        each for each in data_files(ROOT) if each.parent not in sweeps
+    }
+    assert compileall.compile_dir(site, quiet=1)  # as pip does
+    assert sum(path.stat().st_size for path in site.rglob("*")) <= 20e6
 
     location, *found = python("-c", USE_THE_DATA, cwd=tmp_path, path=site).splitlines()[-3:]
     assert Path(location).is_relative_to(site)

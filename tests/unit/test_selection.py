@@ -7,7 +7,6 @@ import pytest
 
 import algosel
 from algosel import selection
-from algosel.algorithms import registry
 from algosel.device import H100
 from algosel.model.choice import lookup
 from tests.support import fake_dispatch
@@ -47,10 +46,10 @@ def test_a_decision_as_data():
 
 def test_the_model_of_the_options_ranks(monkeypatch, tmp_path):
     contrary = SimpleNamespace(predict_us=lambda _, __, each: np.array([1 / c.cost.time_us for c in each]))
-    contrary.contenders = lambda problem, device: registry.candidates(problem, device)[0]
-    contrary.choose = lambda _, __, each: max(each, key=lambda c: c.cost.time_us)
+    contrary.folder = tmp_path
     contrary.intervals_us = lambda *_: None
     monkeypatch.setattr(lookup, "_load_for", lambda device, folder: contrary if folder == tmp_path else None)
+    monkeypatch.setattr(selection, "_cautions", lambda *_: ())
     with algosel.options(model=tmp_path):
         decision = algosel.explain(PROBLEM, device="h100")
     assert decision.source == "model"

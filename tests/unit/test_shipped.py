@@ -1,32 +1,61 @@
 """The datasets and models that ship."""
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import algosel
-from algosel import measurements, workloads
+from algosel import measurements, selection, workloads
 from algosel.algorithms.registry import ALGORITHMS
-from algosel.model.choice import lookup
+from algosel.model.choice import staleness, store
+from algosel.model.training import evaluation
+from algosel.model.training.samples import collect
+from algosel.problem.fields import COLUMNS, problem_of
 from algosel.resources import data_folder
 
+DATASETS, MODELS = data_folder("datasets"), data_folder("models")
 
-@pytest.fixture(params=["h100", "h200", "cpu"], scope="module")
-def dataset(request):
-    return measurements.read(data_folder("datasets") / request.param)
-
-
-def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(dataset):
-    assert set(dataset.table["status"]) == {"ok", "cut"}
-    problems = dataset.table.drop_duplicates(measurements.PROBLEM_COLUMNS).itertuples()
-    measured = {workloads.layer_key(measurements.problem_of(row)) for row in problems}
-    assert measured.isdisjoint(workloads.layer_keys(workloads.load("scoreboard")))
+each_device = pytest.mark.parametrize("key", ["h100", "h200", "cpu"])
 
 
-def test_the_model_knows_every_algorithm(dataset):
-    model = lookup.find(dataset.device, data_folder("models") / dataset.device.key)
-    known = {each.name for each in model.description.algorithms}
-    assert known == {each.name for each in ALGORITHMS[dataset.device.kind]}
+def channels(problem):
+    return problem.c << 32 | problem.k
 
 
-def test_the_shipped_model_chooses_by_default(dataset):
+@each_device
+def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
+    scoreboard = workloads.load("scoreboard")
+    suspects = pa.array({channels(each.problem) for each in scoreboard})
+    paths = list((DATASETS / key).glob("*.parquet"))
+    assert paths
+    for table in map(pq.read_table, paths):
+        assert set(table["status"].unique().to_pylist()) <= {"ok", "cut"}
+        # Building every problem would take long, and other numbers of channels make another layer.
+        own = pc.add(pc.shift_left(table["c"].cast(pa.int64()), 32), table["k"])
+        columns = [name for name in COLUMNS if name in table.column_names]
+        rows = table.filter(pc.is_in(own, suspects)).group_by(columns).aggregate([]).to_pylist()
+        measured = {workloads.layer_key(problem_of(row)) for row in rows}
+        assert measured.isdisjoint(workloads.layer_keys(scoreboard))
+
+
+@each_device
+def test_the_model_knows_every_algorithm_as_it_is_today(key):
+    device, trained = selection.resolve_device(key), store.load(MODELS / key).description
+    assert {each.name for each in trained.algorithms} == {each.name for each in ALGORITHMS[device.kind]}
+    assert staleness.changed(trained, device) == ()
+
+
+@each_device
+def test_the_shipped_model_chooses_by_default(key):
     problem = algosel.Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3, padding=1)
-    assert algosel.explain(problem, device=dataset.device.key).source == "model"
+    decision = algosel.explain(problem, device=key)
+    assert (decision.source, decision.model_folder) == ("model", MODELS / key)
+
+
+@pytest.mark.parametrize(("key", "name"), [("h100", "h100-unseen"), ("h200", "h200-scoreboard")])
+def test_the_model_keeps_its_share_on_layers_that_it_never_saw(key, name):
+    model, samples = store.load(MODELS / key), collect(measurements.read(DATASETS / name)).samples
+    assert not any(model.has_seen(each.problem) or each.outdated for each in samples)
+    score = evaluation.score(model, samples).groups["all"].model
+    assert score.problems == len(samples) > 800 and score.mean >= 0.99

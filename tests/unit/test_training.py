@@ -1,19 +1,24 @@
 """Training, validation and the model card, on invented algorithms whose true times are known."""
 
+import gzip
 import json
 import math
+import runpy
 import shutil
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import lightgbm
 import numpy as np
 import pytest
 
-from algosel import measurements
+from algosel import measurements, selection
 from algosel.algorithms import registry
 from algosel.cli import run
 from algosel.errors import FileError
-from algosel.model.choice import features, store
+from algosel.model.choice import arrays, staleness, store
+from algosel.model.choice.predictor import Inputs
 from algosel.model.training import evaluation, trainer
 from algosel.model.training.samples import collect
 from algosel.problem import Problem
@@ -49,21 +54,22 @@ def unseen(trained):
 
 
 def assert_lightgbm_agrees(model):
-    texts = store.lightgbm_texts(model.folder)
+    path = model.folder.parent / "lightgbm.json.gz"
+    with mock.patch("sys.argv", ["", str(model.folder), str(path)]):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/to_lightgbm.py"), run_name="__main__")
+    texts = json.loads(gzip.decompress(path.read_bytes()))
     for problem in problems(2, seed=2):
         offered = registry.candidates(problem, DEVICE)[0]
-        rows, passed = (
-            features.matrix(problem, DEVICE, offered),
-            model.stages_passed(problem, DEVICE, offered),
-        )
-        assert passed.min() < passed.max()
+        inputs = Inputs.of(problem, DEVICE, offered)
+        shortlist = model.walk(inputs)[1]
+        assert 0 < len(shortlist) < len(offered)
         expected = []
-        for each, row, stages in zip(offered, rows, passed, strict=True):
-            correction = model.offset(each)
-            for part in texts[each.family]:
-                booster = lightgbm.Booster(model_str=part.text)
-                own = row[None, [features.NAMES.index(name) for name in booster.feature_name()]]
-                correction += booster.predict(own, num_threads=1)[0] * (part.stage < stages)
+        for index, each in enumerate(offered):
+            correction = model.offset(inputs.signatures[index])
+            for stage, text in texts[each.family]:
+                booster = lightgbm.Booster(model_str=text)
+                if stage == 0 or index in shortlist:
+                    correction += booster.predict(inputs.rows[[index]], num_threads=1)[0]
             expected.append(each.cost.time_us * math.exp(correction))
         np.testing.assert_allclose(model.predict_us(problem, DEVICE, offered), expected, rtol=1e-6)
 
@@ -98,7 +104,7 @@ def test_candidates_that_sweeps_cut_or_skip_are_not_predicted_optimistically(uns
         assert np.percentile(ratios, 5) > 0.9
 
 
-def test_a_dispatch_predicts_what_the_stored_lightgbm_models_do(trained):
+def test_a_dispatch_predicts_what_lightgbm_does_from_the_same_trees(trained):
     assert_lightgbm_agrees(trained[1])
 
 
@@ -137,7 +143,7 @@ def test_an_excluded_layer_is_scored_and_leaves_no_trace_in_the_model(tmp_path):
     trainer.train([write(tmp_path / "less", kept)], tmp_path / "same")
 
     assert (tmp_path / "out/model.json").read_bytes() == (tmp_path / "same/model.json").read_bytes()
-    assert store.load(tmp_path / "out").seen.layers == set(map(layer_key, drawn)) - {layer_key(drawn[0])}
+    assert list(map(store.load(tmp_path / "out").has_seen, drawn)) == [False] * 2 + [True] * 14
     assert card.held_out_by_workload == {"outside.json": card.held_out}
     assert card.held_out.groups["all"].model.problems == card.excluded_problems == 2
     for name in ("model_card.md", "model_card.json"):
@@ -205,7 +211,7 @@ def test_intervals_hold_nine_in_ten_times_of_unseen_layers_as_the_card_says(tmp_
     for sample in samples_of(tmp_path / "test", noisy(8)):
         offered = registry.candidates(sample.problem, DEVICE)[0]
         predicted = model.predict_us(sample.problem, DEVICE, offered)
-        low, high = model.intervals_us(sample.problem, DEVICE, offered, predicted)
+        low, high = model.intervals_us(sample.signatures, predicted)
         assert (low <= predicted).all() and (predicted <= high).all()
         inside += list((low <= sample.times_us) & (sample.times_us <= high))
         widths |= {each.family: width for each, width in zip(offered, np.log(high / low), strict=True)}
@@ -236,7 +242,7 @@ def test_a_few_measurements_adapt_a_model_to_another_gpu(trained, tmp_path, caps
     before, after = (evaluation.score(model, test).groups["all"].model for model in (base, adapted))
     assert before.mean < 0.97 and after.mean > 0.99
     assert after.median_error < 0.03
-    assert adapted.seen.layers > base.seen.layers
+    assert all(map(adapted.has_seen, problems(150, seed=0) + problems(40, seed=10)))
     assert_lightgbm_agrees(adapted)
 
 
@@ -249,17 +255,94 @@ def test_adapting_keeps_what_the_base_knows_of_algorithms_that_were_not_measured
     np.testing.assert_allclose(*(model.predict_us(problem, DEVICE, others) for model in (adapted, base)))
 
 
-def test_a_base_whose_lightgbm_file_is_damaged_is_named(trained, tmp_path, capsys):
-    base = shutil.copytree(trained[1].folder, tmp_path / "base")
+def test_an_older_base_whose_lightgbm_file_is_damaged_is_named_once(tmp_path, capsys):
+    base = shutil.copytree(toy_gpu.sample_model(4), tmp_path / "base")
     (base / "lightgbm.json.gz").write_bytes(b"")
-    run(["train", str(tmp_path / "absent"), "--base", str(base), "--out", str(tmp_path / "out")])
-    assert f"warning: {base / 'lightgbm.json.gz'} is truncated" in capsys.readouterr().err
+    data = write(tmp_path / "data", measure(problems(2, seed=0)))
+    assert run(["train", str(data), "--base", str(base), "--out", str(tmp_path / "out")]) == 0
+    err = capsys.readouterr().err
+    assert f"{base / 'lightgbm.json.gz'} is truncated" in err and err.count("warning") == 1
+
+
+def predictions(model, drawn):
+    return np.concatenate(
+        [model.predict_us(each, DEVICE, registry.candidates(each, DEVICE)[0]) for each in drawn]
+    )
+
+
+def gradients(layers, seed):
+    return [replace(each, direction="input_grad") for each in problems(layers, seed)]
+
+
+def test_each_direction_has_its_own_trees_which_are_read_when_first_needed(tmp_path):
+    with toy_gpu.registered(gradients=True):
+        samples = samples_of(tmp_path / "data", measure(problems(40, seed=15) + gradients(40, seed=15)))
+        trainer.save(tmp_path / "model", trainer.adapt(samples, DEVICE, None, folds=0))
+        with mock.patch.object(arrays, "forest", wraps=arrays.forest) as reading:
+            model = store.read(tmp_path / "model")
+            for count, drawn in enumerate((problems(20, seed=16), gradients(20, seed=16)), start=1):
+                test = samples_of(tmp_path / f"test{count}", measure(drawn))
+                assert evaluation.score(model, test).groups["all"].model.median_error < 0.05
+                assert reading.call_count == count
+
+
+def test_a_direction_that_the_model_never_met_is_ranked_by_its_estimates_with_a_caution(trained):
+    with toy_gpu.registered(gradients=True):
+        forward, gradient = (
+            selection.decide(each, DEVICE, model=trained[1].folder)
+            for each in (problems(1, seed=0)[0], gradients(1, seed=0)[0])
+        )
+    ratios = [each.predicted_us / each.candidate.cost.time_us for each in gradient.candidates]
+    assert np.log(ratios) == pytest.approx(trained[1].description.default_offset)
+    novel, outdated = gradient.cautions
+    assert "no problem of the direction input_grad" in novel and "predates today's implicit_gemm" in outdated
+    assert not forward.cautions
+
+
+@pytest.fixture
+def shipped(trained, tmp_path, monkeypatch):
+    """Models that ship: `first`, and `second` on top of it. `mine` is trained like `second`, elsewhere."""
+    monkeypatch.setattr(store, "data_folder", lambda name: tmp_path / name)
+    first = shutil.copytree(trained[1].folder, tmp_path / "models/first")
+    samples = samples_of(tmp_path / "few", on_another_gpu(measure(problems(20, seed=17))))
+    fitted = trainer.adapt(samples, replace(DEVICE, key="second"), store.load(first), folds=2)
+    for folder in ("models/second", "mine"):
+        trainer.save(tmp_path / folder, fitted)
+    return tmp_path / "models"
+
+
+def test_only_a_shipped_model_leaves_out_its_shipped_base(shipped, tmp_path):
+    second, drawn = store.read(shutil.copytree(shipped / "second", tmp_path / "copy")), problems(5, seed=0)
+    shutil.rmtree(shipped / "first")
+    mine = store.read(tmp_path / "mine")
+    assert second.description == mine.description and all(map(second.has_seen, drawn))
+    np.testing.assert_array_equal(predictions(second, drawn), predictions(mine, drawn))
+    assert 2 * (second.folder / store.FOREST).stat().st_size < (mine.folder / store.FOREST).stat().st_size
+    with pytest.raises(FileError, match=r"second/model\.json builds on the shipped model first"):
+        store.read(shipped / "second")
+
+
+def test_a_shipped_model_gains_what_its_base_learns_later(shipped, tmp_path):
+    forward, drawn = problems(5, seed=0), gradients(20, seed=19)
+    before = predictions(store.read(shipped / "second"), forward)
+    with toy_gpu.registered(gradients=True):
+        assert staleness.changed(store.read(shipped / "second").description, DEVICE) == ("implicit_gemm",)
+        data = write(tmp_path / "new", measure(gradients(40, seed=18)))
+        trainer.train([data], shipped / "first", base=shipped / "first")
+        first, second = store.read(shipped / "first"), store.read(shipped / "second")
+        test = samples_of(tmp_path / "test", measure(drawn))
+        assert evaluation.score(first, test).groups["all"].model.median_error < 0.05
+        np.testing.assert_array_equal(predictions(second, drawn), predictions(first, drawn))
+        np.testing.assert_array_equal(predictions(second, forward), before)
+        assert staleness.changed(first.description, DEVICE) == ()
+        assert staleness.changed(second.description, DEVICE) == ()
 
 
 def test_a_model_of_format_1_without_lightgbms_files_is_a_base_too(trained, tmp_path):
     out = shutil.copytree(trained[1].folder, tmp_path / "out")
     samples = samples_of(tmp_path / "data", on_another_gpu(measure(problems(30, seed=13))))
-    trainer.save(out, trainer.adapt(samples, DEVICE, store.load(SAMPLE_MODEL)))
+    with pytest.warns(RuntimeWarning, match="not split by feature"):
+        trainer.save(out, trainer.adapt(samples, DEVICE, store.read(SAMPLE_MODEL)))
     assert evaluation.score(store.load(out), samples).groups["all"].model.median_error < 0.03
     assert {each.name for each in out.iterdir()} == {
         "model.json",

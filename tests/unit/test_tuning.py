@@ -198,12 +198,12 @@ def test_a_failed_installation_changes_nothing(gpu, run, own, monkeypatch, faili
 
     mine, rename = train_by_hand(own), Path.rename
     if failing == "writing":
-        monkeypatch.setattr(home, "_sync", fail)
+        monkeypatch.setattr(os, "fsync", fail)
     else:
         monkeypatch.setattr(
             Path, "rename", lambda path, to: (fail if path.name == "new" else rename)(path, to)
         )
-    assert f"cannot change {own}: No space left" in run("tune", "--budget", 30, status=1)
+    assert f"cannot write to {own.parent}: No space left" in run("tune", "--budget", 30, status=1)
     assert contents(own) == mine and os.listdir(own.parent) == ["toy"]
 
 

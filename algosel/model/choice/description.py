@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from algosel.model.choice.features import Signature
+
 
 class Band(NamedTuple):
     """Nine in ten values of log(measured / predicted) lie between these."""
@@ -15,7 +17,7 @@ class Band(NamedTuple):
 
 @dataclass(frozen=True)
 class Learned:
-    """An algorithm that the model has seen. Its trees predict log(measured / estimated) - offset."""
+    """An algorithm in one direction. Its trees predict log(measured / estimated) - offset."""
 
     name: str
     config_fields: tuple[str, ...]
@@ -23,25 +25,38 @@ class Learned:
     details: tuple[str, ...] = ()
     near: Band | None = None  # of candidates that are predicted close to the fastest
     far: Band | None = None
+    direction: str = "forward"
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.name, self.config_fields, self.details, self.direction)
+
+    def fits(self, today: Signature) -> bool:
+        """Whether its numbered features mean the same there. More may follow them."""
+        config_fields, details = (
+            today.config_fields[: len(self.config_fields)],
+            today.details[: len(self.details)],
+        )
+        return self.signature == today._replace(config_fields=config_fields, details=details)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """Ensemble `i` belongs to `algorithms[i]`."""
-
     device_key: str
     device_name: str
     device_kind: str
     features: tuple[str, ...]
     algorithms: tuple[Learned, ...]
     default_offset: float  # for algorithms that the model has not seen
-    coarse_trees: int  # every candidate goes through this many trees,
-    shortlist: int  # and this many of the fastest through the rest
-    margin: float | None = None  # a choice spares those whose coarse log time trails by more
+    shortlist: int  # how many of the fastest candidates go on through the fine trees
     device_processors: int = 0  # 0 where format 1 does not say
     default_band: Band | None = None  # where no trees apply; None if the model has no intervals
     kernels: Mapping[str, str] = field(default_factory=dict, hash=False)  # by algorithm; see staleness.py
     estimates: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    def of_direction(self, direction: str) -> list[Learned]:
+        """In the order of the ensembles of that direction's forest."""
+        return [each for each in self.algorithms if each.direction == direction]
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Description":
@@ -53,12 +68,10 @@ class Description:
             features=tuple(map(str, stored["features"])),
             algorithms=tuple(map(_learned, stored["algorithms"])),
             default_offset=_logarithm(stored["default_offset"]),
-            coarse_trees=_count(stored["coarse_trees"]),
-            shortlist=_count(stored["shortlist"]),
-            margin=_margin(stored.get("margin")),
-            device_processors=_count(stored.get("device_processors", 0)),
+            shortlist=as_count(stored["shortlist"]),
+            device_processors=as_count(stored.get("device_processors", 0)),
             default_band=_band(stored.get("default_band")),
-            kernels={name: str(digest) for name, digest in stored.get("kernels", {}).items()},
+            kernels={name: str(value) for name, value in stored.get("kernels", {}).items()},
             estimates={name: float(total) for name, total in stored.get("estimates", {}).items()},
         )
 
@@ -71,19 +84,14 @@ def _learned(stored: Mapping[str, Any]) -> Learned:
         tuple(stored.get("details", ())),
         _band(stored.get("near")),
         _band(stored.get("far")),
+        str(stored.get("direction", "forward")),
     )
 
 
-def _count(value: Any) -> int:
+def as_count(value: Any) -> int:
     if int(value) < 0:
         raise ValueError(f"a count is {value}")
     return int(value)
-
-
-def _margin(stored: Any) -> float | None:
-    if stored is not None and _logarithm(stored) < 0:
-        raise ValueError(f"the margin is {stored}")
-    return None if stored is None else float(stored)
 
 
 def _band(stored: Any) -> Band | None:

@@ -5,7 +5,8 @@ Stored models refer to features by name: a feature whose meaning changes needs a
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import cache, lru_cache
+from functools import cache
+from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
+from algosel.problem.fields import FIELDS
 
 CONFIG_SLOTS = 8
 DETAIL_SLOTS = 24
@@ -26,15 +28,15 @@ def _alignment(size_bytes: int) -> int:
 
 
 _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
-    **{name: attrgetter(name) for name in ("n", "c", "k", "r", "s", "p", "q", "w", "groups")},
-    **{name: attrgetter(name) for name in ("group_c", "group_k", "terms", "element_bytes", "bias")},
+    **{each.column: attrgetter(each.column) for each in FIELDS if each.type is not str and not each.part_of},
+    **{name: attrgetter(name) for name in ("p", "q", "group_c", "group_k", "terms", "element_bytes")},
     **{name: attrgetter(name) for name in ("input_bytes", "weight_bytes", "output_bytes")},
-    "taps": lambda p: p.r * p.s,
-    "plane": lambda p: p.p * p.q,
-    "pixels": lambda p: p.n * p.p * p.q,
-    "stride": lambda p: p.stride[0] * p.stride[1],
-    "dilation": lambda p: p.dilation[0] * p.dilation[1],
-    "padding": lambda p: p.pad[0] + p.pad[1],
+    "taps": lambda p: p.t * p.r * p.s,
+    "plane": lambda p: prod(p.output_shape[2:]),
+    "pixels": lambda p: p.n * prod(p.output_shape[2:]),
+    "stride": lambda p: prod(p.stride),
+    "dilation": lambda p: prod(p.dilation),
+    "padding": lambda p: sum(p.pad),
     "intensity": lambda p: p.flops / p.least_bytes,
     "input_per_output": lambda p: p.input_bytes / p.output_bytes,
     "weight_share": lambda p: p.weight_bytes / p.least_bytes,
@@ -45,7 +47,7 @@ _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     "c_alignment": lambda p: _alignment(p.group_c * p.element_bytes),
     "k_alignment": lambda p: _alignment(p.group_k * p.element_bytes),
     "row_alignment": lambda p: _alignment(p.w * p.element_bytes),
-    "plane_alignment": lambda p: _alignment(p.p * p.q * p.element_bytes),
+    "plane_alignment": lambda p: _alignment(prod(p.output_shape[2:]) * p.element_bytes),
 }
 _OF_COST = ("time_us", "launches", "tiles", "waves", "fill", "workspace_bytes", "bytes", "packing_blocks")
 # Trees cannot divide, so the other terms of a cost come as the ratios that say what bounds a kernel.
@@ -76,8 +78,7 @@ _SLOTS = (
     *(f"config_{slot}" for slot in range(CONFIG_SLOTS)),
     *(f"detail_{slot}" for slot in range(DETAIL_SLOTS)),
 )
-OF_PROBLEM = tuple(_OF_PROBLEM)
-NAMES = (*OF_PROBLEM, *_OF_COST, *_RATIOS, *_SLOTS)
+NAMES = (*_OF_PROBLEM, *_OF_COST, *_RATIOS, *_SLOTS)
 
 _COST_TERMS = (*_OF_COST, "flops", "compute_us", "memory_us", "latency_us")
 _STATED = (*_COST_TERMS, *_SLOTS)
@@ -91,20 +92,23 @@ _cost_terms = attrgetter(*_COST_TERMS)
 
 
 class Signature(NamedTuple):
-    """What the numbered features of a candidate mean."""
+    """Which trees a candidate needs, and what its numbered features mean."""
 
     algorithm: str
     config_fields: tuple[str, ...]
     details: tuple[str, ...]
+    direction: str
 
 
-def signatures(candidates: Sequence[Candidate]) -> list[Signature]:
-    return [_signature(each.algorithm.__class__, each.config.__class__) for each in candidates]
+def signatures(problem: Problem, candidates: Sequence[Candidate]) -> list[Signature]:
+    return [
+        _signature(each.algorithm.__class__, each.config.__class__, problem.direction) for each in candidates
+    ]
 
 
 @cache
-def _signature(algorithm: Any, config_type: Any) -> Signature:
-    return Signature(algorithm.name, config_fields(config_type), algorithm.detail_names)
+def _signature(algorithm: Any, config_type: Any, direction: str) -> Signature:
+    return Signature(algorithm.name, config_fields(config_type), algorithm.detail_names, direction)
 
 
 @cache
@@ -123,12 +127,6 @@ def _config_reader(config_type: Any) -> Callable[[Any], tuple[int, ...]]:
     return lambda config: read(config) + unused
 
 
-@lru_cache(maxsize=4)
-def of_problem(problem: Problem) -> tuple[float, ...]:
-    """The first columns of `matrix`, which need no candidate."""
-    return tuple([read(problem) for read in _OF_PROBLEM.values()])
-
-
 def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) -> NDArray[np.float32]:
     """A row for each candidate and a column for each of `NAMES`."""
     count = len(candidates)
@@ -139,7 +137,7 @@ def matrix(problem: Problem, device: Device, candidates: Sequence[Candidate]) ->
         values += each.cost.details
         values += _NO_DETAILS[len(each.cost.details)]
     shared: list[float] = [problem.flops, problem.least_bytes, device.cache_bytes, device.processors]
-    shared += of_problem(problem)
+    shared += [read(problem) for read in _OF_PROBLEM.values()]
 
     terms = np.empty((len(_TERMS) + len(_RATIOS), count))
     shared_at = len(_TERMS) - len(_SHARED)

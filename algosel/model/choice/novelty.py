@@ -1,107 +1,154 @@
 """The problems that a model was trained on, and how far another one lies from them."""
 
-from collections.abc import Iterable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from algosel.problem import DIRECTIONS, LAYOUTS, PRECISIONS, Problem
+from algosel.problem.fields import FIELDS, Field
 
-if TYPE_CHECKING:  # a dispatch needs none of the workloads' readers
-    from algosel.workloads import LayerKey
+Columns = Mapping[str, NDArray[np.int32]]
 
-# c h w k r s, stride, pad and dilation as pairs, groups, then n, precision and layout.
-_FIELDS, _LAYER_FIELDS = 16, 13
+# A mode is stored as an index into its values.
+_MODES: dict[str, tuple[Any, ...]] = {
+    "direction": DIRECTIONS,
+    "precision": PRECISIONS,
+    "layout": LAYOUTS,
+    "residual": (False, True),
+}
+_LAYER = [each for each in FIELDS if each.type is int and each.column != "n"]
+_KEPT = [*_LAYER, *(each for each in FIELDS if each.column in ("n", *_MODES))]
 _BEYOND = 1.5  # times the most, or under the least, in training
-_FAR = 3.0  # doublings, as a straight line over `_SIZES`
-_COMPARED_AT_ONCE = 4096
-_SIZES = (
-    "batch size", "image height", "image width", "number of channels in a group",
-    "number of filters in a group", "number of groups", "filter height", "filter width", "stride", "dilation",
-    "number of multiplications",
-)  # fmt: skip
+_FAR = 3.0  # the distance to the nearest training problem, over the binary logarithms of the sizes
+_COMPARED_AT_ONCE = 2048
+_MULTIPLICATIONS = "number of multiplications"
 
 
-def _row(problem: Problem) -> tuple[int, ...]:
-    return (
-        problem.c, problem.h, problem.w, problem.k, problem.r, problem.s, *problem.stride, *problem.pad,
-        *problem.dilation, problem.groups, problem.n, PRECISIONS.index(problem.precision),
-        LAYOUTS.index(problem.layout),
-    )  # fmt: skip
+def _code(column: str, value: Any) -> Any:
+    return _MODES[column].index(value) if column in _MODES else value
 
 
-def _sizes(table: NDArray[Any]) -> NDArray[np.float64]:
-    """A row for each of `_SIZES`."""
-    c, h, w, k, r, s, stride_h, stride_w, _, _, dilation_h, dilation_w, groups, n, *_ = table.astype(float)
-    products = n * np.ceil(h / stride_h) * np.ceil(w / stride_w) * k * c / groups * r * s
-    stride, dilation = np.maximum(stride_h, stride_w), np.maximum(dilation_h, dilation_w)
-    return np.array([n, h, w, c / groups, k / groups, groups, r, s, stride, dilation, products])
+def _cell(problem: Problem, field: Field) -> Any:
+    """The padding is that in front, so that an uneven one is a size too."""
+    if not field.part_of:
+        return _code(field.column, getattr(problem, field.column))
+    sides = problem.pad if field.part_of == "padding" else getattr(problem, field.part_of)
+    return sides[field.side] if -field.side <= len(sides) else field.default
+
+
+def _sizes(of: Mapping[str, Any], largest: Any) -> dict[str, Any]:
+    """Of one problem or of columns, by the words of a caution. `largest` is a maximum that takes those."""
+    outputs = 1.0 * of["n"] * of["k"]
+    for side in "dhw":
+        outputs = outputs * -(-of[side] // of[f"stride_{side}"])
+    return {
+        "batch size": of["n"],
+        "image depth": of["d"],
+        "image height": of["h"],
+        "image width": of["w"],
+        "number of channels in a group": of["c"] / of["groups"],
+        "number of filters in a group": of["k"] / of["groups"],
+        "number of groups": of["groups"],
+        "filter depth": of["t"],
+        "filter height": of["r"],
+        "filter width": of["s"],
+        "stride": largest([of[f"stride_{side}"] for side in "dhw"]),
+        "dilation": largest([of[f"dil_{side}"] for side in "dhw"]),
+        _MULTIPLICATIONS: outputs * of["c"] / of["groups"] * of["t"] * of["r"] * of["s"],
+    }
 
 
 class Seen:
-    """`table` has a column for each problem, since it compresses best that way."""
+    """Columns by the names of `FIELDS`. One that an older model lacks has the field's default."""
 
-    def __init__(self, table: NDArray[np.int32]) -> None:
-        if table.dtype != np.int32 or table.ndim != 2 or len(table) != _FIELDS or not table.size:
-            raise ValueError("its table of problems has the wrong shape")
-        if table.min() < 0 or not (table[:8].all() and table[10:14].all()):
-            raise ValueError("its table of problems holds impossible sizes")
-        self.table = table
+    def __init__(self, columns: Columns) -> None:
+        self.columns, shape = {}, (len(columns["c"]),)
+        for field in _KEPT:
+            column = columns.get(field.column)
+            if column is None:
+                column = np.full(shape, _code(field.column, field.default), np.int32)
+            if column.dtype != np.int32 or column.shape != shape or not column.size:
+                raise ValueError("its table of problems has the wrong shape")
+            if column.min() < (field.column not in _MODES and field.part_of != "padding"):
+                raise ValueError("its table of problems holds impossible sizes")
+            self.columns[field.column] = column
+        self._extent = cache(lambda direction: _Extent.of(self.columns, direction))
 
     @staticmethod
-    def of(problems: Iterable[Problem], earlier: "Seen | None" = None) -> "Seen":
-        rows = np.array([*map(_row, problems), *(earlier.table.T if earlier else ())], np.int32)
-        return Seen(np.ascontiguousarray(np.unique(rows, axis=0).T))
+    def of(problems: Iterable[Problem]) -> "Seen":
+        table = np.array([[_cell(problem, field) for field in _KEPT] for problem in problems], np.int32)
+        return Seen({field.column: column for field, column in zip(_KEPT, table.T, strict=True)})
+
+    @staticmethod
+    def joined(some: Iterable["Seen | None"]) -> "Seen | None":
+        known = [each.columns for each in some if each]
+        columns = {name: np.concatenate([each[name] for each in known]) for name in next(iter(known), ())}
+        return Seen(columns) if known else None
+
+    def in_order(self) -> Columns:
+        """Each problem once, sorted by layer, which compresses best."""
+        table = np.array(list(self.columns.values()))
+        table = table[:, np.lexsort(table[::-1])]
+        return dict(zip(self.columns, table[:, np.diff(table, prepend=-1).any(axis=0)], strict=True))
+
+    def has_layer(self, problem: Problem) -> bool:
+        return tuple(_cell(problem, field) for field in _LAYER) in self._layers
 
     @cached_property
-    def layers(self) -> frozenset["LayerKey"]:
-        return frozenset(
-            (c, h, w, k, r, s, (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w), groups)
-            for c, h, w, k, r, s, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w, groups in (
-                self.table[:_LAYER_FIELDS].T.tolist()
-            )
-        )
+    def _layers(self) -> frozenset[tuple[int, ...]]:
+        return frozenset(zip(*(self.columns[field.column].tolist() for field in _LAYER), strict=True))
 
     def novelty(self, problem: Problem) -> tuple[str, ...]:
-        row = np.array(_row(problem))
-        sizes, reasons = _sizes(row), []
-        if tuple(row[-2:].tolist()) not in self._modes:
-            reasons.append(f"the model was trained on no {problem.precision} problem in {problem.layout}")
-        for name, size, least, most in zip(_SIZES, sizes, *self._ranges, strict=True):
+        row = {field.column: _cell(problem, field) for field in _KEPT}
+        extent = self._extent(row["direction"])
+        if extent is None:
+            return (f"the model was trained on no problem of the direction {problem.direction}",)
+        sizes, reasons = _sizes(row, max), []
+        if not extent.modes[row["precision"], row["layout"], row["residual"]]:
+            residual = " with a residual" * problem.residual
+            reasons.append(
+                f"the model was trained on no {problem.precision} problem in {problem.layout}{residual}"
+            )
+        for (name, size), (least, most) in zip(sizes.items(), extent.ranges, strict=True):
             if not least / _BEYOND <= size <= most * _BEYOND:
                 reasons.append(
                     f"the {name}, {_spelled(size)}, is outside the model's training data "
                     f"({_spelled(least)} to {_spelled(most)})"
                 )
-        if not reasons and self._is_far(sizes):
+        if not reasons and extent.is_far(sizes):
             reasons.append("the model was trained on no problem that combines sizes like these")
         return tuple(reasons)
 
-    def _is_far(self, sizes: NDArray[np.float64]) -> bool:
-        own = np.log2(sizes[:-1, None], dtype=np.float32)
-        for doublings in self._doublings:
-            apart = doublings - own
-            if np.einsum("ij,ij->j", apart, apart).min() <= _FAR**2:
-                return False
-        return True
 
-    @cached_property
-    def _modes(self) -> set[tuple[int, int]]:
-        return set(zip(*self.table[-2:].tolist(), strict=True))
+class _Extent:
+    """Where the training problems of one direction lie."""
 
-    @cached_property
-    def _ranges(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        sizes = _sizes(self.table)
-        return sizes.min(axis=1), sizes.max(axis=1)
+    def __init__(self, columns: Columns) -> None:
+        self.modes = np.zeros((len(PRECISIONS), len(LAYOUTS), 2), bool)
+        self.modes[columns["precision"], columns["layout"], columns["residual"]] = True
+        sizes = _sizes(columns, np.maximum.reduce)
+        self.ranges = [(float(each.min()), float(each.max())) for each in sizes.values()]
+        points = _logarithms(sizes)
+        # In interleaved parts, since the first nearly always holds a neighbour.
+        parts = -(-points.shape[1] // _COMPARED_AT_ONCE)
+        self._parts = [points[:, part::parts].copy() for part in range(parts)]
 
-    @cached_property
-    def _doublings(self) -> list[NDArray[np.float32]]:
-        """In interleaved parts, since the first nearly always holds a neighbour."""
-        doublings = np.log2(_sizes(self.table)[:-1], dtype=np.float32)
-        parts = -(-doublings.shape[1] // _COMPARED_AT_ONCE)
-        return [doublings[:, part::parts].copy() for part in range(parts)]
+    @staticmethod
+    def of(columns: Columns, direction: int) -> "_Extent | None":
+        own = columns["direction"] == direction
+        return _Extent({name: column[own] for name, column in columns.items()}) if own.any() else None
+
+    def is_far(self, sizes: Mapping[str, float]) -> bool:
+        own = _logarithms(sizes)[:, None]
+        differences = (part - own for part in self._parts)
+        return all(np.einsum("ij,ij->j", each, each).min() > _FAR**2 for each in differences)
+
+
+def _logarithms(sizes: Mapping[str, Any]) -> NDArray[np.float32]:
+    return np.log2(np.array([size for name, size in sizes.items() if name != _MULTIPLICATIONS], np.float32))
 
 
 def _spelled(size: float) -> str:

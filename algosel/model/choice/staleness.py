@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,9 +10,9 @@ from algosel.algorithms import registry, revisions
 from algosel.algorithms.contract import Algorithm
 from algosel.device import H100, Device
 from algosel.model.choice.description import Description
-from algosel.problem import Problem
+from algosel.problem import DIRECTIONS, Problem
 
-OUTDATED = ""  # in place of a digest: the measurements were older than the code already in training
+OUTDATED = ""  # in place of a fingerprint: the measurements were older than the code already in training
 
 _Algorithms = tuple[Algorithm[Any, Any], ...]
 # Estimates are compared on fixed devices and problems. Changing these makes every stored model look old.
@@ -34,32 +35,47 @@ _PROBES = tuple(
 )
 
 
-def changed(description: Description, device: Device) -> tuple[str, ...]:
+def _variant(problem: Problem) -> str:
+    """Follows the algorithm's name in the keys of `estimates`, so that a wider scope changes no older key."""
+    return f" {problem.direction}" * (problem.direction != "forward") + " 3-D" * (problem.rank == 3)
+
+
+def changed(description: Description, device: Device, problem: Problem | None = None) -> tuple[str, ...]:
     """The algorithms whose kernels or estimates are not what the model learned, or that it never met.
 
-    A model of format 1 does not record them, but every GPU kernel has changed since that format was written.
+    With a `problem`, only the estimates for its direction and rank count.
+    A model of format 1 records neither, but every GPU kernel has changed since that format was written.
     """
+    fingerprints = revisions.fingerprints(device.kind)
     if not description.kernels:
-        return tuple(revisions.fingerprints(device.kind)) if device.kind == "cuda" else ()
-    totals = estimates(device.kind)
+        return tuple(fingerprints) if device.kind == "cuda" else ()
+    differing = {
+        key
+        for key, total in estimates(device.kind).items()
+        if not math.isclose(description.estimates.get(key, math.nan), total, rel_tol=1e-9)
+    }
+    names = {key.split()[0] for key in differing if not problem or key == key.split()[0] + _variant(problem)}
     return tuple(
         name
-        for name, digest in revisions.fingerprints(device.kind).items()
-        if description.kernels.get(name, digest) != digest
-        or name not in description.estimates
-        or not math.isclose(description.estimates[name], totals[name], rel_tol=1e-9)
+        for name, fingerprint in fingerprints.items()
+        if name in names or description.kernels.get(name, fingerprint) != fingerprint
     )
 
 
 def estimates(kind: str) -> Mapping[str, float]:
-    """For each algorithm, a number that changes with its estimates and with its configurations."""
+    """For each algorithm, numbers that change with its estimates and with its configurations."""
     return _estimates(kind, registry.ALGORITHMS[kind])
 
 
 @cache
 def _estimates(kind: str, algorithms: _Algorithms) -> Mapping[str, float]:
     totals = {each.name: 0.0 for each in algorithms}
-    for problem in _PROBES:
+    volumes = [
+        replace(each, d=8, t=3, stride=(1,) * 3, dilation=(1,) * 3, padding=(1, *each.pad))
+        for each in _PROBES
+    ]
+    for problem in (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in DIRECTIONS):
         for each in registry.candidates(problem, _DEVICES[kind])[0]:
-            totals[each.algorithm.name] += math.log1p(each.cost.time_us)
+            key = each.algorithm.name + _variant(problem)
+            totals[key] = totals.get(key, 0.0) + math.log1p(each.cost.time_us)
     return totals

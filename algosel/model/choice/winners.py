@@ -11,12 +11,10 @@ from algosel.algorithms.contract import Candidate
 from algosel.files import Format
 from algosel.problem import Problem
 
-FORMAT = "algosel-winners"
-VERSION = 1
 FILE = "winners.json"
 
-_DOCUMENT = Format(
-    name=FORMAT, version=VERSION, purpose="hold algosel's measured winners", remedy="tune again"
+_FORMAT = Format(
+    name="algosel-winners", version=1, purpose="hold algosel's measured winners", remedy="tune again"
 )
 
 
@@ -24,10 +22,10 @@ class Timing(NamedTuple):
     id: str
     time_us: float
     workspace_bytes: int  # under another workspace limit the same id may split its work differently
-    code: str  # the digest of its algorithm
+    fingerprint: str  # of its algorithm
 
-    def is_current(self, digests: Mapping[str, str]) -> bool:
-        return digests.get(self.id.partition(":")[0]) == self.code
+    def is_current(self, fingerprints: Mapping[str, str]) -> bool:
+        return fingerprints.get(self.id.partition(":")[0]) == self.fingerprint
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Winners:
 
     def to_json(self) -> str:
         """A line for each problem."""
-        head = json.dumps({"format": FORMAT, "version": VERSION, "device_key": self.device_key})
+        head = json.dumps(_FORMAT.header | {"device_key": self.device_key})
         entries = (
             json.dumps({"problem": problem.to_dict(), "timings": timings})
             for problem, timings in self.timings.items()
@@ -46,21 +44,21 @@ class Winners:
 
 
 def still_true(
-    timings: Sequence[Timing], candidates: Sequence[Candidate], digests: Mapping[str, str]
+    timings: Sequence[Timing], candidates: Sequence[Candidate], fingerprints: Mapping[str, str]
 ) -> dict[int, Timing]:
     """By index into `candidates`, the timings of those that would run today as they ran then.
 
     None at all once the winner's code has changed: the rest lost to something that may now be faster.
     """
-    if not timings[0].is_current(digests):
+    if not timings[0].is_current(fingerprints):
         return {}
-    stored = {(each.id, each.workspace_bytes): each for each in timings if each.is_current(digests)}
+    stored = {(each.id, each.workspace_bytes): each for each in timings if each.is_current(fingerprints)}
     found = (stored.get((each.id, each.cost.workspace_bytes)) for each in candidates)
     return {index: timing for index, timing in enumerate(found) if timing}
 
 
 def read(path: Path) -> Winners:
-    return _DOCUMENT.read(path, _winners)
+    return _FORMAT.read(path, _winners)
 
 
 def _winners(stored: dict[str, Any]) -> Winners:
@@ -69,8 +67,8 @@ def _winners(stored: dict[str, Any]) -> Winners:
 
 def _entry(stored: Any) -> tuple[Problem, tuple[Timing, ...]]:
     timings = [
-        Timing(str(name), float(time_us), int(size_bytes), str(code))
-        for name, time_us, size_bytes, code in stored["timings"]
+        Timing(str(name), float(time_us), int(size_bytes), str(fingerprint))
+        for name, time_us, size_bytes, fingerprint in stored["timings"]
     ]
     if not timings or not all(0 < each.time_us < math.inf for each in timings):
         raise ValueError("a problem has no time, or one that is not a positive number")

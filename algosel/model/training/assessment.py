@@ -55,7 +55,7 @@ def assess(
     progress(f"Costing the candidates of {len(dataset.table):,} measurements on {device.name}")
     collected = collect(replace(dataset, device=device))
     samples = collected.samples
-    unseen = [each for each in samples if each.layer not in model.seen.layers] if model.seen else []
+    unseen = [each for each in samples if not model.has_seen(each.problem)] if model.seen else []
     on_unseen = score(model, unseen)
     evaluation = on_unseen or score(model, samples)
     if evaluation is None:

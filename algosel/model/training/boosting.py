@@ -1,10 +1,8 @@
 """Fits LightGBM to what is left of log(measured / predicted) for the candidates of one algorithm."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Any
 
 import lightgbm
@@ -12,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algosel.model.choice import features
-from algosel.model.choice.store import Part
+from algosel.model.choice.forest import Forest, from_lightgbm
 
 Values = NDArray[np.float64]
 
@@ -82,7 +80,7 @@ def shortlist(fine_trees: int) -> int:
     return 5 if fine_trees <= 600 else 4
 
 
-def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
+def boost(rows: Rows, effort: Effort, threads: int) -> Forest | None:
     """Plain trees over all rows alike, then trees that put in order the candidates that might win."""
     root = math.sqrt(len(rows.targets))
     varying = np.flatnonzero(np.ptp(rows.features, axis=0) > 0)
@@ -94,14 +92,14 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
         "min_data_in_leaf": 3,
     }
     if not varying.size:
-        return []
+        return None
     names, matrix = [features.NAMES[column] for column in varying], rows.features[:, varying]
     dataset = lightgbm.Dataset(matrix, rows.targets, feature_name=names, params=common)
     settings = {**common, **_PLAIN, "learning_rate": _PLAIN_RATE * effort.pace}
     plain = lightgbm.train(settings, dataset, effort.plain, keep_training_booster=True)
-    parts = [Part(0, _compact(plain.model_to_string()))]
+    texts = [plain.model_to_string()]
     if plain.num_trees() < effort.plain:  # nothing is left to split
-        return parts
+        return from_lightgbm(texts, features.NAMES, effort.coarse).rounded()
     # Weights follow the predicted time. Following the measured one would favour the lucky rows, and so
     # make every prediction optimistic.
     so_far = np.asarray(plain.predict(matrix, num_threads=threads))
@@ -112,7 +110,7 @@ def boost(rows: Rows, effort: Effort, threads: int) -> list[Part]:
     trees = max(_FEWEST_ORDERING_TREES, int(trees))
     settings = {**common, **_ORDERING, "objective": objective, "learning_rate": _ORDERING_RATE * effort.pace}
     ordering = lightgbm.train(settings, dataset, trees, keep_training_booster=True)
-    return parts + Part(0, _compact(ordering.model_to_string())).split(effort.coarse - effort.plain)
+    return from_lightgbm([*texts, ordering.model_to_string()], features.NAMES, effort.coarse).rounded()
 
 
 def _ordering_loss(
@@ -133,17 +131,3 @@ def _ordering_loss(
         return weights * (apart + shared[problems]), weights
 
     return gradients
-
-
-def _compact(text: str) -> str:
-    """Drops what LightGBM needs neither to predict nor to attribute, and digits below any timer's noise."""
-    text = text[: text.index("end of trees")] + "end of trees\n"
-    unused = "tree_sizes|split_gain|leaf_weight|internal_value|internal_weight"
-    text = re.sub(rf"^({unused})=.*\n", "", text, flags=re.MULTILINE)
-    for name, digits in (("leaf_value", ".4f"), ("threshold", ".7g")):
-        text = re.sub(rf"(?<=\n{name}=).*", partial(_rounded, digits), text)
-    return text
-
-
-def _rounded(digits: str, line: re.Match[str]) -> str:
-    return " ".join([format(float(value), digits) for value in line[0].split()])

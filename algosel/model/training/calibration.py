@@ -1,35 +1,19 @@
-"""What is set once the trees stand: the margin of a choice, and intervals by split conformal prediction."""
+"""Intervals for a model's predictions, by split conformal prediction."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from algosel.model.choice.description import Band, Description
-from algosel.model.choice.predictor import Model, Times, is_near
+from algosel.model.choice.features import Signature
+from algosel.model.choice.predictor import Times, is_near
 from algosel.model.training.samples import Sample
 
 COVERAGE = 0.9
 _FEWEST = 40  # errors that make a band of their own
-_MARGIN_PROBLEMS = 1000
-# The rare long comebacks are the ones that matter, and a thousand problems show too few of them.
-_MARGIN_QUANTILE, _MARGIN_SAFETY = 0.99, 2
-
-
-def margin(model: Model, samples: Sequence[Sample], used: NDArray[np.bool_]) -> float | None:
-    """How far behind the fine trees' favourite may start, going by the samples that are `used`.
-
-    None if there are few in all, so that the folds choose in the same way as the final model.
-    """
-    if len(samples) < _MARGIN_PROBLEMS:
-        return None
-    own = list(compress(samples, used))
-    some = own[:: max(1, len(own) // _MARGIN_PROBLEMS)]
-    usual = np.quantile([model.comeback(each.inputs) for each in some], _MARGIN_QUANTILE)
-    return round(_MARGIN_SAFETY * float(usual), 4)
 
 
 @dataclass(frozen=True)
@@ -39,7 +23,8 @@ class Errors:
     Those cut short count too, or the slow surprises would be missing.
     """
 
-    algorithms: NDArray[np.str_]
+    algorithms: NDArray[np.intp]  # indexes into `signatures`
+    signatures: dict[Signature, int]
     near: NDArray[np.bool_]
     of_model: NDArray[np.float64]  # log(measured / predicted)
     of_estimate: NDArray[np.float64]
@@ -50,8 +35,11 @@ class Errors:
     def of(samples: Sequence[Sample], predictions_us: Sequence[Times]) -> "Errors":
         times_us = np.concatenate([each.times_us for each in samples])
         timed = ~np.isnan(times_us)
+        numbers: dict[Signature, int] = {}
+        algorithms = [numbers.setdefault(one, len(numbers)) for each in samples for one in each.signatures]
         return Errors(
-            np.array([signature.algorithm for each in samples for signature in each.signatures])[timed],
+            np.array(algorithms)[timed],
+            numbers,
             np.concatenate([is_near(each) for each in predictions_us])[timed],
             np.log(times_us / np.concatenate(predictions_us))[timed],
             np.log(times_us / np.concatenate([each.estimates_us for each in samples]))[timed],
@@ -66,7 +54,7 @@ def calibrated(description: Description, errors: Errors, used: NDArray[np.bool_]
     default = _band(errors.of_estimate[rows] - description.default_offset)
     algorithms = []
     for learned in description.algorithms:
-        own = rows & (errors.algorithms == learned.name)
+        own = rows & (errors.algorithms == errors.signatures[learned.signature])
         either = _band(errors.of_model[own])
         near = _band(errors.of_model[own & errors.near]) or either
         # Elsewhere a sweep times few of the hopeless candidates, whose errors are the largest.

@@ -73,14 +73,14 @@ class _Choice:
 
 
 def predict(model: Model, samples: Sequence[Sample]) -> list[Times]:
-    """By the very path of a dispatch, exclusions included, so that the figures describe what users get."""
-    return [model.ranked_us(each.inputs, each.device) for each in samples]
+    """By the very path of a dispatch, so that the figures describe what users get."""
+    return [model.walk(each.inputs)[0] for each in samples]
 
 
 def score(model: Model, samples: Sequence[Sample]) -> Evaluation | None:
     predictions_us = predict(model, samples)
     pairs = zip(samples, predictions_us, strict=True)
-    return evaluate(samples, predictions_us, [model.bounds_us(each.signatures, us) for each, us in pairs])
+    return evaluate(samples, predictions_us, [model.intervals_us(each.signatures, us) for each, us in pairs])
 
 
 def evaluate(

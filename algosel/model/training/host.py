@@ -37,9 +37,9 @@ def measure(folder: Path, problems: Sequence[Problem], device: Device) -> HostTi
         fields["n"] = known.n % LARGEST_SIZE + 1  # so that no cache holds it
         problem = Problem(**fields)
         start = time.perf_counter()
-        candidates = model.contenders(problem, device)
+        candidates = registry.candidates(problem, device)[0]
         costed = time.perf_counter()
-        model.choose(problem, device, candidates)
+        model.predict_us(problem, device, candidates)
         end = time.perf_counter()
         choices.append(end - start)
         predictions.append(end - costed)

@@ -31,7 +31,6 @@ class Sample:
     """
 
     problem: Problem
-    device: Device
     ids: tuple[str, ...]
     signatures: tuple[Signature, ...]
     features: NDArray[np.float32]
@@ -75,12 +74,12 @@ class _Rows(NamedTuple):
     """Those of one problem."""
 
     values: tuple[Any, ...]  # under PROBLEM_COLUMNS
-    ids: list[str]
-    fingerprints: list[str]
+    ids: NDArray[np.object_]
+    fingerprints: NDArray[np.object_]
     times_us: NDArray[np.float64]
     finished: NDArray[np.bool_]
     sound: NDArray[np.bool_]
-    in_full: bool
+    in_full: NDArray[np.bool_]
 
 
 def collect(dataset: Dataset) -> Collected:
@@ -92,12 +91,9 @@ def collect(dataset: Dataset) -> Collected:
     stored_us = table["time_us"].to_numpy(np.float64)
     times_us = np.where(np.isfinite(stored_us) & (stored_us > 0), stored_us, np.nan)
     problems = [
-        _Rows(
-            values, ids[rows].tolist(), fingerprints[rows].tolist(), times_us[rows], finished[rows],
-            sound[rows], bool(in_full[rows].any()),
-        )
+        _Rows(values, *(column[rows] for column in (ids, fingerprints, times_us, finished, sound, in_full)))
         for values, rows in sorted(table.groupby(PROBLEM_COLUMNS).indices.items())
-    ]  # fmt: skip
+    ]
     starts = range(0, len(problems), _PROBLEMS_PER_JOB)
     parts = Parallel(n_jobs=-1 if len(starts) > _JOBS_WORTH_PROCESSES else 1)(
         delayed(_join)(problems[start : start + _PROBLEMS_PER_JOB], dataset.device) for start in starts
@@ -136,19 +132,19 @@ def _join(problems: Sequence[_Rows], device: Device) -> tuple[list[Sample], int]
         candidates = [each for each, _, _ in offered]
         estimates_us = np.array([each.cost.time_us for each in candidates])
         untimed_us = estimates_us[np.isnan(times_us[own])]
+        in_full = bool(rows.in_full.any())
         hopeless = bool((untimed_us > _HOPELESS * times_us[exact].min()).all())
         samples.append(
             Sample(
                 problem=problem,
-                device=device,
                 ids=tuple(name for _, name, _ in offered),
-                signatures=tuple(features.signatures(candidates)),
+                signatures=tuple(features.signatures(problem, candidates)),
                 features=features.matrix(problem, device, candidates),
                 estimates_us=estimates_us,
                 times_us=times_us[own],
                 exact=exact[own],
-                in_full=rows.in_full,
-                exhaustive=hopeless or (rows.in_full and -1 not in own),
+                in_full=in_full,
+                exhaustive=hopeless or (in_full and -1 not in own),
                 outdated=tuple(sorted(outdated)),
             )
         )

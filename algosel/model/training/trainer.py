@@ -1,7 +1,5 @@
 """From measurements to a validated model in a folder."""
 
-import gzip
-import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,17 +24,18 @@ __all__ = ["Fit", "adapt", "save", "train"]
 
 def adapt(samples: Sequence[Sample], device: Device, base: Model | None, folds: int = FOLDS) -> Fit:
     """Trains in seconds on top of `base`, or of the bare estimates. With no folds it has no intervals."""
-    return fit(samples, device, base, boosting.ON_TOP if base else boosting.QUICK, folds)
+    return fit(samples, device, base, boosting.QUICK, folds)
 
 
 def save(folder: Path, fitted: Fit, card: Card | None = None) -> None:
-    texts = fitted.lightgbm_models
     extras = {
-        store.LIGHTGBM: None if texts is None else gzip.compress(json.dumps(texts).encode(), 6, mtime=0),
         "model_card.json": card.to_json().encode() if card else None,
         "model_card.md": card.to_markdown().encode() if card else None,
     }
-    store.save(folder, fitted.model(), extras)
+    if fitted.base and store.may_name(fitted.base.folder, folder):
+        store.save(folder, fitted.added, extras, fitted.base.folder.resolve().name)
+    else:
+        store.save(folder, fitted.model(), extras)
 
 
 def train(
@@ -70,7 +69,7 @@ def train(
         warn(f"some measurements predate today's {', '.join(outdated)}; sweep again to renew them")
 
     progress(f"Fitting the model to {len(samples):,} problems, and validating it")
-    final = fit(samples, device, earlier, boosting.ON_TOP if earlier else boosting.FROM_SCRATCH, FOLDS)
+    final = fit(samples, device, earlier, boosting.FROM_SCRATCH, FOLDS)
     model = final.model()
     with tempfile.TemporaryDirectory() as scratch:
         store.save(Path(scratch), model, {})
@@ -78,7 +77,6 @@ def train(
     timed = Counter(
         each.signatures[index].algorithm for each in samples for index in np.flatnonzero(each.timed)
     )
-    known = earlier.seen.layers if earlier and earlier.seen else frozenset()
     card = Card(
         algosel_version=algosel.__version__,
         device_key=device.key,
@@ -103,8 +101,8 @@ def train(
         },
         outdated=tuple(outdated),
         base=earlier.description.device_name if earlier else None,
-        problems_known_to_base=sum(each.layer in known for each in samples),
-        held_out_known_to_base=sum(each.layer in known for each in held_out),
+        problems_known_to_base=sum(earlier.has_seen(each.problem) for each in samples) if earlier else 0,
+        held_out_known_to_base=sum(earlier.has_seen(each.problem) for each in held_out) if earlier else 0,
         host=host_times,
     )
     save(out, final, card)
