@@ -1,8 +1,10 @@
-"""The manual's links lead somewhere, and its commands are real."""
+"""The manual's links lead somewhere, its commands are real, and its figures are the measured ones."""
 
+import csv
 import re
 import shlex
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 import typer
@@ -10,8 +12,12 @@ import typer
 from algosel.cli import app, run
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, PERFORMANCE, RESULTS = ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/results"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+MODES = [("fp16", "nhwc"), ("tf32", "nhwc"), ("fp16", "nchw"), ("tf32", "nchw"), ("fp32", "nchw")]
+DENSE = {"pointwise", "spatial"}
+NETWORKS = {*DENSE, "depthwise", "grouped", "stem"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -37,6 +43,13 @@ def test_links_lead_to_files_and_headings(page):
 
 
 @each_page
+def test_the_paths_that_it_names_exist(page):
+    folders = "algosel|datasets|docs|examples|kernels|tests|tools"
+    paths = re.findall(rf"[` ]((?:{folders})/[\w./-]*)(?=[`\s])", page.read_text())
+    assert [each for each in paths if not (ROOT / each).exists()] == []
+
+
+@each_page
 def test_commands_have_the_options_that_the_manual_gives_them(page):
     known = typer.main.get_command(app).commands
     for name, *arguments in commands(page):
@@ -53,8 +66,115 @@ def test_the_readmes_commands_run_in_turn(tmp_path, monkeypatch):
     small = ["--workload", "layers.csv", "--device", "cpu"]
     more = {"sweep": small, "bench": small, "tune": [*small, "--budget", "3"]}
     on_cpu = {"explain", "profile"}
-    found = commands(PAGES[0])
+    found = commands(README)
     assert found
     for name, *arguments in found:
         extra = more.get(name, ["--device", "cpu"] * (name in on_cpu and "--device" not in arguments))
         assert run([name, *arguments, *extra]) == 0, name
+
+
+def rows_of(name, families=NETWORKS):
+    with (RESULTS / name).open() as file:
+        return [row for row in csv.DictReader(file) if row["family"] in families]
+
+
+def speed_ups(rows, ours="algosel_us"):
+    """From the times, with none of the package's code."""
+    return [
+        min(float(row[peer] or "inf") for peer in ("peer_us", "autotuned_us")) / float(row[ours])
+        for row in rows
+    ]
+
+
+def mean(rows, ours="algosel_us"):
+    return f"{geometric_mean(speed_ups(rows, ours)):.2f}"
+
+
+def by_mode(rows, modes=MODES):
+    return " | ".join(
+        mean([row for row in rows if (row["precision"], row["layout"]) == mode]) for mode in modes
+    )
+
+
+def losses(rows):
+    return sum(each < 1 for each in speed_ups(rows))
+
+
+def lowest(rows):
+    return f"{min(speed_ups(rows)):.2f}"
+
+
+def prose(page):
+    return " ".join(CODE.sub("", page.read_text()).split())
+
+
+def missing(page, phrases):
+    return [each for each in phrases if each not in prose(page)]
+
+
+def cells(title):
+    """Of the one row of docs/performance.md that begins so."""
+    (row,) = re.findall(rf"^\| {re.escape(title)} \|(.*)\|$", PERFORMANCE.read_text(), re.MULTILINE)
+    return [each.strip() for each in row.split("|")]
+
+
+def test_the_readmes_benchmark_figures_follow_from_the_saved_rows():
+    rows = rows_of("scoreboard.csv")
+    phrases = [
+        f"over {len(rows) // len(MODES) // 2} layers of real networks at two batch sizes",
+        f"| dense layers | {by_mode(rows_of('scoreboard.csv', DENSE))} |",
+        f"| all layers | {by_mode(rows)} |",
+        f"faster on {losses(rows)} of these {len(rows)} problems; the lowest speed-up is {lowest(rows)}.",
+        f"reach {mean(rows_of('cpu-resnet50.csv'))} of PyTorch's speed",
+    ]
+    assert missing(README, phrases) == []
+
+
+def test_the_readmes_other_figures_are_those_of_the_performance_page():
+    _, eager_1, graph_1, eager_64, graph_64 = cells("Speed-up, geometric mean")
+    compiling_ms, cached_ms, stock_ms = (
+        float(cells(title)[1])
+        for title in (
+            "algosel, a new shape, empty cache",
+            "algosel, a new shape, kernels cached",
+            "PyTorch, a new shape",
+        )
+    )
+    phrases = [
+        f"CUDA graphs | {graph_1} times as fast at batch 1, and {graph_64} at batch 64 |",
+        f"eager mode | {eager_1} and {eager_64} |",
+        f"{compiling_ms:.0f} ms if it must compile and {cached_ms} ms from the disk cache",
+        f"cache, against {stock_ms} ms",
+    ]
+    assert missing(README, phrases) == []
+    stated, quoted = (
+        set(re.findall(r"(?<!Python )\b\d+\.\d+", prose(page))) for page in (PERFORMANCE, README)
+    )
+    assert quoted - stated == set()
+
+
+def test_the_scoreboards_tables_are_what_its_saved_rows_print(capsys):
+    assert run(["bench", "--from", str(RESULTS / "scoreboard.csv"), "--markdown"]) == 0
+    _, *titles_and_tables = capsys.readouterr().out.strip().split("\n\n")
+    stated = PERFORMANCE.read_text().split("\n\n")
+    means, lost, worst = (stated[stated.index(title) + 1] for title in titles_and_tables[:6:2])
+    assert [means, lost] == titles_and_tables[1:4:2]
+    assert titles_and_tables[5].startswith(worst) and worst.count("\n") > 1  # the page has the first few
+
+
+def test_the_performance_pages_other_benchmark_figures_follow_from_the_saved_rows():
+    portable, prepared, cpu = map(rows_of, ("portable.csv", "prepared.csv", "cpu-resnet50.csv"))
+    large = [row for row in rows_of("scoreboard.csv", DENSE) if row["n"] != "1"]
+    phrases = [
+        f"average {by_mode(large, MODES[:1])} in fp16 and {by_mode(large, MODES[1:2])} in tf32",
+        f"| Portable kernels only | {by_mode(portable)} | {mean(portable)} |",
+        f"lose {losses(portable)} of the {len(portable)} rows",
+        f"the worst at {lowest(portable)}",
+        f"| Prepared weights | | | | {mean(prepared, 'prepared_us')} |",
+        f"plain weights, give {mean(prepared)}",
+    ]
+    for family in ("pointwise", "spatial", "stem", "all"):
+        rows = [row for row in cpu if family in (row["family"], "all")]
+        means = by_mode(rows, [("fp32", "nhwc"), ("fp32", "nchw")])
+        phrases.append(f"| {family} | {means} | {losses(rows)} of {len(rows)} | {lowest(rows)} |")
+    assert missing(PERFORMANCE, phrases) == []
