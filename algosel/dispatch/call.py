@@ -32,7 +32,6 @@ class Call:
         self._dense = list(map(is_dense, request.views, (each.layout for each in self._read)))
         self._all_dense = all(self._dense)
         self._fallbacks: dict[str, runners.Runner] = {}
-        # The ranking is not kept: it is many times larger than all the rest.
         self.chosen: str | None = None
         self._runner: runners.Runner = _nothing
         self._workspace_bytes = 0
@@ -67,7 +66,7 @@ class Call:
         return out
 
     def _choose(self) -> runners.Runner:
-        best = self.request.decide().best
+        best = self.request.choose()
         self._runner = runner = runners.load(self._library, self.request, best, self._filters)
         self.chosen, self._workspace_bytes = best.id, best.cost.workspace_bytes
         return runner

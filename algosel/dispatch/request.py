@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from algosel import selection
+from algosel.algorithms.contract import Candidate
 from algosel.backends import cpu
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape, View
@@ -72,6 +73,10 @@ class Request:
     @property
     def device(self) -> Device:
         return limited(cpu.describe() if self.x.gpu is None else driver.describe(self.x.gpu), self.settings)
+
+    def choose(self) -> Candidate:
+        algorithm, model = self.settings.algorithm, self.settings.model
+        return selection.choose(self.problem, self.device, algorithm=algorithm, model=model)
 
     def decide(self) -> selection.Decision:
         return decide(self.problem, self.device, self.settings)
@@ -193,7 +198,8 @@ def _problem(x: View, w: View, bias: bool, arguments: Arguments, precision: str)
     n, c, height, width = (1, *x.shape)[-4:]
     k, group_c, r, s = w.shape
     layout = "nhwc" if "nhwc" in (suggested_layout(x), suggested_layout(w)) else "nchw"
-    form = _geometry(arguments) | {"bias": bias, "layout": layout, "weight_layout": stored_layout(w, layout)}
+    form = _geometry(arguments)
+    form.update(bias=bias, layout=layout, weight_layout=stored_layout(w, layout))
     try:
         problem = Problem(n=max(n, 1), c=c, h=height, w=width, k=k, r=r, s=s, precision=precision, **form)
     except ArgumentError as error:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 import algosel
-from algosel import dispatch
+from algosel import dispatch, selection
 from algosel.backends.cuda import capture
 from tests.support import fake_dispatch
 
@@ -30,6 +30,12 @@ def test_runs_what_explain_reports_on_the_arrays_as_they_lie(gpu):
     assert launch.id == algosel.explain(x, w, bias).chosen == "winograd:f2"
     assert (launch.x, launch.w, launch.bias, launch.y) == (x.address, w.address, bias.address, y.address)
     assert launch.workspace not in gpu.live and not gpu.copies
+
+
+def test_a_first_call_makes_no_ranking_with_its_intervals_and_cautions(gpu, monkeypatch):
+    monkeypatch.delattr(selection, "decide")
+    algosel.conv2d(*operands(gpu))
+    assert [launch.id for launch in gpu.launches] == ["winograd:f2"]
 
 
 def test_a_repeated_call_loads_nothing_and_follows_the_stream_of_its_own_gpu(gpu):

@@ -38,7 +38,7 @@ class TorchLibrary(Library):
         """A set keeps its hash, and the same object needs no comparing."""
         arrays = (x, w) if bias is None else (x, w, bias)
         tensors = tuple([(type(each), each.shape, each.stride(), each.dtype, each.device) for each in arrays])
-        fields: Hashable = tensors, x.dtype is _FLOAT32 and fp32_precision()
+        fields: Any = tensors, x.dtype is _FLOAT32 and fp32_precision()
         signature = self._signatures.get(fields)
         if signature is None:
             signature = frozenset([fields])
