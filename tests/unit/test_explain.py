@@ -141,7 +141,7 @@ def test_floor_and_bound(data, shapes, bound, floor_us):
 
 
 def test_the_interval_and_the_cautions_are_shown(text, monkeypatch):
-    def intervals_us(self, problem, device, candidates, predicted_us):
+    def intervals_us(self, signatures, predicted_us):
         return np.full_like(predicted_us, 1.25), np.full_like(predicted_us, 777.0)
 
     monkeypatch.setattr(Model, "intervals_us", intervals_us)

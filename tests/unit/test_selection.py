@@ -8,7 +8,7 @@ import pytest
 import algosel
 from algosel import selection
 from algosel.device import H100
-from algosel.model.choice import lookup
+from algosel.model.choice import features, lookup
 from tests.support import fake_dispatch
 
 PROBLEM = algosel.Problem(n=1, c=2, h=8, w=8, k=4, r=3, s=3)
@@ -49,6 +49,7 @@ def test_the_model_of_the_options_ranks(monkeypatch, tmp_path):
     contrary.folder = tmp_path
     contrary.intervals_us = lambda *_: None
     monkeypatch.setattr(lookup, "_load_for", lambda device, folder: contrary if folder == tmp_path else None)
+    monkeypatch.setattr(features, "signatures", lambda *_: [])
     monkeypatch.setattr(selection, "_cautions", lambda *_: ())
     with algosel.options(model=tmp_path):
         decision = algosel.explain(PROBLEM, device="h100")

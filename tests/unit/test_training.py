@@ -276,13 +276,14 @@ def gradients(layers, seed):
 
 def test_each_direction_has_its_own_trees_which_are_read_when_first_needed(tmp_path):
     with toy_gpu.registered(gradients=True):
-        samples = samples_of(tmp_path / "data", measure(problems(40, seed=15) + gradients(40, seed=15)))
+        samples = samples_of(tmp_path / "data", measure(problems(20, seed=15) + gradients(20, seed=15)))
         trainer.save(tmp_path / "model", trainer.adapt(samples, DEVICE, None, folds=0))
         with mock.patch.object(arrays, "forest", wraps=arrays.forest) as reading:
             model = store.read(tmp_path / "model")
-            for count, drawn in enumerate((problems(20, seed=16), gradients(20, seed=16)), start=1):
-                test = samples_of(tmp_path / f"test{count}", measure(drawn))
-                assert evaluation.score(model, test).groups["all"].model.median_error < 0.05
+            for count, drawn in enumerate((problems(5, seed=16), gradients(5, seed=16)), start=1):
+                own = [each for each in samples if each.problem.direction == drawn[0].direction]
+                alone = trainer.adapt(own, DEVICE, None, folds=0).model()
+                np.testing.assert_array_equal(predictions(model, drawn), predictions(alone, drawn))
                 assert reading.call_count == count
 
 
@@ -328,10 +329,12 @@ def test_a_shipped_model_gains_what_its_base_learns_later(shipped, tmp_path):
     with toy_gpu.registered(gradients=True):
         assert staleness.changed(store.read(shipped / "second").description, DEVICE) == ("implicit_gemm",)
         data = write(tmp_path / "new", measure(gradients(40, seed=18)))
+        alone = trainer.train([data], tmp_path / "alone").validation.groups["all"]
+        assert alone.model.median_error < alone.estimate.median_error / 4
         trainer.train([data], shipped / "first", base=shipped / "first")
         first, second = store.read(shipped / "first"), store.read(shipped / "second")
-        test = samples_of(tmp_path / "test", measure(drawn))
-        assert evaluation.score(first, test).groups["all"].model.median_error < 0.05
+        expected = predictions(store.read(tmp_path / "alone"), drawn)
+        np.testing.assert_allclose(predictions(first, drawn), expected, rtol=1e-3)
         np.testing.assert_array_equal(predictions(second, drawn), predictions(first, drawn))
         np.testing.assert_array_equal(predictions(second, forward), before)
         assert staleness.changed(first.description, DEVICE) == ()

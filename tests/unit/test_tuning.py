@@ -196,14 +196,19 @@ def test_a_failed_installation_changes_nothing(gpu, run, own, monkeypatch, faili
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    mine, rename = train_by_hand(own), Path.rename
-    if failing == "writing":
+    def save_on_a_full_disk(*arguments):
         monkeypatch.setattr(os, "fsync", fail)
+        save(*arguments)
+
+    mine, rename, save = train_by_hand(own), Path.rename, trainer.save
+    if failing == "writing":
+        monkeypatch.setattr(trainer, "save", save_on_a_full_disk)
     else:
         monkeypatch.setattr(
             Path, "rename", lambda path, to: (fail if path.name == "new" else rename)(path, to)
         )
-    assert f"cannot write to {own.parent}: No space left" in run("tune", "--budget", 30, status=1)
+    error = run("tune", "--budget", 30, status=1)
+    assert f"error: {own.parent}" in error and "cannot be written to: No space left" in error
     assert contents(own) == mine and os.listdir(own.parent) == ["toy"]
 
 

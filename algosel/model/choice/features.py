@@ -20,6 +20,7 @@ from algosel.problem.fields import FIELDS
 
 CONFIG_SLOTS = 8
 DETAIL_SLOTS = 24
+_FIELDS = [each.column for each in FIELDS if each.type is not str and not each.part_of]
 
 
 def _alignment(size_bytes: int) -> int:
@@ -28,8 +29,10 @@ def _alignment(size_bytes: int) -> int:
 
 
 _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
-    **{each.column: attrgetter(each.column) for each in FIELDS if each.type is not str and not each.part_of},
-    **{name: attrgetter(name) for name in ("p", "q", "group_c", "group_k", "terms", "element_bytes")},
+    # LightGBM draws among the features that vary by their places, so another order gives other trees.
+    **{name: attrgetter(name) for name in ("n", "c", "k", "r", "s", "p", "q", "w", "groups")},
+    **{name: attrgetter(name) for name in ("group_c", "group_k", "terms", "element_bytes", "bias")},
+    **{name: attrgetter(name) for name in _FIELDS if name != "h"},  # `p` and the stride tell the height
     **{name: attrgetter(name) for name in ("input_bytes", "weight_bytes", "output_bytes")},
     "taps": lambda p: p.t * p.r * p.s,
     "plane": lambda p: prod(p.output_shape[2:]),

@@ -23,7 +23,6 @@ FEATURES: dict[str, Words] = {
     "p": "output height {n}",
     "q": "output width {n}",
     "d": "input depth {n}",
-    "h": "input height {n}",
     "w": "input width {n}",
     "t": "filter depth {n}",
     "groups": "group count {n}",
