@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+from algosel.decision import Decision
 from algosel.dispatch import conv2d, explain, options, prepare
 from algosel.errors import (
     AlgoselError,
@@ -13,7 +14,6 @@ from algosel.errors import (
     RefusedError,
 )
 from algosel.problem import Problem
-from algosel.selection import Decision
 
 __version__ = "0.1.0"
 

@@ -43,7 +43,7 @@ class Decision:
     @property
     def best(self) -> Candidate:
         """Internal: the candidate that runs."""
-        return self.candidates[0].candidate
+        return self.best
 
     @property
     def chosen(self) -> str:

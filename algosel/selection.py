@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from algosel import backends
 from algosel.algorithms import registry, revisions
 from algosel.algorithms.contract import FAMILIES, Candidate, Refusal
-from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.decision import Decision, Ranked
 from algosel.device import KNOWN_GPUS, Device
@@ -17,17 +17,13 @@ from algosel.model.choice import features, lookup, staleness, winners
 from algosel.model.choice.predictor import Model, Times
 from algosel.problem import Problem, check_choice
 
-__all__ = ["Decision", "Ranked", "algorithm_names", "choose", "decide", "resolve_device"]
-
 
 def resolve_device(name: str | None) -> Device:
     """From "cpu", "cuda" or a known GPU, which need not be present. None is the GPU if there is one."""
     if name is None:
         name = "cpu" if driver.missing() else "cuda"
-    check_choice("device", name, ("cpu", "cuda", *KNOWN_GPUS))
-    if name == "cuda":
-        return driver.describe(0)
-    return cpu.describe() if name == "cpu" else KNOWN_GPUS[name]
+    check_choice("device", name, (*backends.BY_KIND, *KNOWN_GPUS))
+    return KNOWN_GPUS.get(name) or backends.BY_KIND[name].describe()
 
 
 def algorithm_names(algorithm: str | Sequence[str] | None) -> tuple[str, ...] | None:

@@ -1,6 +1,5 @@
 """The one list of algorithms, and the candidates that it yields for a problem."""
 
-from collections.abc import Container
 from typing import Any
 
 from algosel.algorithms.contract import Algorithm, Candidate, Refusal
@@ -46,14 +45,10 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
 }
 
 
-def candidates(
-    problem: Problem, device: Device, skipped: Container[str] = ()
-) -> tuple[list[Candidate], list[Refusal]]:
+def candidates(problem: Problem, device: Device) -> tuple[list[Candidate], list[Refusal]]:
     """All that can run the problem within the workspace limit, and why the other algorithms cannot."""
     accepted, refused, limit = [], [], device.workspace_limit
     for algorithm in ALGORITHMS[device.kind]:
-        if algorithm.name in skipped:
-            continue
         reason = algorithm.scope.refusal(problem) or algorithm.refusal(problem, device)
         if reason is None:
             costed = algorithm.candidates(problem, device)

@@ -40,8 +40,6 @@ class Timer(Protocol):
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
         """Makes random operands. Returns what `Trial.values` should be."""
 
-    def loads_slowly(self, plan: Any) -> bool: ...
-
     def load(self, plan: Any) -> Any: ...
 
     def repetitions(self, call_us: float, best_us: float) -> tuple[int, int]:

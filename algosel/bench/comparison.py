@@ -154,7 +154,7 @@ class Comparison:
         return algosel.explain(*tensors, **self._arguments(problem))
 
     def _kernels(self, decision: algosel.Decision) -> set[Kernel]:
-        chosen, prepared = decision.candidates[0].candidate, PREPARED in self._own_variants
+        chosen, prepared = decision.best, PREPARED in self._own_variants
         return kernels_of(chosen, decision.problem, self._device, prepared=prepared)
 
 

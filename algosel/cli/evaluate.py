@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from algosel import backends
 from algosel.cli.flags import option
 from algosel.cli.output import JsonFlag, console, note, print_json
 from algosel.device import H100
@@ -52,7 +53,7 @@ def _shipped(key: str | None, model: Path | None) -> Path:
         key = store.load(model).description.device_key
     if key is None:
         local = resolve_device(None)
-        key = local.key if local.kind == "cuda" and shipped_measurements(local.key) else H100.key
+        key = H100.key if backends.of(local).is_host or not shipped_measurements(local.key) else local.key
     if folder := shipped_measurements(key):
         return folder
     raise ArgumentError(

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from algosel import selection
 from algosel.backends.arrays import common_library, dlpack
 from algosel.backends.arrays.library import Library
+from algosel.decision import Decision
 from algosel.dispatch.call import Call, dense_copy
 from algosel.dispatch.dispatcher import Dispatcher
 from algosel.dispatch.layouts import suggested_layout
@@ -25,7 +26,6 @@ from algosel.dispatch.request import (
 from algosel.dispatch.settings import ACTIVE, Algorithms, options
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
-from algosel.selection import Decision
 
 __all__ = ["conv2d", "explain", "options", "prepare"]
 

@@ -1,6 +1,7 @@
 """One kind of call, decided and loaded: brings the arrays into the form that a plan assumes, and runs it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
@@ -23,7 +24,7 @@ class Call:
 
     def __init__(self, library: Library, request: Request, filters: runners.FilterStore | None) -> None:
         self.request = request
-        self._library, self._filters = library, filters
+        self._library, self._load = library, partial(runners.load, library, request, filters)
         self._address = library.address
         *self._read, self._result = request.problem.operands
         shape = request.result_shape
@@ -67,7 +68,7 @@ class Call:
 
     def _choose(self) -> runners.Runner:
         best = self.request.choose()
-        self._runner = runner = runners.load(self._library, self.request, best, self._filters)
+        self._runner = runner = self._load(best)
         self.chosen, self._workspace_bytes = best.id, best.cost.workspace_bytes
         return runner
 
@@ -98,9 +99,7 @@ class Call:
             if each.workspace_bytes >= too_much:
                 continue
             if each.id not in self._fallbacks:
-                self._fallbacks[each.id] = runners.load(
-                    self._library, self.request, each.candidate, self._filters
-                )
+                self._fallbacks[each.id] = self._load(each.candidate)
             try:
                 self._fallbacks[each.id](like, addresses)
             except self._library.out_of_memory:

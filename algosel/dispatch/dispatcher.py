@@ -10,13 +10,13 @@ from typing import Any
 from algosel.backends.arrays import LIBRARY_BY_TYPE, dlpack
 from algosel.backends.arrays.library import Array, Library
 from algosel.bounded import Bounded
+from algosel.decision import Decision
 from algosel.dispatch.call import Call
 from algosel.dispatch.request import Arguments, library_for, read_request
 from algosel.dispatch.runners import FilterStore
 from algosel.dispatch.settings import UNSET, Settings
 from algosel.dispatch.taps import TapCall
 from algosel.errors import ArgumentError
-from algosel.selection import Decision
 
 # Arguments enter a key marshalled. That takes lists, and tells 1 from 1.0 and True, which a tuple would let
 # past the checks. Version 2 is the last in which the bytes depend on the values alone.

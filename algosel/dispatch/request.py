@@ -9,6 +9,7 @@ from algosel.backends import cpu
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape, View
 from algosel.backends.cuda import driver
+from algosel.decision import Decision
 from algosel.device import Device
 from algosel.dispatch.layouts import stored_layout, suggested_layout
 from algosel.dispatch.settings import Settings
@@ -78,7 +79,7 @@ class Request:
         algorithm, model = self.settings.algorithm, self.settings.model
         return selection.choose(self.problem, self.device, algorithm=algorithm, model=model)
 
-    def decide(self) -> selection.Decision:
+    def decide(self) -> Decision:
         return decide(self.problem, self.device, self.settings)
 
     def check_out(self, library: Library, out: Array) -> View:
@@ -97,7 +98,7 @@ def limited(device: Device, settings: Settings) -> Device:
     return device if limit is None else replace(device, workspace_limit=limit)
 
 
-def decide(problem: Problem, device: Device, settings: Settings) -> selection.Decision:
+def decide(problem: Problem, device: Device, settings: Settings) -> Decision:
     return selection.decide(problem, device, algorithm=settings.algorithm, model=settings.model)
 
 

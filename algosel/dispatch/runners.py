@@ -2,19 +2,15 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from types import SimpleNamespace
 from weakref import WeakValueDictionary
 
-import numpy as np
-
+from algosel import backends
 from algosel.algorithms.contract import Candidate, ceil_div
 from algosel.backends.arrays.library import Allocator, Array, Library
-from algosel.backends.cpu import storage
 from algosel.backends.cuda import capture, driver, launcher, nvtx
 from algosel.backends.cuda.program import Launch, Program
 from algosel.bounded import Bounded
 from algosel.dispatch.request import Request
-from algosel.problem import Operand, Problem
 
 _STREAMS = 16  # how many keep a copy of one set of transformed filters
 _PER_THREAD_STREAM = 2
@@ -25,12 +21,13 @@ Runner = Callable[[Array, Sequence[int]], None]
 FilterStore = WeakValueDictionary[Hashable, Bounded[Array]]
 
 
-def load(library: Library, request: Request, candidate: Candidate, filters: FilterStore | None) -> Runner:
+def load(library: Library, request: Request, filters: FilterStore | None, candidate: Candidate) -> Runner:
     """With `filters`, the weights are promised never to change."""
     problem, gpu = request.problem, request.x.gpu
     plan = candidate.plan(problem, request.device)
     if gpu is None:
-        return _HostRunner(plan, problem).run
+        loaded = backends.of(request.device).load(plan, problem)
+        return lambda like, addresses: loaded(addresses, 0, 0)
     if filters is not None and plan.filter_steps:
         transform = candidate.algorithm.name, problem.precision, plan.filter_steps, plan.filter_bytes, gpu
         by_stream = filters.setdefault(transform, Bounded(_STREAMS))
@@ -38,27 +35,6 @@ def load(library: Library, request: Request, candidate: Candidate, filters: Filt
     else:
         runner = _GpuRunner(library, plan, request, gpu)
     return nvtx.ranged(f"algosel {candidate.id} {problem}", runner.run)
-
-
-class _HostRunner:
-    """Views made from addresses serve every library alike, bfloat16 and unbatched input included."""
-
-    def __init__(self, plan: Callable[..., None], problem: Problem) -> None:
-        self._plan = plan
-        self._forms = [(each, _interface(each)) for each in problem.operands]
-
-    def run(self, like: Array, addresses: Sequence[int]) -> None:
-        arrays = {}
-        for (operand, form), address in zip(self._forms, addresses, strict=True):
-            interface = form | {"data": (address, not operand.written)}
-            arrays[operand.role] = np.asarray(SimpleNamespace(__array_interface__=interface))
-        self._plan(arrays)
-
-
-def _interface(operand: Operand) -> dict[str, object]:
-    dtype = storage.dtype_of(operand.precision)
-    strides = tuple(dtype.itemsize * step for step in operand.strides)
-    return {"version": 3, "typestr": dtype.str, "shape": operand.shape, "strides": strides}
 
 
 class _GpuRunner:

@@ -15,8 +15,6 @@ from algosel.dispatch.request import Request
 class TapCall:
     """Stands in for a Call. Of the request's problem, only the precision is not the data's."""
 
-    chosen = None
-
     def __init__(self, library: Library, request: Request) -> None:
         self.request = request
         self._library = library

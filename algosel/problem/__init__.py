@@ -4,8 +4,6 @@ from algosel.problem.checks import LARGEST_SIZE, Sides, as_integer, check_choice
 from algosel.problem.geometry import ACTIVATIONS, DIRECTIONS, Problem
 from algosel.problem.operands import ELEMENT_BYTES, LAYOUTS, PRECISIONS, ROLES, Operand, strides
 
-Pair = Sides  # where only height and width can occur
-
 __all__ = [
     "ACTIVATIONS",
     "DIRECTIONS",
@@ -15,7 +13,6 @@ __all__ = [
     "PRECISIONS",
     "ROLES",
     "Operand",
-    "Pair",
     "Problem",
     "Sides",
     "as_integer",

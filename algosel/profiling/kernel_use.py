@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from algosel.backends.cuda import driver
+from algosel.backends.cuda import capture, driver
 from algosel.backends.cuda.driver import check
 from algosel.device import Device
 from algosel.profiling.results import KernelUse
@@ -16,13 +16,7 @@ _DOING = "inspecting a kernel"
 def kernels_of(enqueue: Callable[[], None], stream: int, device: Device) -> tuple[KernelUse, ...]:
     """Those that `enqueue` launches on `stream`. None of them runs."""
     api = driver.api()
-    check(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), _DOING)
-    try:
-        enqueue()
-    finally:
-        ended = api.cuStreamEndCapture(stream)
-    graph = check(ended, _DOING)
-    try:
+    with capture.graph_of(enqueue, stream) as graph:
         _, count = check(api.cuGraphGetNodes(graph), _DOING)
         nodes, _ = check(api.cuGraphGetNodes(graph, count), _DOING)
         return tuple(
@@ -30,8 +24,6 @@ def kernels_of(enqueue: Callable[[], None], stream: int, device: Device) -> tupl
             for node in nodes
             if check(api.cuGraphNodeGetType(node), _DOING) == api.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
         )
-    finally:
-        api.cuGraphDestroy(graph)
 
 
 def _use(launch: Any, device: Device) -> KernelUse:

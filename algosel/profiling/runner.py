@@ -73,7 +73,7 @@ class _Profiler:
         return Meter(self._device)
 
     def measure(self, decision: Decision) -> tuple[float, tuple[StepProfile, ...]]:
-        problem, candidate = decision.problem, decision.candidates[0].candidate
+        problem, candidate = decision.problem, decision.best
         try:
             call = _FIRST_CALLS[self._device.kind](problem, candidate, self._device, self._one_offs)
         except MemoryError as error:

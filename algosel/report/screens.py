@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
+from algosel import backends
 from algosel.explanation.account import Account, Explanation, slowest_first, total_us
 from algosel.explanation.variation import Point, Series, label
 from algosel.report import rows, sentences
@@ -69,19 +70,17 @@ def _figures(account: Account) -> dict[str, str]:
         **({"Measured": sentences.measured(account)} if explanation.measurement else {}),
         "Floor": microseconds(account.roofline.floor_us),
         "Bound": account.bound,
-        "Launches" if explanation.device.kind == "cuda" else "Steps": f"{cost.launches:,}",
+        backends.of(explanation.device).launch_words[1].capitalize(): f"{cost.launches:,}",
         "Workspace": size(cost.workspace_bytes),
     }
 
 
 def _in_words(account: Account) -> dict[str, str]:
     """The columns that can move into a note."""
-    cost = account.ranked.candidate.cost
-    launches = sentences.launches(cost.launches, account.explanation.device)
+    cost, (one, many) = account.ranked.candidate.cost, backends.of(account.explanation.device).launch_words
     return {
         "Floor": f"floor {microseconds(account.roofline.floor_us)} us",
-        "Launches": launches,
-        "Steps": launches,
+        many.capitalize(): counted(cost.launches, one, many),
         "Workspace": f"{size(cost.workspace_bytes) if cost.workspace_bytes else 'no'} workspace",
     }
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from algosel import backends
 from algosel.algorithms.contract import Refusal
-from algosel.device import Device
 from algosel.explanation import matrix_product
 from algosel.explanation.account import Account, Explanation, total_us
 from algosel.explanation.variation import Series, label
@@ -86,9 +86,8 @@ def _floor(explanation: Explanation) -> str:
 
 
 def bound(account: Account) -> str:
-    name = "launch latency" if account.bound == "latency" else account.bound
-    if account.bound == "latency" and account.explanation.device.kind == "cpu":
-        name = "call latency"
+    latency = "call latency" if backends.of(account.explanation.device).is_host else "launch latency"
+    name = latency if account.bound == "latency" else account.bound
     terms = ", ".join(f"{term} {microseconds(time_us)}" for term, time_us in account.terms_us.items())
     return f"by {name} (estimated us: {terms})"
 
@@ -115,10 +114,6 @@ def measured(account: Account) -> str:
         return microseconds(account.measured_us)
     status = measurement.results[account.ranked.id].status
     return "not run" if status == "cut" else status
-
-
-def launches(count: int, device: Device) -> str:
-    return counted(count, "launch", "launches") if device.kind == "cuda" else counted(count, "step")
 
 
 def correction(account: Account, most: int, *, with_baseline: bool = True) -> str:

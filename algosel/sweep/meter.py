@@ -9,7 +9,7 @@ from typing import Any
 
 from algosel import backends
 from algosel.algorithms.contract import Candidate
-from algosel.backends.timing import Run, Timer, Trial
+from algosel.backends.timing import Run, Trial
 from algosel.device import Device
 from algosel.problem import Problem
 from algosel.sweep.verdict import judge
@@ -22,10 +22,7 @@ _SKIP_RATIO = 12.0  # ... is not run, going by its estimate
 _SLOW_LOAD_SKIP_RATIO = 3.0  # ... is not run if it loads slowly; halved while such loads exceed their share
 _SLOW_LOAD_SHARE, _GUIDED_SLOW_LOAD_SHARE = 0.15, 0.05
 _TIE_RATIO = 1.05  # ... is no longer in a tie with the best
-NEVER_CUT_RATIO = (
-    4.0  # of the least prediction, within which a candidate is timed in full whatever it turns out
-)
-
+NEVER_CUT_RATIO = 4.0  # of the least prediction; within it a candidate is timed in full, however slow
 _GUIDED_ROUNDS = 2  # more problems teach a model more than finer times
 _DOUBT = 1.25  # the factor by which a prediction may well be off
 
@@ -60,9 +57,8 @@ class Meter:
     A kernel that faults leaves the GPU of no use to the process, and raises BackendError.
     """
 
-    def __init__(self, device: Device, timer: Timer | None = None) -> None:
-        self.device = device
-        self.timer: Timer = timer or backends.of(device).timer()
+    def __init__(self, device: Device) -> None:
+        self.device, self.timer = device, backends.of(device).timer()
         self.warm: set[str] = set()  # algorithms past their first call, which imports and initialises
         self.slow_loads_s = 0.0
         self._began = time.monotonic()
@@ -86,6 +82,7 @@ class _Measuring:
 
     def __init__(self, meter: Meter, request: Request, watcher: Watcher) -> None:
         self._meter, self._timer, self._watcher = meter, meter.timer, watcher
+        self._slow_families = backends.of(meter.device).slow_loading_families
         self._problem, self._candidates, self._full = request.problem, request.candidates, request.full
         self._best_us = self._earlier_best_us = request.best_us
         predicted_us = request.predicted_us
@@ -143,7 +140,7 @@ class _Measuring:
             self._families.add(candidate.family)
             return
         plan = candidate.plan(self._problem, meter.device)
-        slow_load = self._timer.loads_slowly(plan)
+        slow_load = candidate.family in self._slow_families
         if slow_load or (self._never_cut and len(self._loaded) == 1):  # the favourite sets the time to beat
             self._collect()
         if index not in self._never_cut and self._is_hopeless(candidate, slow_load):
@@ -218,7 +215,7 @@ class _Measuring:
         self._repeated.setdefault(index, [])
         if index not in self._loaded:  # only now, while the device is busy with the one before
             plan = self._candidates[index].plan(self._problem, self._meter.device)
-            if self._timer.loads_slowly(plan):
+            if self._candidates[index].family in self._slow_families:
                 self._collect()
                 self._watcher(index, True)
             self._loaded[index] = self._timer.load(plan)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from algosel.backends.cuda import transforms
+from algosel.backends.cuda import driver, transforms
 from algosel.backends.cuda.program import SCRATCH, Slot
 from algosel.backends.cuda.transforms import Transforms
 from algosel.errors import BackendError
@@ -68,7 +68,8 @@ class FakeCuda:
 @pytest.fixture
 def cuda(monkeypatch):
     fake = FakeCuda()
-    monkeypatch.setattr(transforms, "api", lambda: fake)
+    for module in (transforms, driver):
+        monkeypatch.setattr(module, "api", lambda: fake)
     monkeypatch.setattr(transforms, "require", lambda name: SimpleNamespace(cuda=fake))
     monkeypatch.setattr(transforms, "_cufft", lambda: (fake, fake))
     monkeypatch.setattr(transforms, "_placeholder", lambda context: None)

@@ -49,9 +49,6 @@ class CpuTimer:
         self._sampled = images[image], *within
         return np.asarray(expected[image, *within])
 
-    def loads_slowly(self, plan: Plan) -> bool:
-        return False
-
     def load(self, plan: Plan) -> Plan:
         return plan
 

@@ -3,8 +3,8 @@
 import ctypes
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -32,6 +32,22 @@ def relaxed() -> Iterator[None]:
     finally:
         if not failed:
             exchange(previous)
+
+
+@contextmanager
+def graph_of(enqueue: Callable[[], None], stream: Any) -> Iterator[Any]:
+    """What `enqueue` puts on `stream`, none of which runs. The graph lasts as long as the context."""
+    api = driver.api()
+    mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # cuFFT loads kernels on first use
+    driver.check(api.cuStreamBeginCapture(stream, mode), "starting a graph")
+    with ExitStack() as stack:
+        try:
+            enqueue()
+        finally:
+            ended = api.cuStreamEndCapture(stream)
+            if not ended[0]:
+                stack.callback(api.cuGraphDestroy, ended[1])
+        yield driver.check(ended, "capturing a graph")
 
 
 def keep(stream: int, resource: object) -> None:

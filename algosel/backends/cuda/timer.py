@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from algosel import reference
-from algosel.backends.cuda import driver, probes
+from algosel.backends.cuda import capture, driver, probes
 from algosel.backends.cuda.driver import check
 from algosel.backends.cuda.launcher import Executable
 from algosel.backends.cuda.probes import AT, Arena
-from algosel.backends.cuda.program import Launch, Program
+from algosel.backends.cuda.program import Program
 from algosel.backends.timing import NOT_FINITE, Run, Trial, sample_positions
 from algosel.problem import Problem
 
@@ -74,10 +74,6 @@ class GpuTimer:
         sums = self._read_report(AT["offsets"])["expected"][: self._samples]
         return reference.activate(np.array(sums), problem.activation)
 
-    def loads_slowly(self, plan: Program) -> bool:
-        """A library makes its own plans, which for cuFFT takes as long as many measurements."""
-        return not all(isinstance(step, Launch) for step in plan.all_steps)
-
     def load(self, plan: Program) -> Executable:
         return Executable(plan, self._index, self._arena.problem.operands)
 
@@ -129,22 +125,13 @@ class GpuTimer:
         check(self._api.cuMemsetD8Async(self._pool + start, value, stop - start, self._stream), "filling")
 
     def _capture(self, enqueue: Callable[[], None]) -> Any:
-        api = self._api
-        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # cuFFT loads kernels on first use
-        check(api.cuStreamBeginCapture(self._stream, relaxed), "starting a graph")
-        try:
+        def timed() -> None:
             self._probe(self._clock)
             enqueue()
             self._probe(self._clock)
-        except BaseException:
-            failed, partial = api.cuStreamEndCapture(self._stream)
-            if not failed:
-                api.cuGraphDestroy(partial)
-            raise
-        graph = check(api.cuStreamEndCapture(self._stream), "capturing a graph")
-        instantiated = api.cuGraphInstantiate(graph, 0)
-        api.cuGraphDestroy(graph)
-        return check(instantiated, "instantiating a graph")
+
+        with capture.graph_of(timed, self._stream) as graph:
+            return check(self._api.cuGraphInstantiate(graph, 0), "instantiating a graph")
 
     def _replay(self, graph: Any, rounds: int) -> None:
         self._set_bytes(0, AT["values"], 0)

@@ -8,12 +8,11 @@ call lends it one from the caller's workspace.
 import ctypes
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from algosel.backends.cuda import capture
 from algosel.backends.cuda.driver import INSTALL_HINT, api, check, require
 from algosel.backends.cuda.program import Addresses, Pointer, Runner
 from algosel.errors import BackendError
@@ -35,18 +34,6 @@ def _cufft() -> tuple[Any, Any]:
     return module, library
 
 
-@contextmanager
-def _allowed_during_capture() -> Iterator[None]:
-    """Planning allocates tables, which would otherwise end a graph capture that is under way."""
-    driver = api()
-    exchange = driver.cuThreadExchangeStreamCaptureMode
-    previous = check(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), "planning an FFT")
-    try:
-        yield
-    finally:
-        exchange(previous)
-
-
 @cache
 def _placeholder(context: int) -> Any:
     """CuPy insists on giving a new plan a work area. This stands in until the first call."""
@@ -66,7 +53,8 @@ class _Plan:
 
         dense = None, 1, math.prod(shape)
         try:
-            with _allowed_during_capture(), require("cupy").cuda.using_allocator(note_size):
+            # Planning allocates tables, which would otherwise end a graph capture that is under way.
+            with capture.relaxed(), require("cupy").cuda.using_allocator(note_size):
                 self._plan = self._module.PlanNd(
                     shape, *dense, *dense, self._module.CUFFT_C2C, batch, "C", -1, None
                 )

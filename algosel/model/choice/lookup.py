@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
+from algosel import backends
 from algosel.device import KNOWN_GPUS, Device
 from algosel.errors import ArgumentError, FileError, warn
 from algosel.model.choice import store, winners
@@ -58,7 +59,7 @@ def tuned_folder(device: Device) -> Path:
 
 def shipped(device: Device) -> tuple[Model | None, Origin]:
     """The device's own shipped model, or else that of the most similar GPU."""
-    others = KNOWN_GPUS.values() if device.kind == "cuda" else ()
+    others = (each for each in KNOWN_GPUS.values() if each.kind == device.kind)
     for lender in (device, *sorted(others, key=lambda other: _distance(device, other))):
         folder = data_folder("models") / lender.key
         if os.path.exists(folder / store.MANIFEST):
@@ -106,7 +107,7 @@ def _named(device: Device, name: str, stamps: tuple[_Stamp, ...]) -> InUse:
     only_winners = measured and not manifest and not forest
     model, origin = shipped(device) if only_winners else (_load_for(device, folder), "named")
     timings = _winners_for(device, folder) if measured else {}
-    if device.kind == "cpu" and model and (threads := model.description.device_processors):
+    if backends.of(device).is_host and model and (threads := model.description.device_processors):
         # All CPUs share a key, and their estimates differ by the number of threads alone.
         device = replace(
             device, processors=threads, flops_per_us=device.flops_per_us / device.processors * threads

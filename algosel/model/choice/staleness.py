@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from algosel import backends
 from algosel.algorithms import registry, revisions
 from algosel.algorithms.contract import Algorithm
 from algosel.device import H100, Device
@@ -48,7 +49,7 @@ def changed(description: Description, device: Device, problem: Problem | None = 
     """
     fingerprints = revisions.fingerprints(device.kind)
     if not description.kernels:
-        return tuple(fingerprints) if device.kind == "cuda" else ()
+        return () if backends.of(device).is_host else tuple(fingerprints)
     differing = {
         key
         for key, total in estimates(device.kind).items()
