@@ -43,7 +43,7 @@ class Decision:
     @property
     def best(self) -> Candidate:
         """Internal: the candidate that runs."""
-        return self.best
+        return self.candidates[0].candidate
 
     @property
     def chosen(self) -> str:

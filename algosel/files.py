@@ -24,14 +24,21 @@ def read_bytes(path: Path) -> bytes:
 
 
 @contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    """Puts the system's failure to change `path` into words."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"{path}: cannot be written to: {error.strerror or error}") from None
+
+
+@contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """An empty folder inside `folder`, from which a rename is atomic. What is left in it is removed."""
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as name:
             yield Path(name)
-    except OSError as error:
-        raise FileError(f"{folder}: cannot be written to: {error.strerror or error}") from None
 
 
 def write(

@@ -45,8 +45,6 @@ _SCHEMA = pa.schema(
 _PART_SUFFIX = ".part.parquet"
 _READ_ATTEMPTS = 5
 
-problem_values = problem_fields.row_of
-
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement:
@@ -75,10 +73,16 @@ class Dataset:
     table: pd.DataFrame  # PROBLEM_COLUMNS and Measurement's other fields; one row per problem and candidate
     manifests: tuple[Manifest, ...] = ()
 
+    def rows_by_problem(self) -> dict[Any, Any]:
+        """The numbers of each problem's rows, by its values under PROBLEM_COLUMNS."""
+        return dict(self.table.groupby(PROBLEM_COLUMNS).indices) if len(self.table) else {}
+
 
 def problem_of(row: Any) -> Problem:
-    """The problem of a table's row: a named tuple from `itertuples`, a Series or a mapping."""
-    return problem_fields.problem_of(row if hasattr(row, "keys") else row._asdict())
+    """The problem of a table's row: a Series, a mapping, or a tuple as `itertuples` and `groupby` give."""
+    if not hasattr(row, "keys"):
+        row = dict(zip(getattr(row, "_fields", PROBLEM_COLUMNS), row, strict=True))
+    return problem_fields.problem_of(row)
 
 
 def read(folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Dataset:
@@ -117,7 +121,7 @@ def create(folder: Path, manifest: Manifest) -> None:
 def append(folder: Path, rows: Sequence[Measurement]) -> None:
     """Adds one part."""
     if rows:
-        problems = {problem: problem_values(problem) for problem in {row.problem for row in rows}}
+        problems = {problem: problem_fields.row_of(problem) for problem in {row.problem for row in rows}}
         columns = [*zip(*(problems[row.problem] for row in rows), strict=True)]
         columns += [tuple(getattr(row, name) for row in rows) for name in _RESULT_TYPES]
         table = pa.table(dict(zip(_SCHEMA.names, columns, strict=True)), schema=_SCHEMA)

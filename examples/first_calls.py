@@ -41,7 +41,7 @@ def main() -> None:
         layer.problem
         for layer in workloads.load("scoreboard")
         if (layer.problem.precision, layer.problem.layout) == ("fp16", "nhwc")
-        and layer.family not in ("lenet", "cliff")
+        and layer.kind not in ("lenet", "cliff")
     ]
     first, *rest = random.Random(0).sample(problems, 1 + COLD_SHAPES + WARM_SHAPES)
     cold, warm = rest[:COLD_SHAPES], rest[COLD_SHAPES:]

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from algosel.bench.results import Case
 from algosel.errors import ArgumentError
 from algosel.problem import LAYOUTS, PRECISIONS, check_choice
 from algosel.workloads import Layer
@@ -19,7 +18,7 @@ class Filters:
     """An empty one lets everything through."""
 
     names: Sequence[str] = ()
-    families: Sequence[str] = ()
+    kinds: Sequence[str] = ()
     precisions: Sequence[str] = ()
     layouts: Sequence[str] = ()
     batches: Sequence[int] = ()
@@ -34,47 +33,50 @@ class Filters:
     def problem_fields(self) -> dict[str, Sequence[Any]]:
         return {"precision": self.precisions, "layout": self.layouts, "n": self.batches}
 
-    def passes(self, case: Case) -> bool:
+    def passes(self, case: Layer) -> bool:
         return self.passes_labels(case) and all(
             not values or getattr(case.problem, field) in values
             for field, values in self.problem_fields.items()
         )
 
-    def passes_labels(self, case: Case) -> bool:
-        family_passes = case.family in self.families or ("dense" in self.families and case.family in DENSE)
-        return (not self.names or case.name in self.names) and (not self.families or family_passes)
+    def passes_labels(self, case: Layer) -> bool:
+        kind_passes = case.kind in self.kinds or ("dense" in self.kinds and case.kind in DENSE)
+        return (not self.names or case.name in self.names) and (not self.kinds or kind_passes)
 
 
-def choose(layers: Iterable[Layer], filters: Filters) -> list[Case]:
+def mode_of(case: Layer) -> str:
+    return f"{case.problem.precision} {case.problem.layout.upper()}"
+
+
+def choose(layers: Iterable[Layer], filters: Filters) -> list[Layer]:
     """The distinct problems, with no bias, residual or activation, and weights in the input's layout.
 
     A precision, layout or batch size that no layer has is given to them all, since most workloads state
     only shapes.
     """
-    cases = [Case(name=layer.name, family=layer.family, problem=layer.problem) for layer in layers]
-    families = {case.family for case in cases}
+    cases = [replace(layer, count=1) for layer in layers]
     for name in filters.names:
         check_choice("--name", name, sorted({case.name for case in cases}))
-    for family in filters.families:
-        check_choice("--family", family, sorted(families | {"dense"}))
+    for kind in filters.kinds:
+        check_choice("--family", kind, sorted({"dense", *(case.kind for case in cases)}))
     cases = [case for case in cases if filters.passes_labels(case)]
     if not cases:
         raise ArgumentError("no layer of the workload passes the filters")
     for field, values in filters.problem_fields.items():
         if values:
             cases = [case for value in values for case in _having(cases, field, value)]
-    distinct: dict[object, Case] = {}
+    distinct: dict[object, Layer] = {}
     for case in cases:
         plain = _changed(case, bias=False, activation=None, residual=False, weight_layout=None)
         distinct.setdefault(plain.problem, plain)
     return list(distinct.values())
 
 
-def interleave(cases: Iterable[Case]) -> list[Case]:
-    """One case of each family and mode first, then so that a run cut short anywhere is a fair sample."""
+def interleave(cases: Iterable[Layer]) -> list[Layer]:
+    """One case of each kind and mode first, then so that a run cut short anywhere is a fair sample."""
     groups = defaultdict(list)
     for case in cases:
-        groups[case.family, case.mode].append(case)
+        groups[case.kind, mode_of(case)].append(case)
     shuffler = random.Random(0)
     placed = []
     for group in groups.values():
@@ -83,10 +85,10 @@ def interleave(cases: Iterable[Case]) -> list[Case]:
     return [case for _, case in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _having(cases: list[Case], field: str, value: Any) -> list[Case]:
+def _having(cases: list[Layer], field: str, value: Any) -> list[Layer]:
     found = [case for case in cases if getattr(case.problem, field) == value]
     return found or [_changed(case, **{field: value}) for case in cases]
 
 
-def _changed(case: Case, **changes: Any) -> Case:
+def _changed(case: Layer, **changes: Any) -> Layer:
     return replace(case, problem=replace(case.problem, **changes))

@@ -32,7 +32,7 @@ _HOPELESS_FACTOR = 4
 
 class Comparison:
     def __init__(self, device: Device, algorithm: tuple[str, ...] | None, prepared: bool) -> None:
-        self._device, self._algorithm = device, algorithm
+        self._device, self._algorithm, self._prepared = device, algorithm, prepared
         self._own_variants = (ALGOSEL, PREPARED) if prepared else (ALGOSEL,)
         self._timer: Timer = CpuTimer(device.processors) if backends.of(device).is_host else GpuTimer()
         self._operands = operands.Operands(device.kind)
@@ -52,7 +52,7 @@ class Comparison:
             with suppress(Exception):
                 decision = self._explain(problem, self._operands.copies(problem, most=1)[0])
                 chosen[problem] = decision.chosen
-                kernels |= self._kernels(decision)
+                kernels |= kernels_of(decision.best, decision.problem, self._device, prepared=self._prepared)
         list(compiler.compile_all(kernels, self._device.arch))
         small = Problem(n=1, c=8, h=8, w=8, k=8, r=3, s=3)
         for variant in self._timer.peer_variants:
@@ -152,10 +152,6 @@ class Comparison:
         """Asks about the tensors: where a dimension is 1, their strides fit more than one layout."""
         reference.check_supported(problem)  # `conv2d` would take any operands for a forward call's
         return algosel.explain(*tensors, **self._arguments(problem))
-
-    def _kernels(self, decision: algosel.Decision) -> set[Kernel]:
-        chosen, prepared = decision.best, PREPARED in self._own_variants
-        return kernels_of(chosen, decision.problem, self._device, prepared=prepared)
 
 
 def _geometry(problem: Problem) -> dict[str, Any]:

@@ -9,29 +9,18 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from algosel import files
 from algosel.errors import FileError
 from algosel.problem import Problem, check_choice
 from algosel.problem.fields import FIELDS, UNEVEN_SAME, Field, problem_of, row_of
 from algosel.report.text import spelled
+from algosel.workloads import Layer
 
 STATUSES = ("ok", "wrong", "refused", "failed")
 
 # A spreadsheet runs a cell that starts so, and one set to another separator sees a start after each ";".
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=['" ]*[=+\-@])""")
 _GUARD = re.compile(r"""(?:^|(?<=;))'(?=['" ]*[=+\-@])""")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Case:
-    """A problem to time, and the network and layer family that it stands for."""
-
-    name: str
-    family: str
-    problem: Problem
-
-    @property
-    def mode(self) -> str:
-        return f"{self.problem.precision} {self.problem.layout.upper()}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +52,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Row:
-    case: Case
+    case: Layer
     outcome: Outcome
     setup: Setup
 
@@ -76,7 +65,7 @@ class Row:
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
-        case = {"name": self.case.name, "family": self.case.family, "problem": self.case.problem.to_dict()}
+        case = {"name": self.case.name, "family": self.case.kind, "problem": self.case.problem.to_dict()}
         return case | {"speed_up": self.speed_up()} | asdict(self.outcome) | asdict(self.setup)
 
 
@@ -99,15 +88,13 @@ def saving(rows: Iterable[Row], path: Path) -> Iterator[Row]:
             name for name in dict.fromkeys((*COLUMNS, *_stated(row.case.problem))) if name not in columns
         ]
         columns += added
-        try:
+        with files.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("w" if added else "a", newline="", encoding="utf-8") as file:
                 writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
                 if added:
                     writer.writeheader()
                 writer.writerows(map(_cells, saved if added else [row]))
-        except OSError as error:
-            raise FileError(f"cannot write {path}: {error.strerror}") from error
         yield row
 
 
@@ -139,7 +126,7 @@ def _stated(problem: Problem) -> list[str]:
 def _cells(row: Row) -> dict[str, Any]:
     values, speed_up = zip(FIELDS, row_of(row.case.problem), strict=True), row.speed_up()
     cells = {field.column: "same" if value == UNEVEN_SAME else value for field, value in values}
-    cells.update(name=row.case.name, family=row.case.family, speed_up=speed_up and f"{speed_up:.3f}")
+    cells.update(name=row.case.name, family=row.case.kind, speed_up=speed_up and f"{speed_up:.3f}")
     cells |= asdict(row.outcome) | asdict(row.setup)
     return {
         name: _FORMULA.sub("'", spelled(cell)) if isinstance(cell, str) else cell
@@ -168,4 +155,4 @@ def _row(cells: dict[str, str]) -> Row:
         if (required or cells[name]) and not 0 < (values[name] or 0) < math.inf:
             raise ValueError(f"{name} must be a positive time, got {cells[name]!r}")
     setup = Setup(**{field.name: cells[field.name] for field in fields(Setup)})
-    return Row(Case(name=cells["name"], family=cells["family"], problem=problem), outcome, setup)
+    return Row(Layer(cells["name"], cells["family"], 1, problem), outcome, setup)

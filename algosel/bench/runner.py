@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from algosel import backends
-from algosel.bench.results import Case, Outcome, Row
+from algosel.bench.results import Outcome, Row
 from algosel.device import Device
 from algosel.errors import BackendError
 from algosel.problem import Problem
 from algosel.sweep.worker import Announce, Crash, Handler, WorkerProcess
+from algosel.workloads import Layer
 
 _GPU_PATIENCE_S = 90.0  # for one problem; cuDNN tries kernels that take seconds
 
@@ -28,7 +29,7 @@ class Settings:
     prepared: bool = False
 
 
-def measure(cases: Sequence[Case], settings: Settings) -> Generator[Row, None, None]:
+def measure(cases: Sequence[Layer], settings: Settings) -> Generator[Row, None, None]:
     """One row for each case, in their order, except that a candidate which cost a worker goes last."""
     if find_spec("torch") is None:
         raise BackendError("`algosel bench` compares with PyTorch, which is not installed: pip install torch")

@@ -4,17 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import geometric_mean
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from algosel.bench.cases import DENSE
+from algosel.bench.cases import DENSE, mode_of
 from algosel.bench.results import Row
 from algosel.report.text import spelled
 
-_NETWORK_FAMILIES = (*DENSE, "depthwise", "grouped", "stem")
+_NETWORK_KINDS = (*DENSE, "depthwise", "grouped", "stem")
 _PRECISION_ORDER = ("fp16", "bf16", "tf32", "fp32")
 _LISTED_ROWS = 15
 
@@ -40,7 +41,8 @@ def summarize(rows: Sequence[Row]) -> Summary:
         over = f"over {timed[0].setup.peer}"
         sections.append(_grid(f"Speed-up {over}, geometric mean", timed, _mean))
         if prepared := [row for row in timed if row.speed_up(prepared=True)]:
-            sections.append(_grid(f"Speed-up {over} with prepared weights", prepared, _prepared_mean))
+            title = f"Speed-up {over} with prepared weights"
+            sections.append(_grid(title, prepared, partial(_mean, prepared=True)))
         sections.append(_grid("Losses / rows (lowest speed-up)", timed, _losses))
         sections.append(_worst(timed, bool(prepared)))
     if troubled := [row for row in rows if row.outcome.note]:
@@ -54,9 +56,8 @@ def show(summary: Summary, console: Console) -> None:
     for section in summary.sections:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for index, name in enumerate(section.header):
-            table.add_column(
-                name, justify="left" if index < section.text_columns else "right", overflow="fold"
-            )
+            is_text = index < section.text_columns
+            table.add_column(name, justify="left" if is_text else "right", overflow="fold")
         for cells in section.lines:
             table.add_row(*cells)
         console.print(f"\n{section.title}", style="bold")
@@ -95,14 +96,14 @@ def _counts(values: Sequence[str]) -> str:
 
 
 def _groups(rows: Sequence[Row]) -> list[tuple[str, Sequence[Row]]]:
-    def of(*families: str) -> list[Row]:
-        return [row for row in rows if row.case.family in families]
+    def of(*kinds: str) -> list[Row]:
+        return [row for row in rows if row.case.kind in kinds]
 
-    others = sorted({row.case.family for row in rows} - set(_NETWORK_FAMILIES))
+    others = sorted({row.case.kind for row in rows} - set(_NETWORK_KINDS))
     aligned = [row for row in of(*DENSE) if row.case.problem.c % 8 == row.case.problem.k % 8 == 0]
-    groups: list[tuple[str, Sequence[Row]]] = [(name, of(name)) for name in (*_NETWORK_FAMILIES, *others)]
+    groups: list[tuple[str, Sequence[Row]]] = [(name, of(name)) for name in (*_NETWORK_KINDS, *others)]
     groups += [("dense", of(*DENSE)), ("dense, C and K multiples of 8", aligned)]
-    groups += [("network rows", of(*_NETWORK_FAMILIES) if others else []), ("all rows", rows)]
+    groups += [("network rows", of(*_NETWORK_KINDS) if others else []), ("all rows", rows)]
     return [(name, members) for name, members in groups if members]
 
 
@@ -110,10 +111,10 @@ def _grid(title: str, rows: Sequence[Row], cell: Callable[[Sequence[Row]], str])
     def mode_order(row: Row) -> tuple[bool, int]:
         return row.case.problem.layout == "nchw", _PRECISION_ORDER.index(row.case.problem.precision)
 
-    modes = list(dict.fromkeys(row.case.mode for row in sorted(rows, key=mode_order)))
+    modes = list(dict.fromkeys(mode_of(row.case) for row in sorted(rows, key=mode_order)))
     lines = []
     for name, members in _groups(rows):
-        by_mode = [[row for row in members if row.case.mode == mode] for mode in modes]
+        by_mode = [[row for row in members if mode_of(row.case) == mode] for mode in modes]
         lines.append([name, *(cell(each) if each else "" for each in (*by_mode, members))])
     return Section(title, ["family", *modes, "all modes"], lines, text_columns=1)
 
@@ -122,12 +123,8 @@ def _speed_ups(rows: Sequence[Row], prepared: bool = False) -> list[float]:
     return [ratio for row in rows if (ratio := row.speed_up(prepared))]
 
 
-def _mean(rows: Sequence[Row]) -> str:
-    return _number(geometric_mean(_speed_ups(rows)))
-
-
-def _prepared_mean(rows: Sequence[Row]) -> str:
-    return _number(geometric_mean(_speed_ups(rows, prepared=True)))
+def _mean(rows: Sequence[Row], prepared: bool = False) -> str:
+    return _number(geometric_mean(_speed_ups(rows, prepared)))
 
 
 def _losses(rows: Sequence[Row]) -> str:
@@ -140,12 +137,8 @@ def _worst(rows: Sequence[Row], prepared: bool) -> Section:
     lines = []
     for row in sorted(rows, key=lambda row: row.speed_up() or 0)[:_LISTED_ROWS]:
         outcome = row.outcome
-        numbers = [
-            outcome.algosel_us,
-            outcome.best_peer_us,
-            row.speed_up(),
-            *[outcome.prepared_us] * prepared,
-        ]
+        numbers = [outcome.algosel_us, outcome.best_peer_us, row.speed_up()]
+        numbers += [outcome.prepared_us] * prepared
         lines.append([row.case.name, str(row.case.problem), outcome.chosen, *map(_number, numbers)])
     return Section("Lowest speed-ups", header + ["prepared us"] * prepared, lines, text_columns=3)
 

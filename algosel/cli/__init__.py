@@ -10,19 +10,12 @@ import typer
 
 import algosel
 from algosel.cli import bench, evaluate, explain, info, profile, sweep, train, tune, warmup
-from algosel.cli.output import note
+from algosel.cli.output import INTERRUPTED, note
 from algosel.errors import AlgoselError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("explain")(explain.command)
-app.command("sweep")(sweep.command)
-app.command("train")(train.command)
-app.command("evaluate")(evaluate.command)
-app.command("tune")(tune.command)
-app.command("bench")(bench.command)
-app.command("profile")(profile.command)
-app.command("warmup")(warmup.command)
-app.command("info")(info.command)
+for _module in (explain, sweep, train, evaluate, tune, bench, profile, warmup, info):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,7 +48,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         note(f"error: {error}")
         return 1
     except (KeyboardInterrupt, typer.Abort):
-        return 130
+        return INTERRUPTED
     except Exception as error:
         # Typer's releases share no public base class for usage errors, but all of them have this method.
         if not hasattr(error, "format_message"):

@@ -1,45 +1,35 @@
 """`algosel bench`: conv2d's speed beside cuDNN's, or beside PyTorch's on the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from algosel import selection, workloads
+from algosel.bench import cases, results, runner, tables
+from algosel.bench.results import Row
 from algosel.cli import flags
-from algosel.cli.output import JsonFlag, Progress, console, note, print_json
+from algosel.cli.flags import option
+from algosel.cli.output import INTERRUPTED, JsonFlag, Progress, console, note, print_json
 from algosel.errors import ArgumentError
-from algosel.problem import check_choice
-
-if TYPE_CHECKING:
-    from algosel.bench.results import Row
+from algosel.model.choice import lookup
 
 
 def command(
-    workload: Annotated[
-        str | None, typer.Option(metavar="FILE|NAME", help="The problems. Default: scoreboard.")
-    ] = None,
-    name: Annotated[list[str] | None, typer.Option(metavar="NETWORK", help="Only this network.")] = None,
-    family: Annotated[
-        list[str] | None, typer.Option(metavar="KIND", help="Only this layer family, such as dense.")
-    ] = None,
-    precision: Annotated[
-        list[str] | None, typer.Option(metavar="fp32|tf32|fp16|bf16", help="Only this precision.")
-    ] = None,
-    layout: Annotated[list[str] | None, typer.Option(metavar="nchw|nhwc", help="Only this layout.")] = None,
-    batch: Annotated[list[int] | None, typer.Option(metavar="N", min=1, help="A batch size.")] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
-    ] = None,
+    workload: Annotated[str | None, option("FILE|NAME", "The problems. Default: scoreboard.")] = None,
+    name: Annotated[list[str] | None, option("NETWORK", "Only this network.")] = None,
+    family: Annotated[list[str] | None, option("KIND", "Only this layer family, such as dense.")] = None,
+    precision: Annotated[list[str] | None, option("fp32|tf32|fp16|bf16", "Only this precision.")] = None,
+    layout: Annotated[list[str] | None, option("nchw|nhwc", "Only this layout.")] = None,
+    batch: Annotated[list[int] | None, option("N", "A batch size.", min=1)] = None,
+    device: flags.LocalDevice = None,
     algorithm: flags.Algorithm = None,
     model: flags.Model = None,
     prepared: Annotated[bool, typer.Option("--prepared", help="Also time prepared weights.")] = False,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each row to this CSV file.")] = None,
-    saved: Annotated[
-        Path | None, typer.Option("--from", metavar="FILE", help="Print a saved run and time nothing.")
-    ] = None,
+    out: Annotated[Path | None, option("FILE", "Save each row to this CSV file.")] = None,
+    saved: Annotated[Path | None, option("FILE", "Print a saved run and time nothing.", "--from")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -52,31 +42,25 @@ def command(
     Example:
       algosel bench --family depthwise --precision fp16 --out depthwise.csv
     """
-    from algosel import selection, workloads
-    from algosel.bench import cases, results, runner, tables
-    from algosel.model.choice import lookup
-
     if markdown and as_json:
         raise ArgumentError("--markdown cannot go with --json")
     filters = cases.Filters(
         names=name or (),
-        families=family or (),
+        kinds=family or (),
         precisions=precision or (),
         layouts=layout or (),
         batches=batch or (),
     )
     interrupted = False
     if saved:
-        options = "workload", "device", "algorithm", "model", "prepared", "out"
-        for option, value in zip(options, (workload, device, algorithm, model, prepared, out), strict=True):
+        running = {"workload": workload, "device": device, "algorithm": algorithm, "model": model}
+        for flag, value in (running | {"prepared": prepared, "out": out}).items():
             if value:
-                raise ArgumentError(f"--from prints a saved run, so --{option} does not apply")
+                raise ArgumentError(f"--from prints a saved run, so --{flag} does not apply")
         rows = [row for row in results.read(saved) if filters.passes(row.case)]
         if not rows:
             raise ArgumentError(f"{saved} has no row that passes the filters")
     else:
-        if device is not None:
-            check_choice("--device", device, ("cpu", "cuda"))
         if out:
             flags.spare_workload("--out", out, workload)
         settings = runner.Settings(
@@ -90,10 +74,8 @@ def command(
         chosen = cases.interleave(cases.choose(layers, filters))
         measured = runner.measure(chosen, settings)
         note(f"timing {len(chosen)} problems on {settings.device.name}")
-        try:
+        with closing(measured):
             rows, interrupted = _collect(results.saving(measured, out) if out else measured, len(chosen))
-        finally:
-            measured.close()
 
     if as_json:
         print_json([row.to_dict() for row in rows])
@@ -102,7 +84,7 @@ def command(
     else:
         tables.show(tables.summarize(rows), console())
     if interrupted:
-        raise typer.Exit(130)
+        raise typer.Exit(INTERRUPTED)
     if any(row.outcome.status in ("wrong", "failed") for row in rows):
         raise typer.Exit(1)
 

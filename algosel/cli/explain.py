@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from algosel import selection
+from algosel import files, selection
 from algosel.cli import flags, problems
 from algosel.cli.flags import option
 from algosel.cli.output import JsonFlag, Progress, console, note, print_json
@@ -103,7 +103,10 @@ def command(
 
         slowest = slowest_first(explained)[0][1]
         plotted = series or variation.vary([slowest.layer], [variation.batches(slowest)], change, explain)
-        page.write(html, page.render(explained, plotted, workload=title, everything=everything))
+        text = page.render(explained, plotted, workload=title, everything=everything)
+        with files.writing(html):
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_text(text, encoding="utf-8")
         note(f"wrote {html}")
     if as_json:
         print_json(_records(explained, series, title is not None, everything))

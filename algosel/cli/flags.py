@@ -6,11 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
+from algosel.backends import BY_KIND
 from algosel.errors import ArgumentError
+from algosel.problem import check_choice
 
 
-def option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
+def option(metavar: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, **more)
+
+
+def _of_this_machine(device: str | None) -> str | None:
+    if device is not None:
+        check_choice("--device", device, BY_KIND)
+    return device
 
 
 def given(**flags: Any) -> dict[str, Any]:
@@ -26,6 +34,9 @@ def spare_workload(flag: str, path: Path, workload: str | None) -> None:
 
 AnyDevice = Annotated[
     str | None, option("cpu|cuda|h100|h200", "A named GPU need not be present. Default: the GPU, if any.")
+]
+LocalDevice = Annotated[
+    str | None, option("cpu|cuda", "Default: the GPU if there is one.", callback=_of_this_machine)
 ]
 Algorithm = Annotated[list[str] | None, option("FAMILY|ID", "Choose only among these. Repeatable.")]
 Model = Annotated[Path | None, option("DIR", "Choose with this model, from `algosel train`.")]

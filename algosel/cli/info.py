@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import algosel
+from algosel import selection
 from algosel.cli import flags
 from algosel.cli.output import JsonFlag, console, print_json
 from algosel.report import rows
+from algosel.tuning.status import ModelStatus, Status, survey
 from algosel.units import counted, size
-
-if TYPE_CHECKING:
-    from algosel.tuning.status import ModelStatus, Status
 
 _ORIGINS = {
     "named": "named by --model or ALGOSEL_MODEL",
@@ -28,9 +26,6 @@ def command(device: flags.AnyDevice = None, model: flags.Model = None, as_json: 
     Example:
       algosel info --json
     """
-    from algosel import selection
-    from algosel.tuning.status import survey
-
     status = survey(selection.resolve_device(device), model)
     if as_json:
         print_json({"version": algosel.__version__, **asdict(status)})
@@ -39,7 +34,7 @@ def command(device: flags.AnyDevice = None, model: flags.Model = None, as_json: 
     rows.show(screen, (line for fact in _facts(status) for line in rows.labelled(*fact, screen.width)))
 
 
-def _facts(status: "Status") -> Iterator[tuple[str, str]]:
+def _facts(status: Status) -> Iterator[tuple[str, str]]:
     capability = status.compute_capability
     traits = counted(status.processors, "multiprocessor" if capability else "thread")
     traits += f", compute capability {capability}" if capability else ""
@@ -55,7 +50,7 @@ def _facts(status: "Status") -> Iterator[tuple[str, str]]:
         yield "No GPU", reason
 
 
-def _model_facts(model: "ModelStatus") -> Iterator[tuple[str, str]]:
+def _model_facts(model: ModelStatus) -> Iterator[tuple[str, str]]:
     if model.folder is None:
         yield "Model", "none, so the bare estimates choose; `algosel tune` trains one"
     else:
@@ -68,10 +63,9 @@ def _model_facts(model: "ModelStatus") -> Iterator[tuple[str, str]]:
         else:
             yield "Kernels", "the model was trained on today's kernels"
     if model.winners:
-        outdated = f"; {model.outdated_winners:,} unused, as their kernels changed"
-        yield (
-            "Winners",
-            f"for {counted(model.winners, 'problem')}{outdated if model.outdated_winners else ''}",
+        outdated = f"; {model.outdated_winners:,} unused, as their kernels changed" * bool(
+            model.outdated_winners
         )
+        yield "Winners", f"for {counted(model.winners, 'problem')}{outdated}"
     for reason in model.ignored:
         yield "Damaged", reason

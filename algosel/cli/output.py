@@ -14,6 +14,7 @@ from algosel.report.text import spelled
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
 _UNWRAPPED_WIDTH = 200
 _PROGRESS_EVERY_S = 10
 

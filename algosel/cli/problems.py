@@ -13,7 +13,7 @@ from algosel.errors import ArgumentError
 from algosel.problem import Problem, as_integer
 from algosel.problem.fields import PAIRS
 from algosel.workloads import Layer, grid
-from algosel.workloads.layer import family_of
+from algosel.workloads.layer import kind_of
 
 Pasted = Annotated[
     str | None, typer.Argument(metavar='["PASTED TEXT"]', help="A MIOpenDriver line, or several.")
@@ -50,7 +50,7 @@ def layers(
         found = workloads.load(workload)
     else:
         problem = _from_flags(geometry, mode)
-        return [Layer("", family_of(problem), 1, problem)]
+        return [Layer("", kind_of(problem), 1, problem)]
     return [replace(each, problem=grid.changed(each.problem, mode)) for each in found]
 
 

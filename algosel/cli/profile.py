@@ -1,7 +1,6 @@
 """`algosel profile`."""
 
 from functools import partial
-from typing import Annotated
 
 from algosel import selection
 from algosel.cli import flags, problems
@@ -21,7 +20,7 @@ def command(
     bias: problems.Bias = False,
     activation: problems.Activation = None,
     workload: problems.Workload = None,
-    device: Annotated[str | None, flags.option("cpu|cuda", "Default: the GPU, if any.")] = None,
+    device: flags.LocalDevice = None,
     algorithm: flags.Algorithm = None,
     workspace_limit: problems.WorkspaceLimit = None,
     model: flags.Model = None,

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from algosel import selection
 from algosel.cli import flags
-from algosel.cli.output import JsonFlag, note, print_json
-from algosel.problem import check_choice
+from algosel.cli.flags import option
+from algosel.cli.output import INTERRUPTED, JsonFlag, note, print_json
+from algosel.model.choice import lookup
 
 if TYPE_CHECKING:
     from algosel.sweep.summary import Summary
-
-_INTERRUPTED = 130
 
 
 class _Progress:
@@ -41,35 +41,28 @@ class _Progress:
 
 
 def command(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The dataset to start or to continue.")],
+    out: Annotated[Path, option("DIR", "The dataset to start or to continue.")],
     workload: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE|NAME",
-            help="A CSV, TSV or JSON file, `networks` or `scoreboard`. Default: a sample around `networks`.",
+        option(
+            "FILE|NAME",
+            "A CSV, TSV or JSON file, `networks` or `scoreboard`. Default: a sample around `networks`.",
         ),
     ] = None,
     vary: flags.Vary = None,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FILE|NAME", help="Leave out this workload's layers, at any batch size. Repeatable."
-        ),
+        option("FILE|NAME", "Leave out this workload's layers, at any batch size. Repeatable."),
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="cpu|cuda", help="Default: the GPU if there is one.")
-    ] = None,
+    device: flags.LocalDevice = None,
     budget: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="Default: 120 for the sample, no limit for a workload or grid."),
+        float | None, option("SECONDS", "Default: 120 for the sample, no limit for a workload or grid.")
     ] = None,
     model: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Time mostly the candidates that this model puts near the best."),
+        Path | None, option("DIR", "Time mostly the candidates that this model puts near the best.")
     ] = None,
     ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Measure on the Ray cluster at HOST:PORT, or `auto`."),
+        str | None, option("ADDRESS", "Measure on the Ray cluster at HOST:PORT, or `auto`.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -79,19 +72,15 @@ def command(
     Example:
       algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
     """
-    from algosel import selection, sweep
-    from algosel.model.choice import lookup
-    from algosel.sweep import cluster
+    from algosel.sweep import cluster, runner
 
-    if device is not None:
-        check_choice("--device", device, ("cpu", "cuda"))
     with ExitStack() as stack:
         site = stack.enter_context(cluster.connect(ray, device)) if ray is not None else None
         target = site.manifest.device if site else selection.resolve_device(device)
         guide = lookup.find(target, model) if model else None
         progress = _Progress()
         stack.callback(progress.clear)
-        summary = sweep.run(
+        summary = runner.run(
             out,
             target,
             workload=workload,
@@ -108,4 +97,4 @@ def command(
     else:
         print(summary)
     if summary.ended == "interrupted":
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)

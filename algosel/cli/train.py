@@ -5,22 +5,21 @@ from typing import Annotated
 
 import typer
 
+from algosel.cli.flags import option
 from algosel.cli.output import JsonFlag, console, note
 
 
 def command(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Sweeps of one device.")],
-    out: Annotated[Path, typer.Option(metavar="MODEL_DIR", help="Where to write the model.")],
+    out: Annotated[Path, option("MODEL_DIR", "Where to write the model.")],
     exclude: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FILE|NAME",
-            help="Test on this workload's layers, at any batch size, instead of training. Repeatable.",
+        option(
+            "FILE|NAME", "Test on this workload's layers, at any batch size, instead of training. Repeatable."
         ),
     ] = None,
     base: Annotated[
-        Path | None,
-        typer.Option(metavar="MODEL_DIR", help="Train on top of this model, which may be another GPU's."),
+        Path | None, option("MODEL_DIR", "Train on top of this model, which may be another GPU's.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -31,7 +30,7 @@ def command(
       algosel train my-sweep --out my-model --exclude scoreboard
     """
     from algosel.model.training.trainer import train
-    from algosel.report.training import training_report
+    from algosel.report.evaluation import training_report
 
     card = train(folders, out, exclude=exclude or (), base=base, progress=note)
     if as_json:

@@ -6,23 +6,25 @@ from typing import Annotated
 
 import typer
 
+from algosel import selection
 from algosel.cli import flags
-from algosel.cli.output import JsonFlag, console, note, print_json
+from algosel.cli.flags import option
+from algosel.cli.output import INTERRUPTED, JsonFlag, console, note, print_json
 from algosel.errors import ArgumentError
-from algosel.problem import check_choice
+from algosel.tuning import home
+from algosel.tuning.outcome import Outcome
 
 _BUDGET_S = 120.0
-_INTERRUPTED = 130
 
 
 def command(
     budget: Annotated[
-        float | None, flags.option("SECONDS", "For the whole command, training included. Default: 120.")
+        float | None, option("SECONDS", "For the whole command, training included. Default: 120.")
     ] = None,
     workload: Annotated[
-        str | None, flags.option("FILE|NAME", "Time these exact problems first, and store their winners.")
+        str | None, option("FILE|NAME", "Time these exact problems first, and store their winners.")
     ] = None,
-    device: Annotated[str | None, flags.option("cpu|cuda", "Default: the GPU if there is one.")] = None,
+    device: flags.LocalDevice = None,
     reset: Annotated[bool, typer.Option("--reset", help="Undo all tuning of the device.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -33,12 +35,6 @@ def command(
       algosel tune --workload layers.csv
     """
     began = time.monotonic()
-    from algosel import selection
-    from algosel.tuning import home
-    from algosel.tuning.outcome import Outcome
-
-    if device is not None:
-        check_choice("--device", device, ("cpu", "cuda"))
     if reset and (budget is not None or workload is not None):
         raise ArgumentError("--reset only undoes tuning, and takes neither --budget nor --workload")
     target = selection.resolve_device(device)
@@ -55,4 +51,4 @@ def command(
     else:
         console().print(str(result), soft_wrap=True)
     if isinstance(result, Outcome) and result.interrupted:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)

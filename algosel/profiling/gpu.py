@@ -1,5 +1,6 @@
 """Profiles a candidate on a GPU: its first call stage by stage, then each step between clock readings."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -13,11 +14,12 @@ from algosel.algorithms.contract import Candidate
 from algosel.backends.cuda import compiler, driver, nvtx, probes
 from algosel.backends.cuda.driver import check
 from algosel.backends.cuda.launcher import Executable
-from algosel.backends.cuda.program import Launch, Program, Step, aligned
+from algosel.backends.cuda.program import Launch, Program, Step, Work, aligned
+from algosel.backends.cuda.transforms import Transforms
 from algosel.backends.timing import Timer
 from algosel.device import Device
+from algosel.explanation import roofline
 from algosel.problem import Problem
-from algosel.profiling import work
 from algosel.profiling.kernel_use import kernels_of
 from algosel.profiling.results import KernelUse, OneOffs, StepProfile
 
@@ -39,7 +41,7 @@ class GpuCall:
         self._loaded = [self._load(step) for step in self._steps]
         self._repeats: dict[Hashable, list[int]] = {}
         for index, step in enumerate(self._steps):
-            self._repeats.setdefault(work.repeat_key(step), []).append(index)
+            self._repeats.setdefault(_repeat_key(step), []).append(index)
         self._kernels: dict[int, tuple[KernelUse, ...]] = {}
         self._first_call()
 
@@ -100,15 +102,16 @@ class GpuCall:
         return [max(span_us - reading_us, _SHORTEST_US) for span_us in steps_us]
 
     def _summed(self, indices: Sequence[int], times_us: Sequence[float]) -> StepProfile:
-        works = [work.work_of(self._steps[index], self._program, self._candidate) for index in indices]
+        works = [work_of(self._steps[index], self._program, self._candidate) for index in indices]
         known = [each for each in works if each]
+        family = "implicit_gemm" if works[0] and works[0].tensor_cores else "direct"
         return StepProfile(
-            name=work.name_of(self._steps[indices[0]]),
+            name=_name_of(self._steps[indices[0]]),
             runs=len(indices),
             time_us=sum(times_us[index] for index in indices),
             flops=sum(each.flops for each in known) if all(works) else None,
             bytes=sum(each.bytes for each in known) if all(works) else None,
-            peak_flops_per_us=work.peak_flops_per_us(works[0], self._problem, self._device),
+            peak_flops_per_us=roofline.peak_flops_per_us(self._device, self._problem.precision, family),
             peak_bytes_per_us=self._device.bytes_per_us,
             kernels=self._kernels[indices[0]],
         )
@@ -169,3 +172,29 @@ def _stream() -> Iterator[int]:
         yield int(stream)
     finally:
         api.cuStreamDestroy(stream)
+
+
+def _name_of(step: Step) -> str:
+    if isinstance(step, Transforms):
+        return "cuFFT inverse" if step.inverse else "cuFFT forward"
+    return step.kernel.entry if isinstance(step, Launch) else type(step).__name__
+
+
+def _repeat_key(step: Step) -> Hashable:
+    """The same for the steps that repeat for each chunk of a large problem."""
+    if isinstance(step, Launch):
+        return step.kernel, step.grid, step.threads, step.shared_bytes
+    return (step.shape, step.count, step.inverse) if isinstance(step, Transforms) else _name_of(step)
+
+
+def work_of(step: Step, program: Program, candidate: Candidate) -> Work | None:
+    """None if the plan does not say: a cost is never shared out by guess."""
+    if isinstance(step, Transforms):
+        # cuFFT tells neither, so these are the customary count and the least traffic.
+        points = math.prod(step.shape)
+        return Work(5 * step.count * points * math.log2(points), 2 * step.data_bytes)
+    if isinstance(step, Launch) and step.work:
+        return step.work
+    if len(program.all_steps) == 1:
+        return Work(candidate.cost.flops, candidate.cost.bytes, candidate.family != "direct")
+    return None

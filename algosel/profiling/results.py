@@ -11,17 +11,17 @@ from algosel.device import Device
 from algosel.workloads import Layer
 
 # In the order in which a program meets them.
-ONE_OFFS = (
-    "context",
-    "choice",
-    "compile",
-    "load",
-    "fft_plans",
-    "allocate",
-    "copy_in",
-    "first_call",
-    "copy_out",
-)
+ONE_OFFS = {
+    "context": "Start the driver and a context",
+    "choice": "Load the model and choose",
+    "compile": "Compile kernels",
+    "load": "Load NVRTC and cached kernels",
+    "fft_plans": "Load cuFFT and plan",
+    "allocate": "Allocate on the GPU",
+    "copy_in": "Copy operands to the GPU",
+    "first_call": "First call, start to finish",
+    "copy_out": "Copy results to the host",
+}
 
 _NEAR_CEILING = 0.5
 _SHORT_LAUNCH_US = 3.0  # about twice what a kernel takes to load and store once
@@ -82,12 +82,12 @@ class StepProfile:
         return asdict(self) | derived
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class LayerProfile:
     layer: Layer
     decision: Decision
-    time_us: float  # of a whole call, in which launches overlap as they cannot when each is timed
     floor_us: float  # of the problem, on the device's roofline
+    time_us: float  # of a whole call, in which launches overlap as they cannot when each is timed
     steps: tuple[StepProfile, ...]
 
     def share(self, step: StepProfile) -> float:
@@ -124,7 +124,8 @@ class OneOffs:
     def entries(self) -> list[dict[str, Any]]:
         return [
             {"name": name, "time_us": self.times_us[name], "bytes": self.sizes_bytes.get(name)}
-            for name in sorted(self.times_us, key=ONE_OFFS.index)
+            for name in ONE_OFFS
+            if name in self.times_us
         ]
 
 

@@ -1,28 +1,53 @@
 """Runs the chosen candidate of each layer, and gathers where its time goes."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cache
 
 from algosel import backends, selection
+from algosel.algorithms.contract import Candidate
+from algosel.backends.cpu import storage
 from algosel.backends.cuda import driver
+from algosel.backends.timing import Timer
 from algosel.decision import Decision
 from algosel.device import Device
 from algosel.errors import ArgumentError, BackendError
 from algosel.explanation import measuring, roofline
-from algosel.problem import Problem, check_choice
-from algosel.profiling.cpu import CpuCall
+from algosel.problem import Problem
 from algosel.profiling.gpu import GpuCall
 from algosel.profiling.results import LayerProfile, OneOffs, Profile, StepProfile
 from algosel.sweep.meter import Meter
 from algosel.workloads import Layer
 
-_FIRST_CALLS: dict[str, type[CpuCall | GpuCall]] = {"cpu": CpuCall, "cuda": GpuCall}
+
+class CpuCall:
+    """A candidate, called once as a short program would. On the CPU a call is one step."""
+
+    def __init__(self, problem: Problem, candidate: Candidate, device: Device, one_offs: OneOffs) -> None:
+        self._candidate, self._device = candidate, device
+        arrays = [storage.empty(each.shape, each.layout, each.precision) for each in problem.operands]
+        for array, operand in zip(arrays, problem.operands, strict=True):
+            if not operand.written:
+                array[...] = storage.to_storage([0.125], operand.precision)
+        with one_offs.timing("first_call"):
+            loaded = backends.of(device).load(candidate.plan(problem, device), problem)
+            loaded([array.ctypes.data for array in arrays], 0, 0)
+
+    def steps(self, timer: Timer, call_us: float) -> tuple[StepProfile, ...]:
+        step = StepProfile(
+            name=self._candidate.algorithm.name,
+            runs=1,
+            time_us=call_us,
+            flops=self._candidate.cost.flops,
+            bytes=self._candidate.cost.bytes,
+            peak_flops_per_us=self._device.flops_per_us,
+            peak_bytes_per_us=self._device.bytes_per_us,
+        )
+        return (step,)
 
 
 def open_device(name: str | None, one_offs: OneOffs) -> Device:
     """None is the GPU if there is one. Call it before anything else uses the driver, to time its start."""
-    if name is not None:
-        check_choice("device", name, backends.BY_KIND)
     with one_offs.timing("context"):
         device = selection.resolve_device(name)
         if not (is_host := backends.of(device).is_host):
@@ -45,44 +70,30 @@ def run(
         for problem in dict.fromkeys(layer.problem for layer in layers):
             measuring.check_memory(problem, device)
             decisions[problem] = decide(problem)
-    measured: dict[Problem, tuple[float, tuple[StepProfile, ...]]] = {}
-    profiles, profiler = [], _Profiler(device, one_offs)
-    try:
+    profiles, first_call = [], CpuCall if backends.of(device).is_host else GpuCall
+    with ExitStack() as stack:
+
+        @cache
+        def meter() -> Meter:
+            """Made late, or its own kernels would pay the costs of the first call."""
+            made = Meter(device)
+            stack.callback(made.timer.close)
+            return made
+
+        @cache
+        def measure(problem: Problem) -> tuple[float, tuple[StepProfile, ...]]:
+            candidate = decisions[problem].best
+            try:
+                call = first_call(problem, candidate, device, one_offs)
+            except MemoryError as error:
+                raise ArgumentError(f"{problem} does not fit the free memory: {error}") from error
+            (result,) = meter().measure(problem, [candidate])
+            if result.status != "ok":
+                raise BackendError(f"{candidate.id} on {problem}: {result.status}: {result.note}")
+            return result.time_us, call.steps(meter().timer, result.time_us)
+
         for layer in layers:
-            decision = decisions[layer.problem]
-            if layer.problem not in measured:
-                measured[layer.problem] = profiler.measure(decision)
-            time_us, steps = measured[layer.problem]
             floor_us = roofline.of_problem(layer.problem, device).floor_us
-            profiles.append(
-                LayerProfile(layer=layer, decision=decision, time_us=time_us, floor_us=floor_us, steps=steps)
-            )
+            profiles.append(LayerProfile(layer, decisions[layer.problem], floor_us, *measure(layer.problem)))
             advance()
-    finally:
-        profiler.close()
     return Profile(device=device, layers=tuple(profiles), one_offs=one_offs)
-
-
-class _Profiler:
-    def __init__(self, device: Device, one_offs: OneOffs) -> None:
-        self._device, self._one_offs = device, one_offs
-
-    @cached_property
-    def _meter(self) -> Meter:
-        """Made late, or its own kernels would pay the costs of the first call."""
-        return Meter(self._device)
-
-    def measure(self, decision: Decision) -> tuple[float, tuple[StepProfile, ...]]:
-        problem, candidate = decision.problem, decision.best
-        try:
-            call = _FIRST_CALLS[self._device.kind](problem, candidate, self._device, self._one_offs)
-        except MemoryError as error:
-            raise ArgumentError(f"{problem} does not fit the free memory: {error}") from error
-        (result,) = self._meter.measure(problem, [candidate])
-        if result.status != "ok":
-            raise BackendError(f"{candidate.id} on {problem}: {result.status}: {result.note}")
-        return result.time_us, call.steps(self._meter.timer, result.time_us)
-
-    def close(self) -> None:
-        if "_meter" in vars(self):
-            self._meter.timer.close()

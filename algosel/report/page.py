@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from heapq import nlargest
-from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from algosel import backends, units
-from algosel.errors import FileError
 from algosel.explanation.account import Account, Explanation, slowest_first, total_us
 from algosel.explanation.variation import Series, label
 from algosel.report import plots, sentences
@@ -18,7 +16,7 @@ from algosel.report.text import spelled
 _MOST_BARS = 20
 _LEADING_CANDIDATES = 8
 _MOST_SERIES = 8
-_MOST_ATTRIBUTED = 100  # layers; LightGBM takes milliseconds for each
+_MOST_ATTRIBUTED = 100  # layers; their SHAP values take milliseconds each
 
 
 def render(
@@ -65,11 +63,3 @@ def render(
 
 def _visible(value: Any) -> Any:
     return spelled(value) if type(value) is str else value
-
-
-def write(path: Path, page: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from error

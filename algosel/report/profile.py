@@ -6,21 +6,10 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from algosel import backends
-from algosel.profiling.results import LayerProfile, Profile, StepProfile
+from algosel.profiling.results import ONE_OFFS, LayerProfile, Profile, StepProfile
 from algosel.report.text import field, new_table, printable
 from algosel.units import counted, microseconds, scaled, size
 
-_ONE_OFFS = {
-    "context": "Start the driver and a context",
-    "choice": "Load the model and choose",
-    "compile": "Compile kernels",
-    "load": "Load NVRTC and cached kernels",
-    "fft_plans": "Load cuFFT and plan",
-    "allocate": "Allocate on the GPU",
-    "copy_in": "Copy operands to the GPU",
-    "first_call": "First call, start to finish",
-    "copy_out": "Copy results to the host",
-}
 _LIMITS = {
     "launch": "too short to get up to speed",
     "small grid": "leaves over half of the multiprocessors without a block",
@@ -110,7 +99,7 @@ def _one_offs(profile: Profile) -> Iterator[RenderableType]:
     for entry in profile.one_offs.entries():
         name, time_us, size_bytes = entry["name"], entry["time_us"], entry["bytes"]
         rate = scaled(1e6 * size_bytes / time_us, "B/s") if name.startswith("copy") else ""
-        cells = _ONE_OFFS[name], f"{time_us / 1000:,.2f}", size(size_bytes) if size_bytes else "", rate
+        cells = ONE_OFFS[name], f"{time_us / 1000:,.2f}", size(size_bytes) if size_bytes else "", rate
         table.add_row(*map(Text, cells))
     yield table
     once_us = sum(profile.one_offs.times_us.values())

@@ -50,13 +50,12 @@ def _candidates(shown: Sequence[Account], width: int, in_full: bool) -> Iterator
     lines, above = [], ""
     for each, cells in zip(shown, figures, strict=True):
         moved = [text for title, text in _in_words(each).items() if title in cells and title not in titles]
-        algorithm = each.ranked.candidate.algorithm.name
         if in_full:
             notes = ["; ".join(moved), each.arithmetic, sentences.correction(each, _FACTORS_IN_FULL)]
         else:  # a runner-up of the same algorithm would repeat the choice's arithmetic
-            notes = [each.arithmetic * (algorithm != above), _one_line(moved, each, width)]
+            notes = [each.arithmetic * (each.algorithm != above), _one_line(moved, each, width)]
         lines.append(Row([cells[title] for title in titles], list(filter(None, notes)), bold=not each.place))
-        above = algorithm
+        above = each.algorithm
     return rows.table(titles, lines, titles.index("Candidate") + 1, width)
 
 
@@ -108,9 +107,8 @@ def workload_report(layers: Sequence[Explanation], width: int) -> Iterator[Text]
             "Bound": chosen.bound,
             "Share": f"{layer_us / whole_us:.1%}",
         }
-        workspace = f", {size(chosen.ranked.workspace_bytes)} of workspace" * bool(
-            chosen.ranked.workspace_bytes
-        )
+        size_bytes = chosen.ranked.workspace_bytes
+        workspace = f", {size(size_bytes)} of workspace" if size_bytes else ""
         notes = [str(each.problem), chosen.ranked.id + workspace]
         if rows.note_fits(joined := ": ".join(notes), width):
             notes = [joined]

@@ -6,18 +6,22 @@ import socket
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
+from algosel import backends
 from algosel.algorithms import registry
+from algosel.algorithms.contract import Algorithm
+from algosel.backends.cuda import compiler
+from algosel.backends.cuda.program import Kernel
 from algosel.errors import ArgumentError, BackendError, warn
 from algosel.measurements import Manifest
-from algosel.sweep.meter import Request
-from algosel.sweep.remote import Node
-from algosel.sweep.sites import Outcome, Worker
+from algosel.sweep.jobs import Entry
+from algosel.sweep.meter import Request, start_worker
+from algosel.sweep.sites import Outcome, Worker, manifest_of
 from algosel.sweep.worker import Crash
 
 _CONNECT_S = 5.0
@@ -186,3 +190,25 @@ class _Actor:
         self.close()
         self.is_retired = True
         self._cluster.report_loss(f"on {self._host}, {reason}")
+
+
+class Node:
+    """What runs on a node: a local worker, so that faults and hangs are handled as anywhere else."""
+
+    def start(self, kind: str, algorithms: Sequence[Algorithm[Any, Any]]) -> tuple[Manifest, list[int]]:
+        """What it measures on, and its own revisions of the algorithms, whose classes travel by name."""
+        self._device = backends.BY_KIND[kind].describe()
+        self._worker = start_worker(self._device, {})
+        self._compiled: set[Kernel] = set()
+        while not self._worker.is_ready:
+            self._worker.poll(_POLL_S)
+        return manifest_of(self._device), [each.revision for each in algorithms]
+
+    def measure(self, request: Request) -> Outcome:
+        entries = (Entry.of(each, request.problem, self._device) for each in request.candidates)
+        if missing := {binary for entry in entries for binary in entry.binaries} - self._compiled:
+            # The worker meets any failure again, and makes it the candidate's result.
+            list(compiler.compile_all(missing, self._device.arch))
+            self._compiled |= missing
+        outcome: Outcome = self._worker.ask(request)
+        return outcome

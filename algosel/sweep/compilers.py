@@ -13,13 +13,13 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
-from algosel.sweep import processes
+from algosel.sweep import worker
 
 _NICENESS = 3  # a worker that waits for a core leaves its GPU idle
 
 
 def _begin(parent: int) -> None:
-    processes.follow(parent)
+    worker.follow(parent)
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
 
@@ -79,6 +79,6 @@ class Compilers:
         if self._pool:
             with suppress(BrokenExecutor):
                 return self._pool.submit(_compile, binary, self._arch)
-        with processes.starting():
+        with worker.starting():
             self._pool = _start_pool(self._size)
             return self._pool.submit(_compile, binary, self._arch)

@@ -1,19 +1,25 @@
-"""Times and checks the candidates of one problem, spending little on those that cannot win."""
+"""Times and checks the candidates of one problem, spending little on those that cannot win.
+
+Each worker imports this, so it must not bring in pandas.
+"""
 
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from algosel import backends
+import numpy as np
+from numpy.typing import NDArray
+
+from algosel import backends, reference
 from algosel.algorithms.contract import Candidate
 from algosel.backends.timing import Run, Trial
 from algosel.device import Device
 from algosel.problem import Problem
-from algosel.sweep.verdict import judge
-from algosel.sweep.worker import described
+from algosel.sweep.worker import Announce, Handler, WorkerProcess, described
 
 # Multiples of the best time so far, past which a candidate ...
 _CUT_RATIO = 2.5  # ... is not timed again after its first call
@@ -25,6 +31,12 @@ _TIE_RATIO = 1.05  # ... is no longer in a tie with the best
 NEVER_CUT_RATIO = 4.0  # of the least prediction; within it a candidate is timed in full, however slow
 _GUIDED_ROUNDS = 2  # more problems teach a model more than finer times
 _DOUBT = 1.25  # the factor by which a prediction may well be off
+_ENOUGH_OUTPUTS = 1024
+_ENOUGH_OPERANDS = 64
+_USUAL_PEAK = 3.0  # of 1,024 outputs, as the timers scale them
+# A worker is taken to hang after its patience, plus this multiple of the estimate of what it runs.
+_PATIENCE_ESTIMATES = 200
+_SETUP_PATIENCE_S = 60.0  # to start, to make operands, and to load what loads slowly
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,3 +273,38 @@ class _Measuring:
         self._results[index] = Result("ok", time_us)
         if time_us < self._best_us:
             self._best_us, self._best_estimate_us = time_us, candidate.cost.time_us
+
+
+def judge(problem: Problem, family: str, trial: Trial, expected: NDArray[np.float64]) -> str:
+    """What is wrong with a trial's output, or "" if it is within the family's bound."""
+    if trial.flaw:
+        return trial.flaw
+    errors, bound = reference.errors(trial.values, expected), reference.error_bound(problem, family)
+    operands = min(each.size_bytes for each in problem.operands[:2]) // problem.element_bytes
+    if np.count_nonzero(expected) < _ENOUGH_OUTPUTS or operands < _ENOUGH_OPERANDS:
+        # Among so few, one cancelling sum or one badly rounded weight would decide the relative error.
+        scale = max(_USUAL_PEAK, np.abs(expected).max())
+        errors = reference.Errors(l2=0.0, peak=float(np.abs(trial.values - expected).max() / scale))
+    return (
+        "" if errors.within(bound) else f"L2 error {errors.l2:.2g}, peak {errors.peak:.2g}, bound {bound:.2g}"
+    )
+
+
+def start_worker(device: Device, environment: Mapping[str, str]) -> WorkerProcess:
+    begin = partial(_begin, device, backends.of(device).patience_s)
+    return WorkerProcess(begin, environment, _SETUP_PATIENCE_S)
+
+
+def _begin(device: Device, patience_s: float) -> Handler:
+    meter = Meter(device)
+
+    def handle(request: Request, announce: Announce) -> list[Result]:
+        extra_s = [_PATIENCE_ESTIMATES * each.cost.time_us / 1e6 for each in request.candidates]
+
+        def watch(index: int, loading: bool) -> None:
+            announce(index, extra_s[index] + (_SETUP_PATIENCE_S if loading else patience_s))
+
+        announce(None, extra_s[0] + _SETUP_PATIENCE_S)
+        return meter.answer(request, watch)
+
+    return handle

@@ -119,10 +119,8 @@ class _Sweep:
         began: float,
     ) -> None:
         self._summary, self._source, self._backlog = summary, source, backlog
-        self._queue_depth, self._fingerprints = (
-            backends.of(device).queue_depth,
-            revisions.fingerprints(device.kind),
-        )
+        self._queue_depth = backends.of(device).queue_depth
+        self._fingerprints = revisions.fingerprints(device.kind)
         self._submitted: dict[Worker, deque[tuple[Job, list[Entry]]]] = {each: deque() for each in workers}
         self._began = self._saved_at = began
         self._unsaved: list[Measurement] = []

@@ -5,8 +5,7 @@ from typing import Protocol
 from algosel import backends
 from algosel.device import Device
 from algosel.measurements import Manifest
-from algosel.sweep.meter import Request, Result
-from algosel.sweep.meter_process import start_worker
+from algosel.sweep.meter import Request, Result, start_worker
 from algosel.sweep.worker import Crash
 
 Outcome = list[Result] | Crash

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from algosel import measurements
 from algosel.algorithms import registry, revisions
 from algosel.device import Device
 from algosel.problem import Problem
+from algosel.problem.fields import row_of
 
 _SCANNED_AT_ONCE = 200  # problems
 
@@ -25,12 +26,11 @@ class Row(NamedTuple):
 
 class StoredRows:
     def __init__(self, folder: Path) -> None:
-        table = measurements.read(folder).table
-        groups: Any = table.groupby(measurements.PROBLEM_COLUMNS).indices if len(table) else {}
-        self._rows: dict[Any, Any] = dict(sorted(groups.items(), key=lambda item: -item[1][-1]))
-        self._ids, self._fingerprints = (
-            table[name].to_numpy(object) for name in ("candidate", "fingerprint")
-        )
+        dataset = measurements.read(folder)
+        table = dataset.table
+        self._rows = dict(sorted(dataset.rows_by_problem().items(), key=lambda item: -item[1][-1]))
+        self._ids = table["candidate"].to_numpy(object)
+        self._fingerprints = table["fingerprint"].to_numpy(object)
         self._times_us = np.where(table["status"] == "ok", table["time_us"], math.inf)
         self._has_run = ((table["status"] != "cut") | table["time_us"].notna()).to_numpy(bool)
         self._full = table["full"].to_numpy(bool)
@@ -39,17 +39,17 @@ class StoredRows:
         return len(self._rows)
 
     def __contains__(self, problem: Problem) -> bool:
-        return measurements.problem_values(problem) in self._rows
+        return row_of(problem) in self._rows
 
     def of(self, problem: Problem) -> dict[str, Row]:
         """By candidate."""
-        rows = self._rows.get(measurements.problem_values(problem), [])
+        rows = self._rows.get(row_of(problem), [])
         columns = self._fingerprints, self._times_us, self._has_run, self._full
         return dict(zip(self._ids[rows], map(Row, *(each[rows].tolist() for each in columns)), strict=True))
 
     def problems(self) -> Iterator[Problem]:
         """The latest first, as those are the ones that a sweep may have left unfinished."""
-        return map(_problem, self._rows)
+        return map(measurements.problem_of, self._rows)
 
     def outdated(self, device: Device) -> Iterator[Problem | None]:
         """The problems with a row of an earlier revision, and None whenever the search should pause."""
@@ -63,10 +63,6 @@ class StoredRows:
         for count, (values, rows) in enumerate(self._rows.items(), 1):
             rows = rows[self._has_run[rows]]
             if any(map(is_outdated, self._ids[rows], self._fingerprints[rows])):
-                yield _problem(values)
+                yield measurements.problem_of(values)
             elif count % _SCANNED_AT_ONCE == 0:
                 yield None
-
-
-def _problem(values: tuple[Any, ...]) -> Problem:
-    return measurements.problem_of(dict(zip(measurements.PROBLEM_COLUMNS, values, strict=True)))

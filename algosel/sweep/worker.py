@@ -7,19 +7,22 @@ import gc
 import math
 import os
 import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
 from joblib.externals.loky.backend import get_context
+from joblib.externals.loky.backend import resource_tracker as loky_tracker
 
 from algosel.errors import BackendError
-from algosel.sweep import processes
 
+_WATCH_EVERY_S = 0.5
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 _NOTE_LENGTH = 300
 _POLL_S = 0.5
@@ -27,6 +30,34 @@ _POLL_S = 0.5
 # Tells the parent which part of a request comes next, and for how many seconds it may stay silent.
 Announce = Callable[[int | None, float], None]
 Handler = Callable[[Any, Announce], Any]  # answers a request, with anything but None
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """A process started within this is deaf to Ctrl-C from birth, and so prints no traceback."""
+    if os.name != "posix":
+        yield
+        return
+    for tracker in (resource_tracker, loky_tracker):  # starting these would unblock the signal
+        tracker.ensure_running()
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def follow(parent: int) -> None:
+    """Leaves Ctrl-C to the parent, and ends this process once that is gone, even inside a kernel."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_WATCH_EVERY_S)
+        os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +80,7 @@ def described(error: Exception) -> str:
 def _serve(
     connection: Connection, begin: Callable[[], Handler], environment: Mapping[str, str], parent: int
 ) -> None:
-    processes.follow(parent)
+    follow(parent)
     os.environ.update(environment)
     try:
         handler = begin()
@@ -127,7 +158,7 @@ class WorkerProcess:
         context = get_context("loky")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, *self._arguments), daemon=True)
-        with processes.starting():
+        with starting():
             self._process.start()
         theirs.close()
         self.is_ready = False

@@ -1,9 +1,14 @@
 """Switches a PyTorch program's 2-D convolutions to algosel, and back. See docs/torch.md."""
 
+import csv
 import os
 import threading
+from collections import Counter
+from typing import Any
 
-from algosel.torch import recording
+from algosel import files
+from algosel.errors import ArgumentTypeError, FileError
+from algosel.problem import Problem
 from algosel.torch.override import Override
 from algosel.torch.router import Route, Router
 from algosel.torch.shortcut import Shortcut
@@ -30,7 +35,20 @@ class Routing:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the routed calls, with their counts, as a CSV file that `--workload` reads."""
-        recording.save(self.routes, path)
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentTypeError(f"path must be the path of a file, got {path!r}")
+        counts: Counter[Problem] = Counter()
+        for route in self.routes:
+            if route.problem is not None:
+                counts[route.problem] += route.calls
+        if not counts:
+            raise FileError(f"{path}: no convolution has run in algosel, so there is no workload to save")
+        rows = [
+            {"name": f"conv{number}", "count": count, **problem.to_dict()}
+            for number, (problem, count) in enumerate(counts.items(), start=1)
+        ]
+        with files.writing(os.fspath(path)), open(path, "w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
 
     def __enter__(self) -> "Routing":
         return self
@@ -72,3 +90,7 @@ def disable() -> None:
         _shortcut.remove()
         _override.remove()
         _router = None
+
+
+def _cell(value: Any) -> Any:
+    return "x".join(map(str, value)) if isinstance(value, list) else value

@@ -1,23 +1,24 @@
 """From the measurements of a workload to its winners."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from algosel import files
 from algosel.algorithms import registry, revisions
 from algosel.device import Device
 from algosel.errors import FileError, warn
-from algosel.measurements import PROBLEM_COLUMNS, Dataset, problem_values
+from algosel.measurements import Dataset
 from algosel.model.choice import lookup, winners
 from algosel.model.choice.winners import Timing
 from algosel.problem import Problem
-from algosel.tuning import home
+from algosel.problem.fields import row_of
 
 
 def store(dataset: Dataset, problems: Sequence[Problem], device: Device) -> int:
     """Adds to this machine's winners. Returns for how many of the problems the measurements name one."""
     found = dict(_decided(dataset, problems, device))
     if found:
-        home.store_winners(device, winners.Winners(device.key, _earlier(device) | found))
+        text = winners.Winners(device.key, _earlier(device) | found).to_json()
+        files.write(lookup.tuned_folder(device), {winners.FILE: text.encode()})
     return len(found)
 
 
@@ -37,22 +38,17 @@ def _decided(
 ) -> Iterator[tuple[Problem, tuple[Timing, ...]]]:
     """A winner needs a result for every candidate, if only that it was too hopeless to run."""
     table, fingerprints = dataset.table, revisions.fingerprints(device.kind)
-    rows_of: Any = table.groupby(PROBLEM_COLUMNS).indices if len(table) else {}
+    rows_of = dataset.rows_by_problem()
     ids, statuses, times_us = (table[name].to_numpy() for name in ("candidate", "status", "time_us"))
     for problem in problems:
-        rows = {ids[row]: row for row in rows_of.get(problem_values(problem), ())}
+        rows = {ids[row]: row for row in rows_of.get(row_of(problem), ())}
         candidates = registry.candidates(problem, device)[0] if rows else []
         if not all(each.id in rows for each in candidates):
             continue
-        timings = [
-            Timing(
-                each.id,
-                round(float(times_us[row]), 3),
-                int(each.cost.workspace_bytes),
-                fingerprints[each.algorithm.name],
-            )
-            for each in candidates
-            if statuses[row := rows[each.id]] in ("ok", "cut") and times_us[row] > 0
-        ]
+        timings = []
+        for each in candidates:
+            if statuses[row := rows[each.id]] in ("ok", "cut") and times_us[row] > 0:
+                time_us, size_bytes = round(float(times_us[row]), 3), int(each.cost.workspace_bytes)
+                timings.append(Timing(each.id, time_us, size_bytes, fingerprints[each.algorithm.name]))
         if timings:
             yield problem, tuple(sorted(timings, key=lambda each: each.time_us))

@@ -46,7 +46,7 @@ class Reset:
 
 
 def work_folder(device: Device) -> Path:
-    return lookup.data_home() / "tuning" / device.key
+    return Path(lookup.data_home(), "tuning", device.key)
 
 
 def measurements_folder(device: Device, method: str) -> Path:
@@ -59,7 +59,7 @@ def measurements_folder(device: Device, method: str) -> Path:
 def exclusive(device: Device) -> Iterator[None]:
     """Two tunings of one device would disturb each other's timings, and race for its folder."""
     parent = work_folder(device).parent
-    with _naming_failures(parent):
+    with files.writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
         lock = (parent / f"{device.key}.lock").open("w")
     with lock:
@@ -94,17 +94,13 @@ def install(device: Device, save: Callable[[Path], None], record: Mapping[str, A
     return aside
 
 
-def store_winners(device: Device, found: winners.Winners) -> None:
-    files.write(lookup.tuned_folder(device), {winners.FILE: found.to_json().encode()})
-
-
 def reset(device: Device) -> Reset:
     """Removes all that tuning wrote, and puts back the model that it replaced."""
     folder, work = lookup.tuned_folder(device), work_folder(device)
     if not (os.path.lexists(folder) or work.exists() or _aside_numbers(folder)):
         return Reset(device.key, device.name, str(folder))
     removed = []
-    with exclusive(device), _naming_failures(folder):
+    with exclusive(device), files.writing(folder):
         kept, restored = is_users(folder), False
         if not kept and os.path.lexists(folder):
             with files.staging(folder.parent) as staging:
@@ -157,11 +153,3 @@ def _exchange(folder: Path, new: Path, old: Path) -> None:
     finally:
         if not os.path.lexists(folder) and os.path.lexists(old):
             old.rename(folder)
-
-
-@contextmanager
-def _naming_failures(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FileError(f"cannot change {path}: {error.strerror or error}") from None

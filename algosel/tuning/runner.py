@@ -8,9 +8,10 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import joblib
 import pandas as pd
 
-from algosel import measurements, sweep, workloads
+from algosel import measurements, workloads
 from algosel.algorithms.contract import Candidate
 from algosel.device import Device
 from algosel.errors import ArgumentError, warn
@@ -19,18 +20,48 @@ from algosel.model.choice.predictor import Times
 from algosel.model.training import evaluation, trainer
 from algosel.model.training.samples import Sample, collect
 from algosel.problem import Problem
+from algosel.sweep import runner as sweep
 from algosel.sweep.sites import manifest_of
 from algosel.sweep.summary import Summary
-from algosel.tuning import contests, home, verdict
-from algosel.tuning.clock import Clock
-from algosel.tuning.outcome import Outcome
+from algosel.tuning import contests, home
+from algosel.tuning.outcome import FEWEST_PROBLEMS, Outcome, Verdict, compare
 
+# Seconds on a slow core: to start, save and exit, for a problem's features and predictions, and to fit a row.
+_FIXED_S, _PROBLEM_S, _ROW_S = 5.5, 5e-3, 1e-3
+_USEFUL_CORES = 6  # the folds of the largest algorithm take as long as all the rest
+_TRAINING_SHARE = 0.5  # of the budget, at most
+_ALWAYS_AFFORDABLE = 200  # problems
 _SEED = 1  # the shipped models were trained on the stream of seed 0
 _SHORTEST_SWEEP_S = 1.5  # a worker takes about as long to start
 _TWO_ROUNDS_S, _FIRST_ROUND_SHARE = 45.0, 0.35  # with less time, a second start costs more than it gains
 _PROGRESS_EVERY_S = 10
 
 Progress = Callable[[str], None]
+
+
+class Clock:
+    """Shares a budget between measuring and training, which takes the longer the more has been measured."""
+
+    def __init__(self, began: float, budget_s: float) -> None:
+        """`began` is a reading of `time.monotonic`."""
+        self._deadline, self._most_training_s = began + budget_s, _TRAINING_SHARE * budget_s
+        self._cores = min(_USEFUL_CORES, int(joblib.cpu_count()))
+
+    @property
+    def left_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def must_train(self, problems: int, rows: int) -> bool:
+        """Whether what is left is needed to train on so much."""
+        return self.left_s <= min(self._training_s(problems, rows), self._most_training_s)
+
+    def affordable(self, problems: int, rows: int) -> int:
+        """How many of the problems training has time for."""
+        share = min(1.0, self._most_training_s / self._training_s(problems, rows))
+        return max(_ALWAYS_AFFORDABLE, round(share * problems))
+
+    def _training_s(self, problems: int, rows: int) -> float:
+        return _FIXED_S + _PROBLEM_S * problems + _ROW_S * rows / self._cores
 
 
 def run(
@@ -91,7 +122,7 @@ class _Tuning:
         self.outcome.winners = contests.store(self._dataset, problems, self._device)
 
     def sample(self, exclude: Sequence[str]) -> None:
-        """A guide that does not know the device gets a wide margin, and is replaced as soon as can be."""
+        """A guide that does not know the device times more contenders, and is replaced as soon as can be."""
         run = partial(self._sweep, "Timing a sample", exclude=exclude, seed=_SEED)
         guide = self._in_use
         if guide is None or guide.description.device_key != self._device.key:
@@ -106,7 +137,7 @@ class _Tuning:
     def learn(self) -> None:
         samples = self._samples()
         self.outcome.problems = len(samples)
-        if len(samples) < verdict.FEWEST_PROBLEMS:
+        if len(samples) < FEWEST_PROBLEMS:
             return
         self._progress(f"Training on {len(samples):,} problems")
         fit = trainer.adapt(samples, self._device, self._base)
@@ -117,13 +148,13 @@ class _Tuning:
             aside = home.install(self._device, lambda folder: trainer.save(folder, fit), record)
             self.outcome.installed, self.outcome.set_aside = True, str(aside) if aside else None
 
-    def _judge(self, samples: Sequence[Sample], tuned_us: Sequence[Times]) -> verdict.Verdict | None:
+    def _judge(self, samples: Sequence[Sample], tuned_us: Sequence[Times]) -> Verdict | None:
         """The new model meets each layer unseen, so the machine's own is not tested on what it learned."""
         own = self._own
         fair = [index for index in range(len(tuned_us)) if not (own and own.has_seen(samples[index].problem))]
         tested = [samples[index] for index in fair]
         estimates_us = [each.estimates_us for each in tested]
-        return verdict.compare(
+        return compare(
             [each.times_us for each in tested],
             evaluation.predict(self._in_use, tested) if self._in_use else estimates_us,
             [tuned_us[index] for index in fair],

@@ -73,7 +73,7 @@ def survey(device: Device, model: Path | None = None) -> Status:
         processors=device.processors,
         compute_capability=f"{device.arch // 10}.{device.arch % 10}" if device.arch else None,
         model=_model(lookup.locate(device, model), device),
-        caches={"kernels": _cache(cache.folder()), "tuning": _cache(lookup.data_home())},
+        caches={"kernels": _cache(cache.folder()), "tuning": _cache(Path(lookup.data_home()))},
         versions=versions,
         missing=tuple(missing),
     )

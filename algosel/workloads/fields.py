@@ -10,7 +10,7 @@ from typing import Any
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import Problem, as_integer
 from algosel.workloads.columns import HALVES, SHAPES, missing_from
-from algosel.workloads.layer import Layer, family_of
+from algosel.workloads.layer import Layer, kind_of
 
 _LAYOUTS = {"channels_last": "nhwc", "channels_first": "nchw", "contiguous_format": "nchw"}
 _WORDS: dict[str, dict[str, Any]] = {
@@ -139,6 +139,6 @@ def make_layer(line: int, columns: Sequence[str | None], cells: Sequence[Any]) -
     values = {field: parse(field, cell) for field, cell in given.items()}
     if "n" in columns and "n" not in values:  # as under a merged cell, where the default would be a misread
         raise ArgumentError("no value for n")
-    name, family, count = values.pop("name", f"line {line}"), values.pop("family", ""), values.pop("count", 1)
+    name, kind, count = values.pop("name", f"line {line}"), values.pop("family", ""), values.pop("count", 1)
     problem = make_problem(values)
-    return Layer(name, family or family_of(problem), count, problem)
+    return Layer(name, kind or kind_of(problem), count, problem)

@@ -12,7 +12,7 @@ from charset_normalizer import from_bytes
 from algosel.errors import ArgumentError, FileError
 from algosel.resources import data_folder
 from algosel.workloads import fields, json_text, miopen, network, tables, zoo
-from algosel.workloads.layer import Layer, family_of
+from algosel.workloads.layer import Layer, kind_of
 
 LARGEST_FILE_BYTES = 16 << 20
 _CODE_FENCE = re.compile(r"^```\w*[^\S\n]*$", re.MULTILINE)
@@ -101,7 +101,7 @@ def _command_layers(path: Path, text: str) -> list[Layer]:
     for line, command in enumerate(_joined(text).split("\n"), start=1):
         with fields.blaming(path, line):
             if not command.lstrip().startswith("#") and (problem := miopen.parse(command)):
-                layers.append(Layer(f"line {line}", family_of(problem), 1, problem))
+                layers.append(Layer(f"line {line}", kind_of(problem), 1, problem))
     if not layers:
         raise FileError(f"{path}: holds no forward convolution (-F 1), and algosel has no backward kernels")
     return layers

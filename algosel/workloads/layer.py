@@ -16,7 +16,7 @@ _STEM_CHANNELS = 4
 @dataclass(frozen=True, slots=True)
 class Layer:
     name: str
-    family: str  # the kind of layer, by which reports group; not an algorithm family
+    kind: str  # such as "depthwise"; reports group by it, and files and flags call it `family`
     count: int  # how often the network runs it
     problem: Problem
 
@@ -30,7 +30,7 @@ def layer_keys(layers: Iterable[Layer]) -> frozenset[LayerKey]:
     return frozenset(layer_key(layer.problem) for layer in layers)
 
 
-def family_of(problem: Problem) -> str:
+def kind_of(problem: Problem) -> str:
     """The kind of a layer whose file names none."""
     if problem.groups > 1:
         return "depthwise" if problem.group_c == 1 else "grouped"

@@ -10,7 +10,7 @@ from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import check_choice
 from algosel.workloads import onnx_shapes
 from algosel.workloads.layer import Layer
-from algosel.workloads.network import Network, Shape
+from algosel.workloads.network import Network, Shape, Window
 
 LARGEST_MODEL_BYTES = 2 << 30  # protobuf's own; a larger model keeps its weights in other files
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
@@ -81,10 +81,8 @@ def _add(network: Network, name: str, node: Any, model: Any, types: dict[str, An
         before, after = [each // 2 for each in totals], [each - each // 2 for each in totals]
         if mode == "SAME_LOWER":
             before, after = after, before
-    network.add(
-        name, x, w, stride=stride, before=before, after=after, dilation=dilation,
-        groups=attributes.get("group", 1), precision=_PRECISIONS[element], bias=any(node.input[2:]),
-    )  # fmt: skip
+    window, groups = Window(stride, before, after, dilation), attributes.get("group", 1)
+    network.add(name, x, w, window, groups, precision=_PRECISIONS[element], bias=any(node.input[2:]))
 
 
 def _why_unknown(tensor: str, model: Any, types: dict[str, Any]) -> str:

@@ -60,7 +60,7 @@ def sample(device: Device, *, seed: int = 0, excluded: Collection[LayerKey] = ()
     random, limits = Random(seed), _LIMITS[device.kind]
     by_kind: defaultdict[str, dict[LayerKey, Problem]] = defaultdict(dict)
     for layer in load("networks"):
-        by_kind[layer.family][layer_key(layer.problem)] = layer.problem
+        by_kind[layer.kind][layer_key(layer.problem)] = layer.problem
     layers = {kind: list(distinct.values()) for kind, distinct in by_kind.items()}
     seen: set[Problem] = set()
     vain_draws = 0

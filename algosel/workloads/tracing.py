@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from algosel.backends.arrays.torch_internals import TorchDispatchMode
-from algosel.workloads.network import Network
+from algosel.workloads.network import Network, Window
 
 _PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -42,17 +42,14 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             self._note(*args)
         return result
 
-    def _note(
-        self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, stride: list[int],
-        padding: list[int], dilation: list[int], transposed: bool, _: list[int], groups: int,
-    ) -> None:  # fmt: skip
+    def _note(self, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, *geometry: Any) -> None:
+        stride, padding, dilation, transposed, _, groups = geometry
         axes = w.ndim - 2
         if transposed or axes > 2 or x.dtype not in _PRECISIONS:
             kind = f"Conv{'Transpose' * transposed}{axes}d"
             self.network.leave_out(kind if x.dtype in _PRECISIONS else f"{kind} of type {x.dtype}")
             return
         stride, padding, dilation = ((each * axes)[:axes] for each in (stride, padding, dilation))
-        self.network.add(
-            self._running[-1], tuple(x.shape), tuple(w.shape), stride=stride, before=padding, after=padding,
-            dilation=dilation, groups=groups, precision=_PRECISIONS[x.dtype], bias=bias is not None,
-        )  # fmt: skip
+        window = Window(stride, padding, padding, dilation)
+        mode = {"precision": _PRECISIONS[x.dtype], "bias": bias is not None}
+        self.network.add(self._running[-1], tuple(x.shape), tuple(w.shape), window, groups, **mode)

@@ -16,7 +16,7 @@ from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import SCRATCH, Program, Slot, aligned
 from algosel.backends.cuda.transforms import Transforms
 from algosel.problem import Problem
-from algosel.profiling import work
+from algosel.profiling.gpu import work_of
 from tests.support import fake_driver
 from tests.support.emulator import machine
 from tests.support.fake_driver import DEVICE, OK, READING_NS, FakeDriver
@@ -162,7 +162,7 @@ def test_the_steps_of_every_candidate_account_for_its_work(precision, layout, li
     device = replace(DEVICE, processors=132, workspace_limit=limit_bytes)
     for candidate in registry.candidates(problem, device)[0]:
         program = candidate.plan(problem, device)
-        works = [work.work_of(step, program, candidate) for step in program.all_steps]
+        works = [work_of(step, program, candidate) for step in program.all_steps]
         assert all(works), candidate.id
         assert 0.7 <= sum(each.flops for each in works) / candidate.cost.flops <= 1.3, candidate.id
         assert sum(each.bytes for each in works) >= problem.least_bytes, candidate.id
@@ -173,9 +173,9 @@ def test_a_step_that_states_no_work_gets_none():
     problem = Problem(n=1, c=2, h=6, w=6, k=2, r=3, s=3)
     candidate = registry.candidates(problem, DEVICE)[0][0]
     launch = replace(candidate.plan(problem, DEVICE).steps[0], work=None)
-    assert work.work_of(launch, Program(steps=(launch, launch)), candidate) is None
+    assert work_of(launch, Program(steps=(launch, launch)), candidate) is None
 
 
 def test_a_transform_has_the_customary_count():
-    counted = work.work_of(Transforms(SCRATCH, (8, 4), 3, False, SCRATCH, 0), None, None)
+    counted = work_of(Transforms(SCRATCH, (8, 4), 3, False, SCRATCH, 0), None, None)
     assert (counted.flops, counted.bytes) == (3 * 5 * 32 * math.log2(32), 2 * 3 * 32 * 8)

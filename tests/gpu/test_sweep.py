@@ -2,10 +2,11 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from algosel import measurements, sweep
+from algosel import measurements
 from algosel.algorithms import registry
 from algosel.backends.cuda import driver
 from algosel.problem import Problem
+from algosel.sweep import runner as sweep
 from algosel.sweep.meter import Meter
 
 PROBLEM = Problem(

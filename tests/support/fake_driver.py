@@ -76,6 +76,7 @@ class Scripted:
 
 
 def scripted(time_us, mistake="", *, estimate_us=None, family="direct", loads=None):
+    family = family if loads is None else "fft"
     counts = dict.fromkeys(Cost.__slots__, 0) | {"details": (), "time_us": estimate_us or time_us}
     return Candidate(Scripted(family, loads), Script(time_us, mistake), Cost(**counts))
 

@@ -140,7 +140,7 @@ def test_every_feature_of_every_algorithm_has_plain_words():
                 seen.add(signature.algorithm)
                 for feature, value in zip(features.NAMES, row, strict=True):
                     name, words = vocabulary.lookup(feature, signature)
-                    text = vocabulary.describe(feature, signature, value)
+                    _, text = vocabulary.describe(feature, signature, value)
                     assert "_" not in text and not re.search(r"(,\d{3}){3}", text), "a ratio to nothing"
                     is_spare_slot = name == feature and name.rpartition("_")[2].isdecimal()
                     if words is None and not is_spare_slot:

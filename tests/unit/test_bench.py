@@ -13,7 +13,7 @@ from algosel import AlgoselError, Problem, cli, workloads
 from algosel.backends import cpu
 from algosel.bench import cases, results, runner, tables
 from algosel.bench.cases import Filters
-from algosel.bench.results import Case, Outcome, Row, Setup
+from algosel.bench.results import Outcome, Row, Setup
 
 SETUP = Setup(device_name="A card", peer="cuDNN", versions="cuDNN 9")
 PROBLEM = Problem(n=1, c=8, h=6, w=6, k=8, r=3, s=3)
@@ -24,7 +24,7 @@ def row(family, algosel_us, status="ok", name="net", **changes):
         status=status, chosen="direct:x", source="model", algosel_us=algosel_us, peer_us=9.0, autotuned_us=8.0
     )
     problem = replace(PROBLEM, **changes, weight_layout=None)
-    return Row(Case(name=name, family=family, problem=problem), outcome, SETUP)
+    return Row(workloads.Layer(name, family, 1, problem), outcome, SETUP)
 
 
 ROWS = [
@@ -44,16 +44,16 @@ def scoreboard():
 def test_a_short_run_covers_every_family_and_mode(scoreboard):
     chosen = cases.choose(scoreboard, Filters())
     ordered = cases.interleave(chosen)
-    groups = {(case.family, case.mode) for case in chosen}
+    groups = {(case.kind, cases.mode_of(case)) for case in chosen}
     assert len(ordered) == len(scoreboard) and set(ordered) == set(chosen)
-    assert {(case.family, case.mode) for case in ordered[: len(groups)]} == groups
+    assert {(case.kind, cases.mode_of(case)) for case in ordered[: len(groups)]} == groups
 
 
 def test_filters_keep_rows_and_give_values_that_no_row_has(scoreboard):
-    kept = cases.choose(scoreboard, Filters(families=["dense"], precisions=["fp16"], batches=[1]))
-    assert {case.family for case in kept} == {"pointwise", "spatial"}
+    kept = cases.choose(scoreboard, Filters(kinds=["dense"], precisions=["fp16"], batches=[1]))
+    assert {case.kind for case in kept} == {"pointwise", "spatial"}
     assert {case.problem for case in kept} < {layer.problem for layer in scoreboard}
-    given = cases.choose(scoreboard, Filters(families=["dense"], precisions=["bf16"], batches=[1]))
+    given = cases.choose(scoreboard, Filters(kinds=["dense"], precisions=["bf16"], batches=[1]))
     assert {case.problem for case in given} == {replace(case.problem, precision="bf16") for case in kept}
 
 

@@ -9,10 +9,11 @@ from html.parser import HTMLParser
 import pytest
 
 from algosel.bench import results
-from algosel.bench.results import Case, Outcome, Row, Setup
+from algosel.bench.results import Outcome, Row, Setup
 from algosel.cli import run
 from algosel.problem import Problem
 from algosel.units import microseconds
+from algosel.workloads import Layer
 
 NAMES = ["<script>alert(1)</script>", r"$\frac{$ & {{ 7*7 }}", '</text><img src="x">', "卷积\x1b[2J"]
 
@@ -76,7 +77,7 @@ def test_a_workloads_page_ranks_its_layers_and_their_names_stay_text(explain, tm
 
 
 def bench_row(name):
-    case = Case(name=name, family=name, problem=Problem(n=1, c=8, h=9, w=9, k=8, r=3, s=3))
+    case = Layer(name, name, 1, Problem(n=1, c=8, h=9, w=9, k=8, r=3, s=3))
     outcome = Outcome(status="ok", algosel_us=2.0, peer_us=1.0, note=name)
     return Row(case, outcome, Setup(device_name="A card", peer="cuDNN", versions="9"))
 

@@ -8,7 +8,7 @@ from threading import Event
 import numpy as np
 import pytest
 
-from algosel import backends, cli, measurements, sweep
+from algosel import backends, cli, measurements
 from algosel.algorithms import registry
 from algosel.backends import cpu
 from algosel.backends.cuda import compiler
@@ -17,6 +17,7 @@ from algosel.backends.timing import SAMPLED_OUTPUTS, sample_positions
 from algosel.errors import BackendError
 from algosel.problem import Problem
 from algosel.sweep import compilers, jobs, sites, triage
+from algosel.sweep import runner as sweep
 from algosel.sweep.meter import Meter
 from tests.support.toy_cpu import Toy, candidates_of
 

@@ -8,13 +8,14 @@ from itertools import islice
 
 import pytest
 
-from algosel import cli, measurements, sweep
+from algosel import cli, measurements
 from algosel.algorithms import registry, revisions
 from algosel.backends import cpu
 from algosel.device import H100
 from algosel.measurements import Manifest, Measurement
 from algosel.problem import Problem
 from algosel.resources import data_folder
+from algosel.sweep import runner as sweep
 from algosel.sweep import triage
 from algosel.sweep.intake import JobSource, Wanted
 from algosel.sweep.stored import StoredRows

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from algosel import backends, measurements, sweep
+from algosel import backends, measurements
 from algosel.algorithms import registry
 from algosel.backends import cpu
 from algosel.backends.cuda import driver
 from algosel.device import H100, H200
 from algosel.problem import Problem
-from algosel.sweep.meter import Request
-from algosel.sweep.meter_process import start_worker
+from algosel.sweep import runner as sweep
+from algosel.sweep.meter import Request, start_worker
 from tests.support.toy_cpu import Toy, Victim, candidates_of
 
 ROOT = Path(__file__).parents[2]

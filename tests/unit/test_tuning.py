@@ -15,15 +15,16 @@ import numpy as np
 import pytest
 
 import algosel
-from algosel import cli, measurements, selection, sweep
+from algosel import cli, measurements, selection
 from algosel.algorithms import registry, revisions
 from algosel.backends.cuda import driver
 from algosel.errors import BackendError
 from algosel.model.choice import lookup
 from algosel.model.training import trainer
+from algosel.sweep import runner as sweep
 from algosel.sweep.summary import Summary
-from algosel.tuning import home, runner, verdict
-from algosel.tuning.clock import Clock
+from algosel.tuning import home, outcome, runner
+from algosel.tuning.runner import Clock
 from tests.support import toy_gpu
 from tests.support.toy_gpu import DEVICE, SAMPLE_MODEL
 
@@ -251,12 +252,12 @@ def test_a_verdict_needs_enough_problems_and_a_gain_beyond_their_scatter():
     first, second, clear, upset = np.array([[1.0, 1.25], [1.25, 1.0], [2.0, 1.0], [1.0, 2.0]])
 
     def judged(measured):
-        return verdict.compare(measured, [first] * len(measured), [second] * len(measured))
+        return outcome.compare(measured, [first] * len(measured), [second] * len(measured))
 
     assert judged([clear] * 7) is None
-    assert judged([clear] * 8) == verdict.Verdict(8, 0.5, 1.0, 0.0) and judged([clear] * 8).is_better
+    assert judged([clear] * 8) == outcome.Verdict(8, 0.5, 1.0, 0.0) and judged([clear] * 8).is_better
     assert not judged([clear] * 6 + [upset] * 4).is_better
-    untimed = verdict.compare(*([np.array(row)] * 8 for row in ([1, math.nan, 2], [1, 4, 2], [2, 1, 3])))
+    untimed = outcome.compare(*([np.array(row)] * 8 for row in ([1, math.nan, 2], [1, 4, 2], [2, 1, 3])))
     assert (untimed.share_in_use, untimed.share_tuned) == (1.0, 0.25)
 
 

@@ -31,7 +31,7 @@ def load(tmp_path):
 def test_shipped_workloads():
     scoreboard = workloads.load("scoreboard")
     assert len(scoreboard) == 890
-    assert Counter(layer.family for layer in scoreboard)["cliff"] == 40
+    assert Counter(layer.kind for layer in scoreboard)["cliff"] == 40
     assert len({layer.name for layer in workloads.load("networks")}) == 54
     with pytest.raises(FileError, match="networks, scoreboard"):
         workloads.load("netwerks")

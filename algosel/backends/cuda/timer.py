@@ -21,6 +21,7 @@ from algosel.backends.cuda.program import Program
 from algosel.backends.timing import NOT_FINITE, Run, Trial, sample_positions
 from algosel.problem import Problem
 
+_GPU = 0
 _POOL_BYTES = 4 << 30
 _ROUND_US = 250.0  # what the best candidate's graph should last, if 16 calls last that long
 _ROUNDS_US = 1200.0  # what the rounds of one candidate should last together
@@ -30,25 +31,24 @@ _NAN_BYTE = 0xFF  # in every precision
 
 
 class GpuTimer:
-    """The `Timer` of one GPU. It belongs to the thread that made it, and makes that GPU current there."""
+    """The first GPU's `Timer`. It belongs to the thread that made it, and makes that GPU current there."""
 
     noise_us = 25.0
     long_call_us = 5000.0
     passes = 1
     tie_passes = 2
 
-    def __init__(self, index: int = 0) -> None:
-        self._index = index
+    def __init__(self) -> None:
         self._api = api = driver.api()
-        self._device = driver.describe(index)
-        check(api.cuCtxSetCurrent(driver.primary_context(index)), f"switching to GPU {index}")
+        self._device = driver.describe(_GPU)
+        check(api.cuCtxSetCurrent(driver.primary_context(_GPU)), f"switching to GPU {_GPU}")
         flags = int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._stream = check(api.cuStreamCreate(flags), "creating a stream")
         self._report = np.zeros(1, probes.REPORT)
         self._pool = self._pool_bytes = 0
         free_bytes, _ = check(api.cuMemGetInfo(), "reading the free memory")
         self._reserve(min(_POOL_BYTES, free_bytes // 4))
-        self._clock = Executable(probes.clock(), index)
+        self._clock = Executable(probes.clock(), _GPU)
         self._reading_us = self._calibrate()
 
     def close(self) -> None:
@@ -69,13 +69,13 @@ class GpuTimer:
             self._pool + at, self._report.ctypes.data + at, size_bytes, self._stream
         )
         check(sent, "copying to the GPU")
-        self._probe(Executable(probes.setup(arena, self._samples, self._device), self._index))
-        self._inspection = Executable(probes.inspection(arena, self._samples, self._device), self._index)
+        self._probe(Executable(probes.setup(arena, self._samples, self._device), _GPU))
+        self._inspection = Executable(probes.inspection(arena, self._samples, self._device), _GPU)
         sums = self._read_report(AT["offsets"])["expected"][: self._samples]
         return reference.activate(np.array(sums), problem.activation)
 
     def load(self, plan: Program) -> Executable:
-        return Executable(plan, self._index, self._arena.problem.operands)
+        return Executable(plan, _GPU, self._arena.problem.operands)
 
     def repetitions(self, call_us: float, best_us: float) -> tuple[int, int]:
         # Every candidate makes the same calls, so that each finds as much of its operands in the cache.

@@ -33,10 +33,8 @@ class Learned:
 
     def fits(self, today: Signature) -> bool:
         """Whether its numbered features mean the same there. More may follow them."""
-        config_fields, details = (
-            today.config_fields[: len(self.config_fields)],
-            today.details[: len(self.details)],
-        )
+        config_fields = today.config_fields[: len(self.config_fields)]
+        details = today.details[: len(self.details)]
         return self.signature == today._replace(config_fields=config_fields, details=details)
 
 

@@ -49,10 +49,6 @@ def unnamed(device: Device) -> InUse:
     return _own(device, own, _stamps(own))
 
 
-def data_home() -> Path:
-    return Path(_data_home())
-
-
 def tuned_folder(device: Device) -> Path:
     return Path(_own_folder(device))
 
@@ -78,12 +74,12 @@ def _distance(one: Device, other: Device) -> float:
 
 
 # Every choice comes through here, so paths stay strings, and all else is cached until a file changes.
-def _data_home() -> str:
+def data_home() -> str:
     return f"{os.environ.get('XDG_DATA_HOME') or os.path.expanduser('~/.local/share')}/algosel"
 
 
 def _own_folder(device: Device) -> str:
-    return f"{_data_home()}/models/{device.key}"
+    return f"{data_home()}/models/{device.key}"
 
 
 def _stamps(folder: Folder) -> tuple[_Stamp, ...]:

@@ -39,10 +39,8 @@ class Inputs(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, device: Device, candidates: Sequence[Candidate]) -> "Inputs":
-        rows, signatures = (
-            features.matrix(problem, device, candidates),
-            features.signatures(problem, candidates),
-        )
+        rows = features.matrix(problem, device, candidates)
+        signatures = features.signatures(problem, candidates)
         return Inputs(rows, signatures, np.array([each.cost.time_us for each in candidates]))
 
 

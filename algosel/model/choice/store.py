@@ -185,7 +185,7 @@ def save(folder: Path, model: Model, extras: Mapping[str, bytes | None], base: s
     packed = io.BytesIO()
     np.savez_compressed(packed, **members)
     manifest = FORMAT.header | {"forest_sha256": hashlib.sha256(packed.getvalue()).hexdigest(), "base": base}
-    manifest |= asdict(description) | {"coarse_trees": coarse_trees}
+    manifest |= asdict(description) | {"coarse_trees": coarse_trees, "margin": None}  # a documented key
     contents = {LIGHTGBM: None, **extras, FOREST: packed.getvalue()}
     contents[MANIFEST] = (json.dumps(manifest, indent=1) + "\n").encode()
     files.write(folder, {name: content for name, content in contents.items() if content is not None})

@@ -46,9 +46,6 @@ class Attribution:
         found = [Factor(BASELINE, None, whole / math.exp(logarithms.sum()), "algorithm")]
         for column in sorted(logarithms.nonzero()[0], key=lambda column: -abs(logarithms[column])):
             feature, value = features.NAMES[column], float(row[column])
-            name, text = (
-                vocabulary.lookup(feature, signature)[0],
-                vocabulary.describe(feature, signature, value),
-            )
+            name, text = vocabulary.describe(feature, signature, value)
             found.append(Factor(name, value, math.exp(logarithms[column]), text))
         return found

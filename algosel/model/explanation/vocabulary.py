@@ -174,12 +174,13 @@ def lookup(feature: str, signature: Signature) -> tuple[str, Words | None]:
     return f"{kind}.{names[int(slot)]}", words.get(names[int(slot)])
 
 
-def describe(feature: str, signature: Signature, value: float) -> str:
+def describe(feature: str, signature: Signature, value: float) -> tuple[str, str]:
+    """The feature's own name, and the words for it at this value."""
     name, words = lookup(feature, signature)
     if callable(words):
-        return words(value)
+        return name, words(value)
     template = words or name.rpartition(".")[2].replace("_", " ") + " {n}"
-    return template.format(
+    return name, template.format(
         n=f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}",
         s="" if value == 1 else "s",
         share=f"{value:,.0%}",

@@ -86,10 +86,8 @@ class Card:
         ]
 
     def _held_out(self, name: str, evaluation: Evaluation | None) -> list[str]:
-        title, text = (
-            f"## Held-out test: {_code(name)}",
-            "None of its layers was trained on, at any batch size.",
-        )
+        title = f"## Held-out test: {_code(name)}"
+        text = "None of its layers was trained on, at any batch size."
         if evaluation is None:
             return [title, f"{text} The data holds none of them with two timed candidates."]
         return [title, text, *_figures(evaluation)]

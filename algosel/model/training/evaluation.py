@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from algosel.model.choice.predictor import Intervals, Model, Times
 from algosel.model.training.samples import Sample
-from algosel.workloads.layer import family_of
+from algosel.workloads.layer import kind_of
 
 ALL, EXHAUSTIVE, IN_FULL = "all", "timed exhaustively", "timed in full"
 WORST_CASES = 5
@@ -106,8 +106,8 @@ def evaluate(
     elif len(exhaustive) < len(scored) and len(in_full) >= _FEWEST_IN_FULL:
         headline = IN_FULL
     members[IN_FULL] = in_full
-    for each in sorted(members[headline], key=lambda each: family_of(each[0].problem)):
-        members.setdefault(family_of(each[0].problem), []).append(each)
+    for each in sorted(members[headline], key=lambda each: kind_of(each[0].problem)):
+        members.setdefault(kind_of(each[0].problem), []).append(each)
     groups = {name: _compare(*zip(*group, strict=True)) for name, group in members.items() if group}
     misses = [
         Miss(str(sample.problem), sample.ids[choice.index], sample.ids[sample.best], choice.share)

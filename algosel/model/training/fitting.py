@@ -69,17 +69,15 @@ def fit(samples: Sequence[Sample], device: Device, base: Model | None, effort: E
         corrected = (joblib.delayed(_on_top_of)(base, *each) for each in rows.items())
         rows = dict(zip(rows, joblib.Parallel(n_jobs=-1, prefer="threads")(corrected), strict=True))
     grown = _grow_all(rows, efforts, fold_of)
-    descriptions = [
-        _describe(own, device, offset) for own, offset in zip(grown, default_offsets, strict=True)
-    ]
 
     def fitted(fold: int, errors: Errors | None = None) -> Fit:
-        description = (
-            calibrated(descriptions[fold], errors, fold_of != fold) if errors else descriptions[fold]
-        )
+        description = _describe(grown[fold], device, default_offsets[fold])
+        if fold == folds:
+            description = _with_revisions(description, samples)
+        if errors:
+            description = calibrated(description, errors, fold_of != fold)
         return Fit(base, _model(description, grown[fold], samples))
 
-    descriptions[folds] = _with_revisions(descriptions[folds], samples)
     if not folds:
         return fitted(folds)
     models = [fitted(fold).model() for fold in range(folds)]

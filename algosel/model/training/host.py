@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from algosel.algorithms import registry
@@ -33,9 +33,7 @@ def measure(folder: Path, problems: Sequence[Problem], device: Device) -> HostTi
         model.predict_us(problems[0], device, first)  # which finishes setting the trees up
         loads.append(time.perf_counter() - start)
     for known in problems[:: -(-len(problems) // _PROBLEMS)]:
-        fields = known.to_dict()
-        fields["n"] = known.n % LARGEST_SIZE + 1  # so that no cache holds it
-        problem = Problem(**fields)
+        problem = replace(known, n=known.n % LARGEST_SIZE + 1)  # so that no cache holds it
         start = time.perf_counter()
         candidates = registry.candidates(problem, device)[0]
         costed = time.perf_counter()

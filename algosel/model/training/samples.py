@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from algosel.algorithms import registry, revisions
 from algosel.device import Device
-from algosel.measurements import PROBLEM_COLUMNS, Dataset, problem_of
+from algosel.measurements import Dataset, problem_of
 from algosel.model.choice import features
 from algosel.model.choice.features import Signature
 from algosel.model.choice.predictor import Inputs
@@ -92,7 +92,7 @@ def collect(dataset: Dataset) -> Collected:
     times_us = np.where(np.isfinite(stored_us) & (stored_us > 0), stored_us, np.nan)
     problems = [
         _Rows(values, *(column[rows] for column in (ids, fingerprints, times_us, finished, sound, in_full)))
-        for values, rows in sorted(table.groupby(PROBLEM_COLUMNS).indices.items())
+        for values, rows in sorted(dataset.rows_by_problem().items())
     ]
     starts = range(0, len(problems), _PROBLEMS_PER_JOB)
     parts = Parallel(n_jobs=-1 if len(starts) > _JOBS_WORTH_PROCESSES else 1)(
@@ -111,7 +111,7 @@ def _join(problems: Sequence[_Rows], device: Device) -> tuple[list[Sample], int]
     """The samples, and the number of rows whose candidates are no longer offered."""
     samples, retired_rows = [], 0
     for rows in problems:
-        problem = problem_of(dict(zip(PROBLEM_COLUMNS, rows.values, strict=True)))
+        problem = problem_of(rows.values)
         row_of = {name: row for row, name in enumerate(rows.ids)}
         # Row -1 stands for the candidates that have none.
         times_us, keep = np.append(rows.times_us, np.nan), np.append(rows.sound, True)

@@ -19,8 +19,6 @@ from algosel.model.training.evaluation import evaluate, score
 from algosel.model.training.fitting import FOLDS, Fit, fit
 from algosel.model.training.samples import Sample, collect
 
-__all__ = ["Fit", "adapt", "save", "train"]
-
 
 def adapt(samples: Sequence[Sample], device: Device, base: Model | None, folds: int = FOLDS) -> Fit:
     """Trains in seconds on top of `base`, or of the bare estimates. With no folds it has no intervals."""
