@@ -3,14 +3,13 @@
     python tools/refit.py datasets/h100 implicit_gemm_wgmma
     python tools/refit.py datasets/h100 unroll_gemm winograd --shared cuda.matrix_product
 
-It fits each record named `FIT` in the algorithm's module, or in its folder if it has one.
+It fits each class named `Fit` in the algorithm's module, or in its folder if it has one.
 """
 
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,14 +52,14 @@ def _modules() -> dict[str, Any]:
 
 def coefficients(algorithms: Sequence[Algorithm[Any, Any]], shared: Sequence[str] = ()) -> Values:
     """Today's values in the algorithms' own records, and in those of the modules `shared`."""
-    records = {name: each.FIT for name, each in _modules().items() if hasattr(each, "Coefficients")}
+    records = {name: fit for name, each in _modules().items() if (fit := getattr(each, "Fit", None))}
+    records = {name: fit for name, fit in records.items() if fit.__module__ == PACKAGE + name}
     homes = [type(each).__module__.removeprefix(PACKAGE).removesuffix(".algorithm") for each in algorithms]
     own = [name for name in records if any(f"{name}.".startswith(f"{home}.") for home in homes)]
     if not (own or shared) or not records.keys() >= set(shared):
         raise ArgumentError(f"--shared must name one of the modules with coefficients: {', '.join(records)}")
-    return {
-        (name, field): value for name in (*own, *shared) for field, value in asdict(records[name]).items()
-    }
+    fields = ((name, field) for name in (*own, *shared) for field in records[name].__annotations__)
+    return {(name, field): getattr(records[name], field) for name, field in fields}
 
 
 @contextmanager
@@ -70,13 +69,13 @@ def applied(values: Values) -> Iterator[None]:
 
     def write(new: Values) -> None:
         for (name, field), value in new.items():
-            object.__setattr__(modules[name].FIT, field, value)
+            setattr(modules[name].Fit, field, value)
         for module in modules.values():
             for each in vars(module).values():
                 if hasattr(each, "cache_clear"):
                     each.cache_clear()
 
-    before = {(name, field): getattr(modules[name].FIT, field) for name, field in values}
+    before = {(name, field): getattr(modules[name].Fit, field) for name, field in values}
     write(values)
     try:
         yield

@@ -28,8 +28,8 @@ class Cost:
 
     flops: float  # with padding and transforms
     bytes: float  # to and from main memory, workspace included
-    workspace_bytes: int
-    launches: int
+    workspace_bytes: int = 0
+    launches: int = 1
     tiles: int  # independent pieces of work in the main launch
     waves: float  # those, over how many run at once
     fill: float  # the share of the main launch's arithmetic that is not padding

@@ -10,7 +10,7 @@ import numpy as np
 from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost
 from algosel.algorithms.cpu import epilogue, estimates
 from algosel.algorithms.cpu.blocks import Tile, tile_of
-from algosel.algorithms.cpu.estimates import FIT, Work
+from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import Plan, scratch
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -70,7 +70,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
         moved_bytes = moved + spilled * workspace_bytes * tiles
         compute_us = work.compute_us + estimates.epilogue_us(problem)
         memory_us = work.copy_us + moved_bytes / device.bytes_per_us
-        latency_us = FIT.call_us + FIT.step_us * work.steps
+        latency_us = Fit.call_us + Fit.step_us * work.steps
         cost = Cost(
             flops=work.flops,
             bytes=moved_bytes,

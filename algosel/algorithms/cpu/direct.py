@@ -9,7 +9,7 @@ from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Block, even_share, gather, matrices, pieces, planes, shaped, tile_of
 from algosel.algorithms.cpu.common import CpuAlgorithm, Operands, Schedule
 from algosel.algorithms.cpu.epilogue import finish
-from algosel.algorithms.cpu.estimates import FIT, Work
+from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas, storage
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -67,7 +67,7 @@ class Direct(CpuAlgorithm[Config, DirectSchedule]):
         gather_us = estimates.gather_us(problem, seen, problem.layout, problem.stride[1])
         return Work(
             flops=problem.flops,
-            compute_us=taps * (product_us + sums * FIT.arithmetic_us),
+            compute_us=taps * (product_us + sums * Fit.arithmetic_us),
             copy_us=taps * (gather_us + estimates.weights_us(problem, weights))
             + estimates.store_us(problem, problem.layout),
             steps=2 * taps + tile.count(problem),

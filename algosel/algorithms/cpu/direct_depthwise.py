@@ -14,7 +14,7 @@ from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, pieces, planes, shaped, window_size
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
 from algosel.algorithms.cpu.epilogue import finish
-from algosel.algorithms.cpu.estimates import FIT, Work
+from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import storage
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -50,7 +50,7 @@ class DirectDepthwise(ChunkedAlgorithm):
         copy_us += estimates.copy_us(problem.k * problem.terms * _repeats(problem, tile), tile.groups)
         return Work(
             flops=problem.flops,
-            compute_us=problem.flops / 2 * (FIT.term_us + FIT.loop_us / loop),
+            compute_us=problem.flops / 2 * (Fit.term_us + Fit.loop_us / loop),
             copy_us=copy_us + (0 if _sums_in_output(problem) else estimates.store_us(problem, "nhwc")),
             steps=1 + 3 * passes,
         )

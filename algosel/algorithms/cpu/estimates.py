@@ -10,8 +10,7 @@ _NARROW_US = {"fp32": 0.0, "tf32": 0.0, "fp16": 3.5e-3, "bf16": 2.0e-3}
 _ACTIVATION_US = {None: 0.0, "relu": 0.3e-3, "relu6": 0.3e-3, "silu": 2.5e-3, "gelu": 18e-3}
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     """Those of all CPU algorithms, so that a refit edits no module that computes."""
 
     stream_us: float = 0.15e-3  # per element of a contiguous copy
@@ -30,9 +29,6 @@ class Coefficients:
     step_us: float = 10.0  # for each of `Work.steps`
 
 
-FIT = Coefficients()
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Work:
     """What an algorithm does for a whole problem, apart from bias, activation and rounding."""
@@ -47,19 +43,19 @@ class Work:
 def product_us(device: Device, gemm_m: float, gemm_n: float, gemm_k: float) -> float:
     """One matrix product."""
     if gemm_k == 1:
-        return 2 * FIT.arithmetic_us * gemm_m * gemm_n
+        return 2 * Fit.arithmetic_us * gemm_m * gemm_n
     elements = (gemm_m + gemm_n) * gemm_k + gemm_m * gemm_n
     if min(gemm_m, gemm_n) == 1:
-        return FIT.product_us + FIT.stream_us * elements
+        return Fit.product_us + Fit.stream_us * elements
     flops = 2 * gemm_m * gemm_n * gemm_k
-    alone_us = flops * device.processors / device.flops_per_us + FIT.pack_us * elements
-    helpers = max(0.0, min(device.processors, flops / FIT.thread_flops) - 1)
-    return FIT.product_us + alone_us / (1 + FIT.thread_efficiency * helpers)
+    alone_us = flops * device.processors / device.flops_per_us + Fit.pack_us * elements
+    helpers = max(0.0, min(device.processors, flops / Fit.thread_flops) - 1)
+    return Fit.product_us + alone_us / (1 + Fit.thread_efficiency * helpers)
 
 
 def copy_us(elements: float, run: int) -> float:
     """A float32 copy whose contiguous runs have `run` elements."""
-    return elements * min(FIT.strided_us, FIT.stream_us + FIT.run_us / run)
+    return elements * min(Fit.strided_us, Fit.stream_us + Fit.run_us / run)
 
 
 def gather_us(problem: Problem, elements: float, layout: str, column_step: int = 1) -> float:
@@ -90,6 +86,6 @@ def store_us(problem: Problem, layout: str) -> float:
 
 def epilogue_us(problem: Problem) -> float:
     each_us = (
-        problem.bias * FIT.arithmetic_us + _ACTIVATION_US[problem.activation] + _NARROW_US[problem.precision]
+        problem.bias * Fit.arithmetic_us + _ACTIVATION_US[problem.activation] + _NARROW_US[problem.precision]
     )
     return problem.output_bytes / problem.element_bytes * each_us

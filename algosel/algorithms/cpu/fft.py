@@ -24,7 +24,7 @@ from algosel.algorithms.cpu.blocks import (
     window_size,
 )
 from algosel.algorithms.cpu.common import CpuAlgorithm, Operands, Schedule, shrunk_to_fit
-from algosel.algorithms.cpu.estimates import FIT, Work
+from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas, storage
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -114,8 +114,8 @@ class Fft(CpuAlgorithm[Config, FftSchedule]):
         filter_flops = 8 * taps * problem.r * (frequencies + problem.s * (width // 2 + 1))
         per_block = tile.pixels // (kept[0] * kept[1])
         product_us = 3 * estimates.product_us(device, per_block, schedule.filters, problem.group_c)
-        compute_us = butterflies * FIT.point_us + blocks * tile.groups * frequencies * product_us
-        compute_us += filter_flops / device.flops_per_us + 2 * taps * frequencies * FIT.arithmetic_us
+        compute_us = butterflies * Fit.point_us + blocks * tile.groups * frequencies * product_us
+        compute_us += filter_flops / device.flops_per_us + 2 * taps * frequencies * Fit.arithmetic_us
         copy_us = estimates.gather_us(problem, blocks * schedule.buffers[3], "nhwc")
         copy_us += estimates.weights_us(problem, problem.k * problem.terms)
         return Work(

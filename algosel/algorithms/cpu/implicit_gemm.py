@@ -12,7 +12,7 @@ from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, matrices, phases, planes, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
 from algosel.algorithms.cpu.epilogue import finish
-from algosel.algorithms.cpu.estimates import FIT, Work
+from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -52,7 +52,7 @@ class ImplicitGemm(ChunkedAlgorithm):
         return Work(
             flops=flops,
             fill=problem.flops / flops,
-            compute_us=products * (product_us + FIT.foreign_call_us),
+            compute_us=products * (product_us + Fit.foreign_call_us),
             copy_us=copy_us + estimates.store_us(problem, problem.layout),
             steps=gathers + count * (taps + 1),
         )

@@ -13,7 +13,7 @@ from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, copy, gather, shaped, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
 from algosel.algorithms.cpu.epilogue import finish
-from algosel.algorithms.cpu.estimates import FIT, Work
+from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
 from algosel.device import Device
@@ -69,7 +69,7 @@ class Winograd(ChunkedAlgorithm):
         return Work(
             flops=32 * outputs * problem.group_c + 288 * filters + 128 * outputs + (16 + 8 * halo) * inputs,
             fill=problem.n * problem.p * problem.q / (4 * patches),
-            compute_us=compute_us + (16 + 8 * halo) * inputs * FIT.arithmetic_us,
+            compute_us=compute_us + (16 + 8 * halo) * inputs * Fit.arithmetic_us,
             copy_us=copy_us + estimates.weights_us(problem, schedule.buffers[0]),
             steps=1 + 10 * count,
         )

@@ -1,10 +1,9 @@
 """What the GPU algorithms share: the host side of kernels/common, and the terms of their estimates.
 
 The estimates count instructions, cycles and bytes from the kernels' geometry. Each keeps the numbers that
-were fitted to H100 timings in a record named `FIT`, where tools/refit.py finds them.
+were fitted to H100 timings in a class named `Fit`, where tools/refit.py finds them.
 """
 
-from dataclasses import dataclass
 from math import cbrt
 
 from algosel.device import Device
@@ -14,14 +13,10 @@ INT32_MAX = 2**31 - 1
 SHARED_RESERVED_BYTES = 1024  # what the driver keeps for each resident block
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     kept_divisor: float = 12  # L2 over the bytes that it keeps from the launch before
     kept_saving: float = 0.4  # of the time, for a layer far smaller than that
     cache_bytes_per_cycle: float = 13  # between L2 and one multiprocessor
-
-
-FIT = Coefficients()
 
 
 def element_defines(problem: Problem) -> dict[str, int]:
@@ -55,13 +50,13 @@ def crowding(blocks: int, resident: int, device: Device) -> float:
 
 def transfer_us(moved_bytes: float, device: Device) -> float:
     """To and from main memory. Part of a small layer is still in L2."""
-    kept = device.cache_bytes / FIT.kept_divisor
-    return moved_bytes * (1 - FIT.kept_saving * kept / (kept + moved_bytes)) / device.bytes_per_us
+    kept = device.cache_bytes / Fit.kept_divisor
+    return moved_bytes * (1 - Fit.kept_saving * kept / (kept + moved_bytes)) / device.bytes_per_us
 
 
 def cache_rate(device: Device) -> float:
     """Bytes a microsecond, for costs in L2, which faster main memory does not lower."""
-    return FIT.cache_bytes_per_cycle * device.processors * device.clock_mhz
+    return Fit.cache_bytes_per_cycle * device.processors * device.clock_mhz
 
 
 def overlapped(*times_us: float) -> float:

@@ -19,8 +19,7 @@ from algosel.problem import Problem
 THREADS = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     load_cycles: float = 320  # a batch of loads, of which some hit L1 and the others L2
     stage_cycles: float = 2300  # looking up its terms in 64 bits, and loading their weights
     l1_load_cycles: float = 1.4
@@ -29,9 +28,6 @@ class Coefficients:
     issue_cycles: float = 1.15  # an instruction, on a busy multiprocessor
     chain_cycles: float = 0.7  # an instruction, between one block's waits
     launch_us: float = 1
-
-
-FIT = Coefficients()
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,28 +83,26 @@ class Direct(Algorithm[DirectTile, Program]):
         issue = terms * (sums + 12 * pixels + filters / 4 + 2) + stages * (100 + 5 * sums + 10 * filters)
         issue += 200 + 90 * pixels + 8 * sums
         cache = (
-            terms * (pixels * (FIT.l1_load_cycles + FIT.l1_line_cycles * lines) + filters + 4)
-            + FIT.l1_stored_line_cycles * sums * stored_lines
+            terms * (pixels * (Fit.l1_load_cycles + Fit.l1_line_cycles * lines) + filters + 4)
+            + Fit.l1_stored_line_cycles * sums * stored_lines
         )
-        compute_us = turns * overlapped(FIT.issue_cycles * issue, cache) / device.clock_mhz
+        compute_us = turns * overlapped(Fit.issue_cycles * issue, cache) / device.clock_mhz
 
-        waits = ceil_div(terms, 8 if pixels == 1 else 4) * FIT.load_cycles + stages * FIT.stage_cycles
-        chain_us = max(1.0, turns / resident) * (waits + FIT.chain_cycles * issue) / device.clock_mhz
+        waits = ceil_div(terms, 8 if pixels == 1 else 4) * Fit.load_cycles + stages * Fit.stage_cycles
+        chain_us = max(1.0, turns / resident) * (waits + Fit.chain_cycles * issue) / device.clock_mhz
         moved = problem.least_bytes
         memory_us = transfer_us(moved, device)
         flops = 2 * blocks * THREADS * sums * terms
         return Cost(
             flops=flops,
             bytes=moved,
-            workspace_bytes=0,
-            launches=1,
             tiles=blocks,
             waves=blocks / (resident * device.processors),
             fill=problem.flops / flops,
             compute_us=compute_us,
             memory_us=memory_us,
-            latency_us=FIT.launch_us + chain_us,
-            time_us=FIT.launch_us + hypot(compute_us, memory_us, chain_us),
+            latency_us=Fit.launch_us + chain_us,
+            time_us=Fit.launch_us + hypot(compute_us, memory_us, chain_us),
         )
 
     def plan(self, problem: Problem, config: DirectTile, device: Device) -> Program:

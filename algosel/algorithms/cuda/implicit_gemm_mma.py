@@ -30,8 +30,7 @@ _Work = namedtuple(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     tensor_slowdown: float = 1.1  # beside the tensor cores' peak
     fp32_row_cycles: float = 1.05  # a row in shared memory
     tf32_row_cycles: float = 0.82
@@ -49,9 +48,6 @@ class Coefficients:
     tile_cycles: float = 1100  # starting and ending one
     launch_us: float = 0.61
     crowding_us: float = 1.39
-
-
-FIT = Coefficients()
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,16 +101,16 @@ class _StepCycles(NamedTuple):
 def _step_cycles(tile: Tile, precision: str, device: Device) -> _StepCycles:
     parts, products = weight_parts(precision), 3 if precision == "fp32" else 1
     tensor_us = tile.bm * tile.bn * _ROW_BYTES * products * device.processors / device.tensor_flops_per_us
-    tensor = FIT.tensor_slowdown * tensor_us * device.clock_mhz
+    tensor = Fit.tensor_slowdown * tensor_us * device.clock_mhz
     # Every warp reads its rows and its team's columns; the copies write both once.
-    row = {"fp32": FIT.fp32_row_cycles, "tf32": FIT.tf32_row_cycles}.get(precision, FIT.half_row_cycles)
+    row = {"fp32": Fit.fp32_row_cycles, "tf32": Fit.tf32_row_cycles}.get(precision, Fit.half_row_cycles)
     shared = (tile.bm * (tile.teams + 1) + 5 * tile.bn * parts) * row
-    serial = FIT.barrier_cycles + FIT.serial_tensor * tensor / tile.teams
+    serial = Fit.barrier_cycles + Fit.serial_tensor * tensor / tile.teams
     return _StepCycles(
         tile,
         _resident(tile, precision, device),
         hypot(tensor, shared),
-        FIT.weight_row_cycles * tile.bn * parts,
+        Fit.weight_row_cycles * tile.bn * parts,
         serial,
     )
 
@@ -134,13 +130,13 @@ def _fastest(
     size, rows, group_k, moved = gemm.element_bytes, gemm.rows, gemm.group_k, gemm.bytes
     steps, memory_us = ceil_div(_vectors(gemm), 8), transfer_us(moved, device)
     row_cycles = (
-        FIT.ragged_row_cycles if gemm.group_c * size % _ROW_BYTES else FIT.whole_row_cycles
+        Fit.ragged_row_cycles if gemm.group_c * size % _ROW_BYTES else Fit.whole_row_cycles
     )  # a row in pieces takes several lines
-    load_cycles = FIT.hit_cycles + FIT.miss_cycles * moved / (
-        moved + device.cache_bytes / FIT.kept_divisor
+    load_cycles = Fit.hit_cycles + Fit.miss_cycles * moved / (
+        moved + device.cache_bytes / Fit.kept_divisor
     )  # the more of them miss L2
     store_cycles = gemm.result_bytes * (
-        FIT.narrow_store_cycles if gemm.store_vector * gemm.result_bytes < 8 else FIT.wide_store_cycles
+        Fit.narrow_store_cycles if gemm.store_vector * gemm.result_bytes < 8 else Fit.wide_store_cycles
     )
     timed = []
     for tile, most_resident, busy, weights, serial in fitting:
@@ -149,9 +145,9 @@ def _fastest(
         resident = min(turns, most_resident)
         wait = (serial + load_cycles / (tile.stages - 1)) / resident
         step = hypot(busy, tile.bm * row_cycles + weights, wait)
-        ends = tile.bm * min(tile.bn, group_k) * store_cycles / resident**0.5 + FIT.tile_cycles / resident
+        ends = tile.bm * min(tile.bn, group_k) * store_cycles / resident**0.5 + Fit.tile_cycles / resident
         compute_us = turns * (steps * step + ends) / device.clock_mhz
-        latency_us = FIT.launch_us + FIT.crowding_us * crowding(tiles, most_resident, device)
+        latency_us = Fit.launch_us + Fit.crowding_us * crowding(tiles, most_resident, device)
         details = steps, turns, resident, busy / step, wait / step, ends / (steps * step + ends)
         time_us = latency_us + hypot(compute_us, memory_us)
         timed.append((time_us, tile, tiles, most_resident, compute_us, latency_us, details))
@@ -163,8 +159,6 @@ def _fastest(
         cost = Cost(
             flops=flops * gemm.products,
             bytes=moved,
-            workspace_bytes=0,
-            launches=1,
             tiles=tiles,
             waves=tiles / (device.processors * most_resident),
             fill=gemm.useful_flops / flops,

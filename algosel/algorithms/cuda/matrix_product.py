@@ -1,7 +1,6 @@
 """The matrix product inside `unroll_gemm` and `winograd`: the device's best GEMM kernel and tile."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import hypot
 from typing import Any
 
@@ -18,8 +17,7 @@ PRODUCT_DETAILS = "steps", "tensor_share", "cache_share", "chain_share", "store_
 _MOST_SPLIT = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     fp32_tensor: float = 0.95  # on the tensor cores' time at their peak
     tensor: float = 0.76
     portable_slowdown: float = 1.8  # of the portable kernel beside wgmma
@@ -29,9 +27,6 @@ class Coefficients:
     narrow_store: float = 0.56  # on the results' time at L2's rate
     wide_store: float = 0.17
     launch_us: float = 1.55
-
-
-FIT = Coefficients()
 
 
 def product_launcher(gemm: Gemm, device: Device) -> Callable[[Gemm, Operands], Launch]:
@@ -50,25 +45,23 @@ def product_cost(gemm: Gemm, device: Device) -> Cost:
 
     # A narrow product is bound by reading its rows from shared memory.
     tensor_us = column_work * max(columns, 32 + columns / 2) / device.tensor_flops_per_us
-    tensor_us *= (FIT.fp32_tensor if strict else FIT.tensor) * (
-        1 if device.uses_wgmma else FIT.portable_slowdown
+    tensor_us *= (Fit.fp32_tensor if strict else Fit.tensor) * (
+        1 if device.uses_wgmma else Fit.portable_slowdown
     )
     step_lines = rows * ceil_div(columns, 128) + columns * gemm.weight_parts * ceil_div(rows, 128)
-    cache_us = FIT.line_cycles * groups * steps * step_lines / (device.processors * device.clock_mhz)
+    cache_us = Fit.line_cycles * groups * steps * step_lines / (device.processors * device.clock_mhz)
     split = min(_MOST_SPLIT, max(1, device.processors / slabs)) if device.uses_wgmma else 1
-    chain_us = steps / split * (FIT.fp32_step_us if strict else FIT.step_us)
+    chain_us = steps / split * (Fit.fp32_step_us if strict else Fit.step_us)
     store_us = rows * groups * gemm.group_k * gemm.result_bytes / cache_rate(device)
-    store_us *= FIT.narrow_store if gemm.store_vector * gemm.result_bytes < 8 else FIT.wide_store
+    store_us *= Fit.narrow_store if gemm.store_vector * gemm.result_bytes < 8 else Fit.wide_store
 
     compute_us, moved = hypot(tensor_us, cache_us, chain_us) + store_us, gemm.bytes
-    memory_us, latency_us = moved / device.bytes_per_us, FIT.launch_us
+    memory_us, latency_us = moved / device.bytes_per_us, Fit.launch_us
     time_us = latency_us + hypot(compute_us, memory_us)
     flops = 2 * column_work * columns // size
     return Cost(
         flops=flops,
         bytes=moved,
-        workspace_bytes=0,
-        launches=1,
         tiles=slabs,
         waves=slabs / (4 * device.processors),
         fill=gemm.useful_flops * gemm.products / flops,

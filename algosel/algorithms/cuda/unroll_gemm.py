@@ -41,16 +41,12 @@ from algosel.problem import Problem
 _Work = namedtuple("_Work", "matrix first_pixel nhwc group_vectors group_c r s q p")
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     scattered_cycles: float = 4760  # a block of one-byte elements
     gather_cycles: float = 3340
     launch_us: float = 1.8
     crowding_us: float = 1.1
     crowded_turns: float = 1.4  # blocks to a multiprocessor, from which all of `crowding_us` is paid
-
-
-FIT = Coefficients()
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,11 +132,11 @@ class UnrollGemm(Algorithm[Chunking, Program]):
         scattered = problem.layout == "nhwc" != problem.weight_layout and problem.r * problem.s > 1
         gather_us = (
             turns
-            * (FIT.scattered_cycles if scattered else FIT.gather_cycles)
+            * (Fit.scattered_cycles if scattered else Fit.gather_cycles)
             / (problem.element_bytes * device.clock_mhz)
         )
         busy_us = chunks * hypot(gather_us, transfer_us(moved, device))
-        latency_us = chunks * (FIT.launch_us + FIT.crowding_us * min(1.0, turns / FIT.crowded_turns))
+        latency_us = chunks * (Fit.launch_us + Fit.crowding_us * min(1.0, turns / Fit.crowded_turns))
         launches, moved = chunks, chunks * moved
         if filter_bytes:
             weights_busy_us, launch_us = packing.times_us(

@@ -46,16 +46,12 @@ _MOST_SCRATCH_BYTES = 1 << 31  # keeps every count of a chunk within an int32
 _Work = namedtuple("_Work", "items pitch channel_bits nhwc channel_blocks tiles_w tiles_h")
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     nhwc_cycles: float = 0.04  # a transformed element
     nchw_cycles: float = 0.45
     filters_us: float = 1
     chunk_us: float = 0.4
     point_us: float = 0.12  # a thread goes through all the points of a tile
-
-
-FIT = Coefficients()
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,13 +153,13 @@ class Winograd(Algorithm[Variant, Program]):
         filter_traffic = problem.weight_bytes + gemm.weight_bytes
         # In NCHW a warp's accesses scatter over the planes, which bounds the transforms before memory does.
         elements = gemm.rows * gemm.groups * (gemm.group_c + problem.k) / device.processors
-        cycles = elements * (FIT.nhwc_cycles if problem.layout == "nhwc" else FIT.nchw_cycles)
+        cycles = elements * (Fit.nhwc_cycles if problem.layout == "nhwc" else Fit.nchw_cycles)
         chunk_us = hypot(cycles / device.clock_mhz, transfer_us(moved, device))
         passes = Passes(
             launches=1 + 2 * chunks,
             bytes=chunks * moved + filter_traffic,
             busy_us=chunks * chunk_us + filter_traffic / device.bytes_per_us,
-            latency_us=FIT.filters_us + chunks * (FIT.chunk_us + FIT.point_us * gemm.groups),
+            latency_us=Fit.filters_us + chunks * (Fit.chunk_us + Fit.point_us * gemm.groups),
             workspace_bytes=workspace_bytes(chunk.scratch_bytes, gemm.weight_bytes),
         )
         return with_passes(product_cost(gemm, device), chunks, passes)

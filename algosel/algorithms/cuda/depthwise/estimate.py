@@ -1,6 +1,5 @@
 """The time of the depthwise kernels, from a thread's tile."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from algosel.algorithms.contract import Cost, ceil_div
@@ -26,8 +25,7 @@ DETAILS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     # Instructions: a thread's fixed ones, and those for a tap and for a conversion from 16 bits.
     nhwc_fixed: float = 74
     nhwc_tap: float = 0.6
@@ -67,9 +65,6 @@ class Coefficients:
     exposed_blocks: float = 1.19  # whose time nothing hides
 
 
-FIT = Coefficients()
-
-
 class _Counts(NamedTuple):
     instructions: float  # of a thread
     l1_cycles: float  # of a block
@@ -79,29 +74,29 @@ class _Counts(NamedTuple):
 
 def _late_rows_us(thread: Thread) -> float:
     """Rows for which there are no registers at first take another trip."""
-    return FIT.late_rows_us * max(0.0, thread.window_registers / WINDOW_REGISTERS - 1)
+    return Fit.late_rows_us * max(0.0, thread.window_registers / WINDOW_REGISTERS - 1)
 
 
 def _nhwc_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
     size, terms, rolled = problem.element_bytes, problem.terms, is_rolled(problem)
     loads, vector_bytes = thread.down.window * thread.across.window, tile.vector * size
     conversions = loads * thread.inputs + terms * thread.filters
-    arithmetic = thread.products + (size == 2) * FIT.nhwc_conversion * conversions
+    arithmetic = thread.products + (size == 2) * Fit.nhwc_conversion * conversions
     if rolled:  # skips the rows in the padding
-        arithmetic *= 1 - min(problem.pad[0] ** 2 / (problem.r * problem.p), FIT.most_skipped)
+        arithmetic *= 1 - min(problem.pad[0] ** 2 / (problem.r * problem.p), Fit.most_skipped)
 
     # A warp's access costs far more when its pixels' runs of channels are not whole cache lines.
     lanes, pixel_bytes = slab_of(problem, tile)[0], problem.k * size
     in_pieces = lanes * vector_bytes % 128 or pixel_bytes % 128
-    access = 32 / lanes + FIT.ragged_access * vector_bytes if in_pieces else vector_bytes / 4
+    access = 32 / lanes + Fit.ragged_access * vector_bytes if in_pieces else vector_bytes / 4
     tap_reads = terms * (thread.filters if rolled else max(1, vector_bytes / 4))
-    store = FIT.nhwc_store_access * access + (FIT.nhwc_partial_sector / lanes if pixel_bytes % 32 else 0)
-    load = FIT.nhwc_load + FIT.nhwc_load_access * access * thread.inputs / thread.filters
-    rolled_us = FIT.rolled_row_us * problem.r + terms * lanes / FIT.rolled_taps_per_us
+    store = Fit.nhwc_store_access * access + (Fit.nhwc_partial_sector / lanes if pixel_bytes % 32 else 0)
+    load = Fit.nhwc_load + Fit.nhwc_load_access * access * thread.inputs / thread.filters
+    rolled_us = Fit.rolled_row_us * problem.r + terms * lanes / Fit.rolled_taps_per_us
     return _Counts(
-        FIT.nhwc_fixed + 4 * loads + FIT.nhwc_tap * terms + arithmetic,
-        loads * load + FIT.nhwc_tap_read * tap_reads,
-        FIT.nhwc_loaded_byte * loads * thread.inputs * size + tile.height * tile.width * store,
+        Fit.nhwc_fixed + 4 * loads + Fit.nhwc_tap * terms + arithmetic,
+        loads * load + Fit.nhwc_tap_read * tap_reads,
+        Fit.nhwc_loaded_byte * loads * thread.inputs * size + tile.height * tile.width * store,
         rolled_us if rolled else _late_rows_us(thread),
     )
 
@@ -124,15 +119,15 @@ def _nchw_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
     plane_tiles = down.tiles * across.tiles
     tap_lines = (1 + 32 / plane_tiles) * min(1, terms * size / 128)  # a warp may span several filters
     stores = problem.p * problem.q / (plane_tiles * store_width(problem, tile, thread))
-    overhead = FIT.nchw_fixed + 4 * loads + FIT.nchw_tap * terms
+    overhead = Fit.nchw_fixed + 4 * loads + Fit.nchw_tap * terms
     load, tap = (
-        FIT.nchw_load + FIT.nchw_load_line * load_lines,
-        FIT.nchw_tap_read + FIT.nchw_tap_line * tap_lines,
+        Fit.nchw_load + Fit.nchw_load_line * load_lines,
+        Fit.nchw_tap_read + Fit.nchw_tap_line * tap_lines,
     )
     return _Counts(
-        overhead + thread.products + FIT.nchw_conversion * conversions,
+        overhead + thread.products + Fit.nchw_conversion * conversions,
         loads * load + terms * tap,
-        stores * (FIT.nchw_store_line * store_lines + step_bytes),
+        stores * (Fit.nchw_store_line * store_lines + step_bytes),
         _late_rows_us(thread),
     )
 
@@ -145,25 +140,23 @@ def cost_of(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cos
     resident = resident_blocks(device, THREADS, shared_bytes, registers)
     turns, clock_mhz = ceil_div(blocks, device.processors), device.clock_mhz
 
-    issue = FIT.issue_cycles * instructions
-    compute_us = turns * max(issue, l1_cycles, FIT.dispatch_cycles) / clock_mhz
+    issue = Fit.issue_cycles * instructions
+    compute_us = turns * max(issue, l1_cycles, Fit.dispatch_cycles) / clock_mhz
     cache_us = turns * l2_cycles / clock_mhz
     read_bytes = problem.input_bytes * min(1, problem.r / problem.stride[0])
     moved = read_bytes + problem.weight_bytes + problem.output_bytes
-    memory_us = FIT.transfer * transfer_us(moved, device) + FIT.cache_in_memory * cache_us
-    block_cycles = FIT.serial_instruction * instructions + FIT.serial_l1 * l1_cycles
-    block_us = FIT.block_us + waits_us + block_cycles / clock_mhz
+    memory_us = Fit.transfer * transfer_us(moved, device) + Fit.cache_in_memory * cache_us
+    block_cycles = Fit.serial_instruction * instructions + Fit.serial_l1 * l1_cycles
+    block_us = Fit.block_us + waits_us + block_cycles / clock_mhz
     chain_us = max(1, turns / resident) * block_us
     latency_us = (
-        FIT.launch_us + FIT.crowding_us * crowding(blocks, resident, device) + FIT.exposed_blocks * block_us
+        Fit.launch_us + Fit.crowding_us * crowding(blocks, resident, device) + Fit.exposed_blocks * block_us
     )
     time_us = latency_us + overlapped(compute_us, memory_us, cache_us, chain_us)
     flops = 2 * blocks * THREADS * thread.products
     return Cost(
         flops=flops,
         bytes=moved,
-        workspace_bytes=0,
-        launches=1,
         tiles=blocks,
         waves=blocks / (device.processors * resident),
         fill=problem.flops / flops,

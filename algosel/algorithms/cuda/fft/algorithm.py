@@ -2,7 +2,6 @@
 
 import math
 from collections import namedtuple
-from dataclasses import dataclass
 from functools import lru_cache
 
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
@@ -45,17 +44,13 @@ _Tiling = namedtuple("_Tiling", "height width outputs_h outputs_w down across")
 _Order = namedtuple("_Order", "near_channels columns rows far_channels count")
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     product_slowdown: float = 2.1  # beside the cycles that are counted
     cached_speedup: float = 1.73  # over main memory's rate, where a chunk fits L2
     uncached_speedup: float = 1.15  # much of the traffic stays in L2 even so
     own_launch_us: float = 1.2
     library_launch_us: float = 2.3
     channel_cycles: float = 460  # a trip to L2
-
-
-FIT = Coefficients()
 
 
 def _register_tile(problem: Problem, tiles: int) -> tuple[int, int]:
@@ -209,19 +204,19 @@ class Fft(Algorithm[FftTile, Program]):
         transform_flops = (planes + filters) * 2.5 * points * math.log2(points)
         # A step of a warp issues its products and separations, and waits for 512 bytes a plane from L2.
         step_cycles = max(2 * tiles_each * filters_each + 4 * (tiles_each + filters_each), 10 * tiles_each)
-        compute_us = FIT.product_slowdown * steps * step_cycles / (device.processors * device.clock_mhz)
+        compute_us = Fit.product_slowdown * steps * step_cycles / (device.processors * device.clock_mhz)
 
         # A plane is written, goes in and out for each pass of its transform, and is read.
         cached = 2 * chunks.work_at <= device.cache_bytes
         plane_traffic = (planes + filters) * plane_bytes * (2 + 2 * passes)
         plane_traffic += (count - 1) * chunks.filter_bytes
         moved = problem.least_bytes + plane_traffic
-        memory_us = moved / (device.bytes_per_us * (FIT.cached_speedup if cached else FIT.uncached_speedup))
+        memory_us = moved / (device.bytes_per_us * (Fit.cached_speedup if cached else Fit.uncached_speedup))
 
         library_launches = passes * (filters.bit_count() + count * (inputs.bit_count() + outputs.bit_count()))
         own_launches = 1 + 3 * count
-        latency_us = own_launches * FIT.own_launch_us + library_launches * FIT.library_launch_us
-        chain_us = count * problem.group_c * FIT.channel_cycles / device.clock_mhz
+        latency_us = own_launches * Fit.own_launch_us + library_launches * Fit.library_launch_us
+        chain_us = count * problem.group_c * Fit.channel_cycles / device.clock_mhz
         blocks = ceil_div(32 * warps, THREADS)
         return Cost(
             flops=product_flops + transform_flops,

@@ -1,7 +1,6 @@
 """Launches of kernels/packing.cu, which brings inputs and weights into a GEMM's packed form."""
 
 from collections import namedtuple
-from dataclasses import dataclass
 from math import hypot
 from typing import NamedTuple
 
@@ -19,15 +18,11 @@ _Matrix = namedtuple("_Matrix", "rows vectors along_rows column_blocks")
 _Job = namedtuple("_Job", "matrix channels group_c split plane group_vectors")
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     gather_cycles: float = 630  # a block of one-byte elements
     launch_us: float = 1.1
     crowding_us: float = 0.84
     crowded_turns: float = 1.4  # blocks to a multiprocessor, from which all of `crowding_us` is paid
-
-
-FIT = Coefficients()
 
 
 def copy_defines(precision: str) -> dict[str, int]:
@@ -109,8 +104,8 @@ def weight_packing(problem: Problem, *, taps: int, pitch: int) -> Packing:
 def times_us(blocks: int, moved_bytes: int, problem: Problem, device: Device) -> tuple[float, float]:
     """How long a launch is busy, and its latency. It gathers element by element, which may bound it."""
     turns = blocks / device.processors
-    gather_us = turns * FIT.gather_cycles / (problem.element_bytes * device.clock_mhz)
-    latency_us = FIT.launch_us + FIT.crowding_us * min(1.0, turns / FIT.crowded_turns)
+    gather_us = turns * Fit.gather_cycles / (problem.element_bytes * device.clock_mhz)
+    latency_us = Fit.launch_us + Fit.crowding_us * min(1.0, turns / Fit.crowded_turns)
     return hypot(transfer_us(moved_bytes, device), gather_us), latency_us
 
 

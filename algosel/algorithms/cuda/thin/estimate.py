@@ -1,6 +1,5 @@
 """The time of kernels/implicit_gemm_thin.cu, from its tiling."""
 
-from dataclasses import dataclass
 from math import gcd, hypot
 
 from algosel.algorithms.contract import Cost, ceil_div
@@ -18,8 +17,7 @@ DETAILS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     # Bytes at L2's rate: for each byte, and for each run of neighbouring ones.
     read_byte: float = 0.154
     read_run: float = 19.6
@@ -57,9 +55,6 @@ class Coefficients:
     first_tile: float = 0.19
 
 
-FIT = Coefficients()
-
-
 def walkers_of(config: ThinConfig, tiling: Tiling, device: Device) -> tuple[int, int]:
     """How many blocks take turns at the tiles with the same filters, and how many fit a multiprocessor."""
     resident = resident_blocks(device, 32 * config.warps, tiling.shared_bytes, REGISTERS)
@@ -80,12 +75,12 @@ def _cache_us(problem: Problem, tiling: Tiling, device: Device) -> tuple[float, 
         if tiling.width >= pitch:
             read, written, pitch = read * tiling.halo_rows, written * tiling.rows, problem.p * problem.q
     halo_bytes = tiling.tiles * shares * tiling.halo_units * share.unit_elements * size
-    writing = FIT.written_byte + FIT.written_run / (written * size)
+    writing = Fit.written_byte + Fit.written_run / (written * size)
     if gcd(written, pitch) * size % 32:
         # Two blocks each write part of a sector. If it leaves L2 in between, it is read back and merged.
         evicted = problem.output_bytes / (problem.output_bytes + device.cache_bytes)
-        writing += FIT.ragged_byte + (FIT.ragged_run + FIT.evicted_run * evicted) / (written * size)
-    reading = FIT.read_byte + FIT.read_run / (read * size)
+        writing += Fit.ragged_byte + (Fit.ragged_run + Fit.evicted_run * evicted) / (written * size)
+    reading = Fit.read_byte + Fit.read_run / (read * size)
     traffic = halo_bytes * reading + problem.output_bytes * writing
     return traffic / cache_rate(device), written * size
 
@@ -102,12 +97,12 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
     outputs = tiling.images * tiling.rows * tiling.width * share.groups * share.group_filters
     units, loads = tiling.halo_units / 32, share.unit_elements // share.load_elements
     step = step_products + m_tiles + 2 * n_tiles + 3 + strict * (8 * m_tiles + 4 * n_tiles + 2 * sums)
-    task = steps * step + FIT.task + FIT.task_sum * sums
-    moves = units * (FIT.halo_unit + loads) + FIT.store * outputs / tiling.store_elements
-    moves += FIT.tile * warps
+    task = steps * step + Fit.task + Fit.task_sum * sums
+    moves = units * (Fit.halo_unit + loads) + Fit.store * outputs / tiling.store_elements
+    moves += Fit.tile * warps
     conflicts = max(1, gcd(128, share.pixel_bytes * config.shifts * share.window.across.stride) // 32)
     reads = tasks * steps * (4 * m_tiles + 2 * n_tiles * conflicts)
-    shared_us = (reads + units * (loads + FIT.unit_cycles)) / clock_mhz
+    shared_us = (reads + units * (loads + Fit.unit_cycles)) / clock_mhz
 
     walkers, resident = walkers_of(config, tiling, device)
     tiles, walked = tiling.tiles * shares, ceil_div(tiling.tiles, walkers)
@@ -116,42 +111,40 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
     # Tasks that do not go evenly among four tensor cores, or among the warps, leave some of them waiting
     # at the tile's barrier. Only other blocks can fill that time.
     warp_tasks = ceil_div(tasks, warps)
-    tensor_us = products * PRODUCT_FLOPS * device.processors / (FIT.mma_share * device.tensor_flops_per_us)
-    tensor_us *= 1 + FIT.idle_tensor_core * (-tasks % 4) / (tasks * present)
-    tile_us = overlapped(tensor_us, FIT.issue_cycles * (tasks * task + moves) / clock_mhz, shared_us)
-    tile_us *= 1 + FIT.idle_warp * warp_tasks * warps / (tasks * present)
+    tensor_us = products * PRODUCT_FLOPS * device.processors / (Fit.mma_share * device.tensor_flops_per_us)
+    tensor_us *= 1 + Fit.idle_tensor_core * (-tasks % 4) / (tasks * present)
+    tile_us = overlapped(tensor_us, Fit.issue_cycles * (tasks * task + moves) / clock_mhz, shared_us)
+    tile_us *= 1 + Fit.idle_warp * warp_tasks * warps / (tasks * present)
     compute_us = min(walked * neighbours, ceil_div(tiles, device.processors) + 1) * tile_us
 
     # A block's own stages follow one another, and a warp issues every few cycles at best.
     rounds = ceil_div(tiling.halo_units, (128 if loads > 4 else 256) * warps)
     fetches_late = sums * (1 + strict) >= 12
     chain_cycles = (
-        warp_tasks * (FIT.serial_instruction * task + FIT.serial_step * steps)
-        + FIT.serial_move * moves / warps
+        warp_tasks * (Fit.serial_instruction * task + Fit.serial_step * steps)
+        + Fit.serial_move * moves / warps
     )
-    chain_cycles += FIT.serial_output_byte * outputs * size
-    waits_us = FIT.halo_round_us * (rounds - 1) + FIT.late_fetch_us * fetches_late
+    chain_cycles += Fit.serial_output_byte * outputs * size
+    waits_us = Fit.halo_round_us * (rounds - 1) + Fit.late_fetch_us * fetches_late
     chain_us = walked * successive * (waits_us + chain_cycles / clock_mhz)
 
     slots = share.filter_bytes // (16 * size)
     is_strided = problem.weight_layout == "nchw" and problem.r * problem.s > 1
-    slot_cycles = FIT.strided_slot_cycles if is_strided else FIT.slot_cycles
-    filters_us = successive * ceil_div(slots, 64 * warps) * FIT.filter_trip_us
+    slot_cycles = Fit.strided_slot_cycles if is_strided else Fit.slot_cycles
+    filters_us = successive * ceil_div(slots, 64 * warps) * Fit.filter_trip_us
     filters_us += neighbours * slots * slot_cycles / clock_mhz
-    latency_us = FIT.launch_us + FIT.crowding_us * crowding(walkers * shares, resident, device) + filters_us
+    latency_us = Fit.launch_us + Fit.crowding_us * crowding(walkers * shares, resident, device) + filters_us
 
     moved = problem.input_bytes // share.window.down.skip + problem.weight_bytes + problem.output_bytes
     memory_us, (cache_us, run_bytes) = transfer_us(moved, device), _cache_us(problem, tiling, device)
     busy_us = hypot(compute_us, memory_us, cache_us, chain_us)
     # On a block's first tile there is no other to overlap with.
-    exposed = FIT.any_tile + FIT.first_tile / walked
+    exposed = Fit.any_tile + Fit.first_tile / walked
     busy_us += exposed * (compute_us + memory_us + cache_us + chain_us - busy_us)
     time_us, flops = latency_us + busy_us, tiles * products * PRODUCT_FLOPS * 2 / size
     return Cost(
         flops=flops,
         bytes=moved,
-        workspace_bytes=0,
-        launches=1,
         tiles=tiles,
         waves=tiles / (resident * device.processors),
         fill=problem.flops * (3 if strict else 1) / flops,

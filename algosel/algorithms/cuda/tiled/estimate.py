@@ -1,6 +1,5 @@
 """The time of kernels/direct_tiled.cu, from its blocks."""
 
-from dataclasses import dataclass
 from math import gcd
 
 from algosel.algorithms.contract import Cost, ceil_div
@@ -15,8 +14,7 @@ DETAILS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     # Cycles of a scheduler.
     warp_cycles: float = 16
     instruction_cycles: float = 0.93
@@ -40,9 +38,6 @@ class Coefficients:
     first_round: float = 0.53  # the share of it in which the activities do not overlap
     launch_us: float = 0.85
     crowding_us: float = 1.23
-
-
-FIT = Coefficients()
 
 
 def _bank_conflicts(problem: Problem, tile: Tile, block: Block) -> float:
@@ -70,8 +65,8 @@ def cost_of(problem: Problem, config: Tile, device: Device) -> Cost:
 
     # Cycles of a scheduler: for one warp's products, and for its part in staging a block.
     per_pass = filter_rows * (problem.s * outputs + window_quads + tap_quads + 2) + outputs
-    work = FIT.warp_cycles + FIT.instruction_cycles * passes * per_pass
-    staging = FIT.stage_patch * patch_items + FIT.stage_filters * ceil_div(filter_items, 32) * (5 + problem.s)
+    work = Fit.warp_cycles + Fit.instruction_cycles * passes * per_pass
+    staging = Fit.stage_patch * patch_items + Fit.stage_filters * ceil_div(filter_items, 32) * (5 + problem.s)
 
     # A block's cycles in shared memory and L1, and in L2, which takes each line and sector of a store.
     nhwc, stored = is_nhwc(problem), store_width(problem, config)
@@ -80,13 +75,13 @@ def cost_of(problem: Problem, config: Tile, device: Device) -> Cost:
     lines *= min(1, problem.w / block.patch_columns)
     if nhwc and problem.groups > 1:
         lines *= min(32 / problem.group_c, problem.c * size / 4)
-    row_reads = FIT.window_read * window_quads * conflicts + FIT.tap_read * tap_quads
+    row_reads = Fit.window_read * window_quads * conflicts + Fit.tap_read * tap_quads
     shared = warps * passes * filter_rows * row_reads
-    shared += FIT.patch_write * patch_items + FIT.l1_line * lines
+    shared += Fit.patch_write * patch_items + Fit.l1_line * lines
     stores = problem.output_bytes / (32 * stored * size * block.blocks)
     apart_bytes = config.width * size * (problem.k if nhwc else 1)
-    store = FIT.stored_line * min(32, apart_bytes / 4) + FIT.stored_sector * min(32, apart_bytes)
-    cache = stores * store + FIT.loaded_line * lines
+    store = Fit.stored_line * min(32, apart_bytes / 4) + Fit.stored_sector * min(32, apart_bytes)
+    cache = stores * store + Fit.loaded_line * lines
 
     resident = resident_blocks(device, block.threads, block.shared_bytes, _registers(config, window_quads))
     turns = ceil_div(block.blocks, device.processors)
@@ -94,20 +89,18 @@ def cost_of(problem: Problem, config: Tile, device: Device) -> Cost:
     compute_us, cache_us = max(issue, turns * shared) / clock_mhz, turns * cache / clock_mhz
     memory_us = transfer_us(problem.least_bytes, device)
     # A block computes only once its loads are back, and the first blocks all do each in step.
-    trips_us = FIT.patch_trip_us * ceil_div(patch_items, block.threads)
-    trips_us += FIT.filter_trip_us * ceil_div(filter_items, block.threads)
-    block_us = trips_us + (FIT.serial_work * work + FIT.serial_memory * (shared + cache)) / clock_mhz
-    chain_us = block_us * (FIT.later_round * rounds - (FIT.later_round - 1))
+    trips_us = Fit.patch_trip_us * ceil_div(patch_items, block.threads)
+    trips_us += Fit.filter_trip_us * ceil_div(filter_items, block.threads)
+    block_us = trips_us + (Fit.serial_work * work + Fit.serial_memory * (shared + cache)) / clock_mhz
+    chain_us = block_us * (Fit.later_round * rounds - (Fit.later_round - 1))
     busy_us = overlapped(compute_us, memory_us, cache_us)
-    busy_us += FIT.first_round / rounds * (compute_us + memory_us + cache_us - busy_us)
-    latency_us = FIT.launch_us + FIT.crowding_us * crowding(block.blocks, resident, device) + chain_us
+    busy_us += Fit.first_round / rounds * (compute_us + memory_us + cache_us - busy_us)
+    latency_us = Fit.launch_us + Fit.crowding_us * crowding(block.blocks, resident, device) + chain_us
     time_us = latency_us + busy_us
     flops = 2 * block.blocks * block.threads * passes * outputs * problem.terms
     return Cost(
         flops=flops,
         bytes=problem.least_bytes,
-        workspace_bytes=0,
-        launches=1,
         tiles=block.blocks,
         waves=block.blocks / (device.processors * resident),
         fill=problem.flops / flops,

@@ -4,8 +4,6 @@ Four things may bound a launch: the multiprocessors' own work, their copy engine
 Cycles are those of the busiest multiprocessor.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from algosel.algorithms.contract import Cost, ceil_div
@@ -24,8 +22,7 @@ DETAILS = (
 _MOST_SLOWDOWN = 1.4  # times the best estimate
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     # What a row counts for beside a whole line of 128 bytes, and what straddling adds.
     any_row: float = 0.384  # the part that does not depend on its length
     planar_row: float = 0.783
@@ -70,36 +67,33 @@ class Coefficients:
     exposed_steps: float = 1.15
 
 
-FIT = Coefficients()
-
-
 def _line_weights(gemm: Gemm, row_bytes: int) -> tuple[float, float]:
     """What a row of the input and one of the weights count for: more if they straddle lines or sectors."""
-    size, row_weight = gemm.element_bytes, FIT.any_row + (1 - FIT.any_row) / 128 * row_bytes
+    size, row_weight = gemm.element_bytes, Fit.any_row + (1 - Fit.any_row) / 128 * row_bytes
     w_pitch = gemm.group_c * size
     if gemm.planar:
         x_pitch = gemm.h * gemm.w * size
-        straddling = 1 + FIT.x_line * (x_pitch % 128 > 0) + FIT.x_sector * (x_pitch % 32 > 0)
-        x_weight = row_bytes * FIT.planar_row / 128 * straddling
+        straddling = 1 + Fit.x_line * (x_pitch % 128 > 0) + Fit.x_sector * (x_pitch % 32 > 0)
+        x_weight = row_bytes * Fit.planar_row / 128 * straddling
     else:
         x_pitch = gemm.groups * w_pitch
         x_weight = row_weight * (
-            1 + FIT.x_sector * (x_pitch % 32 > 0) + FIT.x_line * (x_pitch % row_bytes > 0)
+            1 + Fit.x_sector * (x_pitch % 32 > 0) + Fit.x_line * (x_pitch % row_bytes > 0)
         )
-    w_weight = 1 + FIT.w_line * (w_pitch % row_bytes > 0)
+    w_weight = 1 + Fit.w_line * (w_pitch % row_bytes > 0)
     if w_pitch % 32:  # zeros that start within a sector are the slowest
         zeroed_taps = 1 / (gemm.r * gemm.s) if gemm.groups == 1 else 1
-        w_weight += FIT.w_sector + FIT.w_zeros * zeroed_taps / ceil_div(w_pitch, row_bytes)
+        w_weight += Fit.w_sector + Fit.w_zeros * zeroed_taps / ceil_div(w_pitch, row_bytes)
     return x_weight, gemm.weight_parts * row_weight * w_weight
 
 
 def _memory_us(gemm: Gemm, moved: int, device: Device) -> float:
     """Small operands are found in L2, and so is what a packing pass has just written."""
     written = gemm.n * gemm.p * gemm.q * gemm.groups * gemm.group_k * gemm.result_bytes
-    spilled = 1 / (1 + (FIT.spill_size * device.cache_bytes / moved) ** 3)
-    cold = spilled if gemm.follows_pass else 1 / (1 + (FIT.cold_size * device.cache_bytes / moved) ** 3)
-    reading = FIT.cached_read + (1 - FIT.cached_read) * cold
-    writing = FIT.cached_write + (1 - FIT.cached_write) * spilled
+    spilled = 1 / (1 + (Fit.spill_size * device.cache_bytes / moved) ** 3)
+    cold = spilled if gemm.follows_pass else 1 / (1 + (Fit.cold_size * device.cache_bytes / moved) ** 3)
+    reading = Fit.cached_read + (1 - Fit.cached_read) * cold
+    writing = Fit.cached_write + (1 - Fit.cached_write) * spilled
     return ((moved - written) * reading + written * writing) / device.bytes_per_us
 
 
@@ -115,14 +109,14 @@ def _terms(
     w_loads = np.where(tiles.resident, tiles.taps / schedule.block_tiles, tiles.taps)
     x_lines, w_lines = tiles.bm * weights[0], filters * w_loads * weights[1]
     copy = (
-        FIT.copy_plain_row if gemm.pointwise else FIT.copy_unrolled_row
-    ) * x_lines + FIT.copy_weight_row * w_lines
-    copy += FIT.copy_request + FIT.copy_request * gemm.weight_parts * w_loads
+        Fit.copy_plain_row if gemm.pointwise else Fit.copy_unrolled_row
+    ) * x_lines + Fit.copy_weight_row * w_lines
+    copy += Fit.copy_request + Fit.copy_request * gemm.weight_parts * w_loads
 
     results, written = tiles.bm * tiles.bn, tiles.bm * filters
-    store = FIT.store_tile + FIT.staged_byte * result_bytes * results
-    store += FIT.store_vector / gemm.store_vector * written
-    store = np.where(is_split, FIT.split_tile + FIT.split_result * results, store)
+    store = Fit.store_tile + Fit.staged_byte * result_bytes * results
+    store += Fit.store_vector / gemm.store_vector * written
+    store = np.where(is_split, Fit.split_tile + Fit.split_result * results, store)
 
     # Where a multiprocessor has room to spare, the next kernel starts early. But a launch that starts early
     # also puts two of its blocks on one while others idle, above all behind a packing pass.
@@ -130,28 +124,28 @@ def _terms(
     fitting, dealt = np.minimum(np.floor(room), tiles.most_blocks), np.ceil(schedule.grid / tiles.usable)
     present, filled = np.minimum(fitting, dealt), np.minimum(schedule.grid / processors, 1.0)
     early = filled * np.sign(fitting - present)
-    crowding = 1.0 + (FIT.crowding_after_pass if gemm.follows_pass else FIT.crowding) * early / present
+    crowding = 1.0 + (Fit.crowding_after_pass if gemm.follows_pass else Fit.crowding) * early / present
     rounds = np.where(is_split, np.ceil(dealt / present), schedule.block_tiles)
     idle = 1.0 - schedule.tiles * tiles.split / (processors * schedule.turns)
 
     held_stages = 0.5 if through_registers(gemm.precision, gemm.planar) else 1.0
-    waits = tiles.serial_cycles + FIT.load_wait / (schedule.stages - held_stages)
+    waits = tiles.serial_cycles + Fit.load_wait / (schedule.stages - held_stages)
     turn_us = schedule.turns * crowding * per_cycle
     tensor_us, store_us = turn_us * schedule.block_steps * tensor, turn_us * store
     waits_us = per_cycle * schedule.block_steps * rounds * waits
-    compute_us = (tensor_us + store_us + waits_us) * (1.0 - FIT.idle_compute_saving * idle)
-    copy_us = turn_us * (schedule.block_steps * copy + FIT.copy_written_byte * result_bytes * written)
+    compute_us = (tensor_us + store_us + waits_us) * (1.0 - Fit.idle_compute_saving * idle)
+    copy_us = turn_us * (schedule.block_steps * copy + Fit.copy_written_byte * result_bytes * written)
     straddles = (gemm.output_plane or gemm.groups * gemm.group_k) * result_bytes % 128 > 0
-    lines = schedule.steps * (x_lines + (FIT.weight_line - FIT.paired_saving * tiles.team) * w_lines)
+    lines = schedule.steps * (x_lines + (Fit.weight_line - Fit.paired_saving * tiles.team) * w_lines)
     lines += (1 + straddles) * result_bytes / 128 * written
-    cache_us = schedule.tiles * lines * (per_cycle / (FIT.lines_per_cycle * processors))
+    cache_us = schedule.tiles * lines * (per_cycle / (Fit.lines_per_cycle * processors))
 
-    latency_us = FIT.launch_us + FIT.team_block_us * tiles.team + FIT.crowding_us * (filled - early)
-    latency_us += FIT.split_us * is_split
-    latency_us += FIT.exposed_steps * per_cycle * (copy + tensor)
-    shared = (cache_us * cache_us * cache_us + memory_us**3) * (1.0 + FIT.idle_memory_loss * idle)
+    latency_us = Fit.launch_us + Fit.team_block_us * tiles.team + Fit.crowding_us * (filled - early)
+    latency_us += Fit.split_us * is_split
+    latency_us += Fit.exposed_steps * per_cycle * (copy + tensor)
+    shared = (cache_us * cache_us * cache_us + memory_us**3) * (1.0 + Fit.idle_memory_loss * idle)
     busy_us = np.cbrt(compute_us * compute_us * compute_us + copy_us * copy_us * copy_us + shared)
-    time_us = latency_us + busy_us * (1.0 + FIT.split_loss * is_split)
+    time_us = latency_us + busy_us * (1.0 + Fit.split_loss * is_split)
     return time_us, compute_us, latency_us, fitting, filters, tensor_us, store_us, copy_us, cache_us, crowding
 
 
@@ -187,8 +181,6 @@ def fastest(
         cost = Cost(
             flops=flops,
             bytes=moved,
-            workspace_bytes=0,
-            launches=1,
             tiles=jobs,
             waves=jobs / (device.processors * tile.blocks),
             fill=useful_flops / flops,

@@ -34,8 +34,7 @@ _USABLE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 _BARRIER_BYTES = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficients:
+class Fit:
     """The cycles of one step."""
 
     column: float = 0.836  # in the tensor cores, for each filter and 4 KiB of input
@@ -47,9 +46,6 @@ class Coefficients:
     register_wait: float = 199
     register_serial_share: float = 0.81
     fragment: float = 103  # loading a slab of 128-byte rows
-
-
-FIT = Coefficients()
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -144,13 +140,13 @@ def _step_cycles(tile: Tile, precision: str, planar: bool) -> tuple[float, float
     """`tensor_cycles` and `serial_cycles` of `Tiles`."""
     work = tile.bm * tile.row_bytes * tile.taps * (3 if precision == "fp32" else 1) / 4096
     if through_registers(precision, planar):
-        tensor = FIT.register_column * work * max(tile.bn, 32)
-        fragments = FIT.fragment / (128 * SLAB_ROWS) * tile.row_bytes * tile.bm
-        serial = (fragments + FIT.register_serial_share * tensor) / consumers(tile.bm)
-        return tensor, FIT.register_wait + serial
+        tensor = Fit.register_column * work * max(tile.bn, 32)
+        fragments = Fit.fragment / (128 * SLAB_ROWS) * tile.row_bytes * tile.bm
+        serial = (fragments + Fit.register_serial_share * tensor) / consumers(tile.bm)
+        return tensor, Fit.register_wait + serial
     # A narrow product is bound by reading its rows from shared memory.
-    tensor = FIT.column * work * max(tile.bn, FIT.read_columns + 0.5 * tile.bn)
-    return tensor, FIT.wait + FIT.serial_share * tensor / consumers(tile.bm)
+    tensor = Fit.column * work * max(tile.bn, Fit.read_columns + 0.5 * tile.bn)
+    return tensor, Fit.wait + Fit.serial_share * tensor / consumers(tile.bm)
 
 
 def _column(tile: Tile, precision: str, planar: bool, device: Device) -> tuple[float, ...]:
