@@ -3,34 +3,52 @@
 from dataclasses import replace
 from functools import cache
 
+from algosel.backends.cuda.hardware import device_of
 from algosel.device import H100
 from tests.support.problems import random_problems
 
+# Name, arch, multiprocessors, their threads and shared KiB, cache MiB, MHz, the memory's MHz and bus bits.
+_CARDS = {
+    "v100": ("Tesla V100-SXM2-16GB", 70, 80, 2048, 96, 6, 1530, 877, 4096),
+    "t4": ("Tesla T4", 75, 40, 1024, 64, 4, 1590, 5001, 256),
+    "a100": ("NVIDIA A100-SXM4-40GB", 80, 108, 2048, 163, 40, 1410, 1215, 5120),
+    "a10": ("NVIDIA A10", 86, 72, 1536, 99, 6, 1695, 6251, 384),
+    "rtx3090": ("NVIDIA GeForce RTX 3090", 86, 82, 1536, 99, 6, 1695, 9751, 384),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", 89, 128, 1536, 99, 72, 2520, 10501, 384),
+    "l4": ("NVIDIA L4", 89, 58, 1536, 99, 48, 2040, 6251, 192),
+    "l40": ("NVIDIA L40", 89, 142, 1536, 99, 96, 2490, 9001, 384),
+    "l40s": ("NVIDIA L40S", 89, 142, 1536, 99, 96, 2520, 9001, 384),
+    "h20": ("NVIDIA H20", 90, 78, 2048, 227, 60, 1980, 2619, 6144),
+    "b200": ("NVIDIA B200", 100, 148, 2048, 227, 126, 1965, 3996, 7680),
+    "thor": ("NVIDIA Thor", 110, 20, 1536, 227, 32, 1575, 0, 0),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", 120, 170, 1536, 99, 96, 2407, 14001, 512),
+}
 
-def _card(name, arch, processors, shared_kib, threads, cache_mib):
-    return replace(
-        H100,
-        key=name,
-        name=name,
-        arch=arch,
-        processors=processors,
-        shared_bytes=shared_kib << 10,
-        threads_per_processor=threads,
-        cache_bytes=cache_mib << 20,
-    )
+
+def driver_answers(key):
+    """A card's name and its attributes, as the driver gives them."""
+    name, arch, processors, threads, shared_kib, cache_mib, mhz, memory_mhz, bus_bits = _CARDS[key]
+    return name, {
+        "COMPUTE_CAPABILITY_MAJOR": arch // 10,
+        "COMPUTE_CAPABILITY_MINOR": arch % 10,
+        "MULTIPROCESSOR_COUNT": processors,
+        "MAX_THREADS_PER_MULTIPROCESSOR": threads,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared_kib << 10,
+        "L2_CACHE_SIZE": cache_mib << 20,
+        "CLOCK_RATE": 1000 * mhz,
+        "MEMORY_CLOCK_RATE": 1000 * memory_mhz,
+        "GLOBAL_MEMORY_BUS_WIDTH": bus_bits,
+    }
 
 
-# The limits are those cards'; the rates stay the H100's.
-T4 = _card("t4", 75, 40, 64, 1024, 4)
-A100 = _card("a100", 80, 108, 163, 2048, 40)
-OTHER_GPUS = (
-    T4,
-    A100,
-    _card("rtx3090", 86, 82, 99, 1536, 6),
-    _card("l4", 89, 58, 99, 1536, 48),
-    _card("b200", 100, 148, 227, 2048, 126),
-    _card("rtx5090", 120, 170, 99, 1536, 96),
-)
+def card(key):
+    """The device that algosel makes of a card, with that card's own limits and rates."""
+    name, attributes = driver_answers(key)
+    return replace(device_of(name, attributes.__getitem__), key=key)
+
+
+OTHER_GPUS = tuple(map(card, ("t4", "a100", "rtx3090", "l4", "b200", "rtx5090")))  # one of each architecture
+T4, A100 = OTHER_GPUS[:2]
 
 
 def candidates_of(algorithm, problem, device=H100):

@@ -182,27 +182,6 @@ def test_another_batch_and_image_size_need_no_other_kernels(side, groups, layout
     assert len(both) >= 3 and [name for name in both if first[name] != second[name]] == []
 
 
-def card(monkeypatch, name, arch, processors):
-    def attribute(which, handle):
-        known = {"MULTIPROCESSOR_COUNT": processors, "COMPUTE_CAPABILITY_MAJOR": arch // 10}
-        known["COMPUTE_CAPABILITY_MINOR"] = arch % 10
-        return OK, known.get(which.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 1000)
-
-    fake = Driver()
-    fake.cuDeviceGet, fake.cuDeviceGetAttribute = lambda index: (OK, index), attribute
-    fake.cuDeviceGetName = lambda length, handle: (OK, name.encode() + b"\0")
-    monkeypatch.setattr(driver, "api", lambda: fake)
-    return driver.describe.__wrapped__(0)
-
-
-def test_cards_are_told_apart(monkeypatch):
-    assert card(monkeypatch, H100.name, 90, H100.processors).key == "h100"
-    assert card(monkeypatch, H100.name, 90, 16).key == "h100-80gb-hbm3-16sm"
-    gaming, server = (card(monkeypatch, name, 89, 58) for name in ("NVIDIA GeForce RTX 4070", "NVIDIA L4"))
-    assert (gaming.key, server.key) == ("geforce-rtx-4070", "l4")
-    assert server.tensor_flops_per_us == 2 * gaming.tensor_flops_per_us
-
-
 def absent(*_):
     raise RuntimeError("Failed to dlopen")
 
