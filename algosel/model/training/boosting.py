@@ -5,12 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
+from algosel.errors import BackendError
 from algosel.model.choice import features
 from algosel.model.choice.forest import Forest, from_lightgbm
+
+try:
+    import lightgbm
+except OSError as error:
+    raise BackendError(
+        "training needs LightGBM, which could not load; it uses the system's OpenMP library: "
+        "`brew install libomp` on macOS, `apt install libgomp1` on Debian and Ubuntu"
+    ) from error
 
 Values = NDArray[np.float64]
 
