@@ -2,14 +2,14 @@
 
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from algosel.algorithms import revisions
-from algosel.backends.cuda import cache, compiler, driver
+from algosel.backends.cuda import cache, compiler, driver, packages
 from algosel.device import Device
 from algosel.errors import BackendError
 from algosel.model.choice import lookup, staleness
@@ -66,7 +66,9 @@ def survey(device: Device, model: Path | None = None) -> Status:
     if versions["cuda-bindings"] is None:
         del missing[1:]  # one cause
     elif versions["cupy"] is None:
-        missing.append(f"CuPy is not installed: {driver.INSTALL_HINT}")
+        missing.append(f"CuPy is not installed: {packages.install_hint()}")
+    if (nvrtc := versions["nvrtc"]) and (installed := versions["cuda-driver"]):
+        missing += _mismatches(device, installed, nvrtc)
     return Status(
         device=device.key,
         device_name=device.name,
@@ -77,6 +79,16 @@ def survey(device: Device, model: Path | None = None) -> Status:
         versions=versions,
         missing=tuple(missing),
     )
+
+
+def _mismatches(device: Device, driver_version: str, nvrtc_version: str) -> Iterator[str]:
+    if reason := packages.old_driver(driver_version, nvrtc_version):
+        yield reason
+    if device.arch:
+        try:
+            compiler.check_arch(device.arch)
+        except BackendError as error:
+            yield str(error)
 
 
 def _model(in_use: lookup.InUse, device: Device) -> ModelStatus:

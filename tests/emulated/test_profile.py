@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cuda.bindings import driver as real
 
 from algosel import cli
 from algosel.algorithms import registry
@@ -19,7 +18,7 @@ from algosel.problem import Problem
 from algosel.profiling.gpu import work_of
 from tests.support import fake_driver
 from tests.support.emulator import machine
-from tests.support.fake_driver import DEVICE, OK, READING_NS, FakeDriver
+from tests.support.fake_driver import DEVICE, OK, READING_NS, FakeDriver, real
 
 TIMES_US = {"fft_filters": 2.0, "fft_gather": 3.0, "fft_multiply": 40.0, "fft_scatter": 5.0, "direct": 7.0}
 TRANSFORM_US = 11.0

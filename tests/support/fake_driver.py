@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from cuda.bindings import driver as real
+import pytest
 
 from algosel import reference
 from algosel.algorithms.contract import Candidate, Cost
@@ -20,6 +20,8 @@ from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, L
 from algosel.device import H100
 from algosel.problem import strides
 from tests.support.emulator import build, machine
+
+real = pytest.importorskip("cuda.bindings.driver")
 
 DEVICE = replace(H100, processors=1)
 OK, ILLEGAL_ADDRESS = real.CUresult.CUDA_SUCCESS, real.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
@@ -112,6 +114,9 @@ class FakeDriver:
             return lambda *_: (OK,)
         assert name.startswith("CU"), f"{name} is not faked"
         return getattr(real, name)
+
+    def cuDriverGetVersion(self):
+        return OK, 13000
 
     def cuCtxGetCurrent(self):
         return OK, real.CUcontext(1)

@@ -27,16 +27,27 @@ MAP = TensorMap(INPUT + 32, "fp16", (8, 8), (16,), (8, 8), 0)
 BIASED = algosel.Problem(n=1, c=1, h=1, w=1, k=1, r=1, s=1, bias=True)
 PROGRAM = Program(steps=(Launch(Kernel.of("only"), (1, 1, 1), 32, (MAP, BIAS + 4, OUTPUT)),))
 
+# As cuda.h declares them.
+_INT, _U32, _VOID = ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p
+_INTS, _U32S, _U64S = map(ctypes.POINTER, (_INT, _U32, ctypes.c_uint64))
+_FIRST, _LAST = (_VOID, _INT, _U32, _VOID, _U64S, _U64S), (_U32S, _INT, _INT, _INT, _INT)
+ENCODE_TILED = ctypes.CFUNCTYPE(_INT, *_FIRST, _U32S, *_LAST)
+ENCODE_IM2COL = ctypes.CFUNCTYPE(_INT, *_FIRST, _INTS, _INTS, _U32, _U32, *_LAST)
+
 
 class Driver:
     """The context of GPU `index` is `index + 1`, and a tensor map is its address."""
 
     def __init__(self):
         self.thread, self.launches, self.words = threading.local(), [], 0
-        self.status = OK
+        self.status, self.version = OK, 13000
+        self._encoders = {
+            b"cuTensorMapEncodeTiled": ENCODE_TILED(self._tiled),
+            b"cuTensorMapEncodeIm2col": ENCODE_IM2COL(self._im2col),
+        }
 
     def __getattr__(self, name):
-        assert not name.startswith("cu") or name.startswith("cuuint"), f"{name} is not faked"
+        assert not name.startswith("cu"), f"{name} is not faked"
         return getattr(real, name)
 
     @property
@@ -56,18 +67,35 @@ class Driver:
     def cuThreadExchangeStreamCaptureMode(self, mode):
         return OK, mode
 
-    def cuTensorMapEncodeTiled(self, dtype, rank, address, *_):
-        encoded = real.CUtensorMap()
-        self.cuTensorMapReplaceAddress(encoded, address)
-        return OK, encoded
+    def cuDriverGetVersion(self):
+        return OK, self.version
 
-    cuTensorMapEncodeIm2col = cuTensorMapEncodeTiled
+    def cuGetProcAddress(self, name, version, flags):
+        return OK, ctypes.cast(self._encoders[name], ctypes.c_void_p).value, 0
+
+    def _tiled(self, target, dtype, rank, address, dims, strides, box, steps, *modes):
+        sizes = dims[:rank], strides[: rank - 1], box[:rank], steps[:rank]
+        return self._encode(target, dtype, address, *sizes, *modes)
+
+    def _im2col(
+        self, target, dtype, rank, address, dims, strides, low, high, channels, pixels, steps, *modes
+    ):
+        box = low[: rank - 2], high[: rank - 2], channels, pixels
+        return self._encode(
+            target, dtype, address, dims[:rank], strides[: rank - 1], box, steps[:rank], *modes
+        )
+
+    def _encode(self, target, dtype, address, *rest):
+        self.encoded = dtype, address, *rest
+        ctypes.c_uint64.from_address(target).value = address
+        return int(real.CUresult.CUDA_ERROR_INVALID_VALUE if target % 64 or address % 16 else OK)
 
     def cuTensorMapReplaceAddress(self, encoded, address):
         ctypes.c_uint64.from_address(encoded.getPtr()).value = address
         return (OK,)
 
     def cuLaunchKernelEx(self, config, function, table, extra):
+        self.config = config
         if self.words:
             locations = (ctypes.c_uint64 * self.words).from_address(table)
             words = [ctypes.c_uint64.from_address(each).value for each in locations]
@@ -113,6 +141,61 @@ def test_a_failed_launch_is_named_and_restores_the_context(api):
     with pytest.raises(algosel.BackendError, match="launching only: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
         executable((1024, 0, 0, 4096), 0, 0)
     assert api.contexts == [0]
+
+
+def test_tensor_maps_are_encoded_where_they_lie_aligned(api):
+    far = 1 << 40
+    for each in [tensor_maps.EncodedMap(MAP) for _ in range(8)]:
+        each.point_at(far)
+    assert api.encoded == (6, far, [8, 8], [16], [8, 8], [1, 1], 0, 0, 2, 0)
+    sizes = (32, 9, 7, 2), (128, 1152, far), (32, 64)
+    unrolled = TensorMap(INPUT, "tf32", *sizes, 128, corners=((-1, -2), (0, -3)), steps=(1, 2, 3, 1))
+    tensor_maps.EncodedMap(unrolled).point_at(64)
+    box = [-1, -2], [0, -3], 32, 64
+    assert api.encoded == (11, 64, [32, 9, 7, 2], [128, 1152, far], box, [1, 2, 3, 1], 0, 3, 2, 0)
+    with pytest.raises(algosel.BackendError, match=r"encoding TensorMap.*CUDA_ERROR_INVALID_VALUE"):
+        tensor_maps.EncodedMap(MAP).point_at(8)
+
+
+@pytest.mark.parametrize(
+    ("arch", "version", "overlaps"), [(90, 12030, 1), (120, 13000, 1), (90, 12020, 0), (89, 13000, 0)]
+)
+def test_launches_overlap_only_where_a_graph_could_hold_them(api, monkeypatch, arch, version, overlaps):
+    monkeypatch.setattr(launcher, "describe", lambda index: replace(H100, arch=arch))
+    api.version = version
+    launcher.Executable(PROGRAM, 0, BIASED.operands)((1024, 0, 0, 4096), 0, 0)
+    assert api.config.numAttrs == overlaps
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [(12080, "CUDA 12.8, too old.*`cuda12` extra"), (13000, "loading only: CUDA_ERROR")],
+)
+def test_a_driver_that_is_too_old_for_the_kernels_is_named(monkeypatch, version, message):
+    fake = Driver()
+    fake.version, fake.cuModuleLoadData = (
+        version,
+        lambda image: (real.CUresult.CUDA_ERROR_INVALID_IMAGE, None),
+    )
+    for module in (driver, launcher):
+        monkeypatch.setattr(module, "api", lambda: fake)
+    monkeypatch.setattr(launcher, "describe", lambda index: H100)
+    monkeypatch.setattr(launcher, "compiler", SimpleNamespace(cubin=lambda *_: b"", version=lambda: "13.1"))
+    with pytest.raises(algosel.BackendError, match=message):
+        launcher._function(Kernel.of("only"), 0)
+
+
+def test_two_cuda_stacks_get_one_warning_and_explain_what_does_not_load(api, monkeypatch):
+    monkeypatch.setattr(sys.modules["cuda.bindings"], "__version__", "13.0.3")
+    monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda="12.8"))
+    message = "PyTorch is built for CUDA 12 but algosel's packages are for CUDA 13.*`cuda12` extra"
+    with pytest.warns(RuntimeWarning, match=message) as warned:
+        for _ in range(2):
+            launcher.Executable(PROGRAM, 0, BIASED.operands)
+    assert len(warned) == 1
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(algosel.BackendError, match=message):
+        driver.require("cupy")
 
 
 def test_eight_threads_never_mix_their_arguments(api, request):
@@ -198,5 +281,6 @@ def absent(*_):
 )
 def test_whatever_is_missing_comes_with_advice(monkeypatch, module, stand_in, need, advice):
     monkeypatch.setitem(sys.modules, module, stand_in)
+    monkeypatch.setitem(sys.modules, "torch.version", SimpleNamespace(cuda=None))
     with pytest.raises(algosel.BackendError, match=advice):
         need.__wrapped__()

@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any
 
 from algosel.backends.cuda import cache as disk
-from algosel.backends.cuda.driver import INSTALL_HINT, check, require
+from algosel.backends.cuda.driver import check, require
+from algosel.backends.cuda.packages import install_hint, unknown_arch
 from algosel.backends.cuda.program import Kernel
 from algosel.errors import BackendError
 from algosel.resources import data_folder
@@ -37,12 +38,20 @@ def _nvrtc() -> tuple[Any, tuple[int, int]]:
     try:
         return nvrtc, check(nvrtc.nvrtcVersion(), "loading NVRTC")
     except RuntimeError as error:
-        raise BackendError(f"NVRTC, the CUDA compiler library, was not found: {INSTALL_HINT}") from error
+        raise BackendError(f"NVRTC, the CUDA compiler library, was not found: {install_hint()}") from error
 
 
 def version() -> str:
     """NVRTC's."""
     return "{}.{}".format(*_nvrtc()[1])
+
+
+def check_arch(arch: int) -> None:
+    """Raises, with the remedy, if the GPU is too old or too new for this NVRTC."""
+    nvrtc, found = _nvrtc()
+    known = check(nvrtc.nvrtcGetSupportedArchs(), "listing NVRTC's architectures")
+    if arch not in known:
+        raise BackendError(unknown_arch(arch, found, known))
 
 
 def _options(kernel: Kernel, arch: int) -> list[str]:
@@ -52,6 +61,7 @@ def _options(kernel: Kernel, arch: int) -> list[str]:
 
 def build(kernel: Kernel, arch: int, *extra_options: str) -> tuple[bytes, str]:
     """Compiles afresh. Returns the binary and the log, to which `--ptxas-options=-v` adds resources."""
+    check_arch(arch)
     nvrtc, _ = _nvrtc()
     names, texts = zip(
         *((n.encode(), t.encode()) for n, t in sources(f"{kernel.source}.cu").items()), strict=True
@@ -61,6 +71,8 @@ def build(kernel: Kernel, arch: int, *extra_options: str) -> tuple[bytes, str]:
     try:
         options = [option.encode() for option in (*_options(kernel, arch), *extra_options)]
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if failed == nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY:  # which the log would not tell
+            check((failed,), f"compiling {kernel.source}")
         log = bytes(check(nvrtc.nvrtcGetProgramLogSize(program), "reading the compiler's log"))
         check(nvrtc.nvrtcGetProgramLog(program, log), "reading the compiler's log")
         message = log.rstrip(b"\0").decode(errors="replace")

@@ -9,10 +9,9 @@ from importlib import import_module
 from typing import Any
 
 from algosel.backends.cuda.hardware import device_of
+from algosel.backends.cuda.packages import install_hint
 from algosel.device import Device
 from algosel.errors import BackendError
-
-INSTALL_HINT = "install algosel's `cuda13` extra, or `cuda12` for a driver older than 580"
 
 
 def require(module: str) -> Any:
@@ -20,7 +19,7 @@ def require(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise BackendError(f"the GPU back end needs {module} ({error}): {INSTALL_HINT}") from error
+        raise BackendError(f"the GPU back end needs {module} ({error}): {install_hint()}") from error
 
 
 def check(result: tuple[Any, ...], doing: str) -> Any:
@@ -55,6 +54,11 @@ def driver_version() -> str:
     """The newest CUDA version that the driver supports."""
     version = check(api().cuDriverGetVersion(), "reading the driver's version")
     return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def graphs_overlap_launches() -> bool:
+    """Only from CUDA 12.3 can a graph describe a launch that starts before the one ahead of it ends."""
+    return int(check(api().cuDriverGetVersion(), "reading the driver's version")) >= 12030
 
 
 @cache

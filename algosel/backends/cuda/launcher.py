@@ -8,8 +8,16 @@ from functools import cache, cached_property
 from operator import itemgetter
 from typing import Any
 
-from algosel.backends.cuda import compiler, nvtx
-from algosel.backends.cuda.driver import api, check, current, describe, primary_context
+from algosel.backends.cuda import compiler, nvtx, packages
+from algosel.backends.cuda.driver import (
+    api,
+    check,
+    current,
+    describe,
+    driver_version,
+    graphs_overlap_launches,
+    primary_context,
+)
 from algosel.backends.cuda.program import (
     Addresses,
     Int64,
@@ -25,6 +33,7 @@ from algosel.backends.cuda.program import (
 )
 from algosel.backends.cuda.structs import Struct, words
 from algosel.backends.cuda.tensor_maps import EncodedMap
+from algosel.errors import BackendError
 from algosel.problem import Operand
 
 
@@ -32,13 +41,22 @@ from algosel.problem import Operand
 def _function(kernel: Kernel, index: int) -> Any:
     """Modules are never unloaded: a captured graph may still launch them."""
     driver, device = api(), describe(index)
-    module = check(driver.cuModuleLoadData(compiler.cubin(kernel, device.arch)), f"loading {kernel.source}")
+    loaded = driver.cuModuleLoadData(compiler.cubin(kernel, device.arch))
+    if loaded[0] and (reason := packages.old_driver(driver_version(), compiler.version())):
+        raise BackendError(reason)
+    module = check(loaded, f"loading {kernel.source}")
     function = check(driver.cuModuleGetFunction(module, kernel.entry.encode()), f"finding {kernel.entry}")
     names = driver.CUfunction_attribute
     static = check(driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), "loading")
     dynamic_limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     check(driver.cuFuncSetAttribute(function, dynamic_limit, device.shared_bytes - static), "loading")
     return function
+
+
+def _overlaps(index: int) -> bool:
+    """A launch is packed once, and any later call may be captured."""
+    wanted = describe(index).arch >= 90 and os.environ.get("ALGOSEL_OVERLAP") != "0"
+    return wanted and graphs_overlap_launches()
 
 
 @cache
@@ -78,8 +96,7 @@ class _PackedLaunch:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_bytes
-        overlap = describe(index).arch >= 90 and os.environ.get("ALGOSEL_OVERLAP") != "0"
-        if attributes := _attributes(launch.cluster, overlap):
+        if attributes := _attributes(launch.cluster, _overlaps(index)):
             config.attrs, config.numAttrs = attributes, len(attributes)
         self._stream = 0
 
@@ -130,6 +147,7 @@ class Executable:
         self._context = int(primary_context(index))
         self._current_context = api().cuCtxGetCurrent
         self._lock = threading.Lock()  # a launch releases the GIL while it reads the packed arguments
+        packages.warn_of_two_stacks()
         self._whole = self._load(program.all_steps)
 
     def __call__(self, operands: Sequence[int], workspace: int, stream: int) -> None:

@@ -13,7 +13,8 @@ from functools import cache
 from typing import Any
 
 from algosel.backends.cuda import capture
-from algosel.backends.cuda.driver import INSTALL_HINT, api, check, require
+from algosel.backends.cuda.driver import api, check, require
+from algosel.backends.cuda.packages import install_hint
 from algosel.backends.cuda.program import Addresses, Pointer, Runner
 from algosel.errors import BackendError
 
@@ -28,7 +29,7 @@ def _cufft() -> tuple[Any, Any]:
     try:
         module = require("cupy").cuda.cufft
     except ImportError as error:
-        raise BackendError(f"cuFFT was not found ({error}): {INSTALL_HINT}") from error
+        raise BackendError(f"cuFFT was not found ({error}): {install_hint()}") from error
     library = ctypes.CDLL(module.__file__)  # its symbols include those of the cuFFT that it is linked to
     library.cufftSetStream.argtypes = library.cufftSetWorkArea.argtypes = ctypes.c_int, ctypes.c_void_p
     return module, library
