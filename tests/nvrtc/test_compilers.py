@@ -6,7 +6,7 @@ from algosel.backends.cuda.program import Kernel
 from algosel.sweep.compilers import Compilers
 
 
-def test_a_sweeps_compilers_fill_the_cache_and_keep_errors(tmp_path, monkeypatch):
+def test_a_sweeps_compilers_fill_the_cache_and_keep_errors(nvrtc, tmp_path, monkeypatch):
     monkeypatch.setenv("ALGOSEL_CACHE", str(tmp_path))
     (sound,) = (kernel.binary for kernel in probes.clock().kernels)
     broken = Kernel.of("timer")  # without its macros

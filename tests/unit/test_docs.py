@@ -148,7 +148,7 @@ def test_the_readmes_other_figures_are_those_of_the_performance_page():
     ]
     assert missing(README, phrases) == []
     stated, quoted = (
-        set(re.findall(r"(?<!Python )\b\d+\.\d+", prose(page))) for page in (PERFORMANCE, README)
+        set(re.findall(r"(?<!Python )(?<!PyTorch )\b\d+\.\d+", prose(page))) for page in (PERFORMANCE, README)
     )
     assert quoted - stated == set()
 

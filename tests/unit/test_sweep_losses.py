@@ -87,6 +87,8 @@ def rows_of(last):
     ids=["Ctrl-C", "kill -9", "no more room"],
 )
 def test_a_stopped_sweep_is_readable_and_resumes(tmp_path, start, monkeypatch, stop, status, message):
+    if status == 1 and not hasattr(resource, "prlimit"):
+        pytest.skip("only Linux can limit another process")
     out, process = tmp_path / "out", start("1..15:1")
     wait_for(process, out, "*.parquet")
     stop(process.pid)

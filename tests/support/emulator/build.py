@@ -5,6 +5,7 @@ import hashlib
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -31,7 +32,8 @@ class EmulationError(AssertionError):
 
 def missing():
     """Why the emulator cannot run here, or None if it can."""
-    return None if shutil.which("g++") else "the kernels' emulator needs g++"
+    # What macOS calls g++ is Clang, and the libraries are linked as ELF.
+    return None if sys.platform == "linux" and shutil.which("g++") else "the emulator needs Linux and g++"
 
 
 def has_own_ptx(kernel):
