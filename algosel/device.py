@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 DEFAULT_WORKSPACE_LIMIT = 1 << 30
+MOST_PROCESSORS = 1 << 14  # that a stored file may claim
 
 
 @dataclass(frozen=True, kw_only=True)

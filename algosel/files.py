@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import reprlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from algosel.errors import AlgoselError, FileError
 STAGING_PREFIX = ".staging-"
 
 ContentT = TypeVar("ContentT")
+NumberT = TypeVar("NumberT", int, float)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -55,6 +58,20 @@ def write(
             move(staged / name, folder / name)
 
 
+def number(name: str, value: Any, least: NumberT, most: NumberT) -> NumberT:
+    """An entry of a file, for the `parse` of `Format.read`. It must be whole if `least` is."""
+    if type(value) not in (int, type(least)) or not least <= value <= most:
+        kind = "a whole number" if isinstance(least, int) else "a number"
+        raise ValueError(f"{name} must be {kind} from {least:g} to {most:g}, got {reprlib.repr(value)}")
+    return type(least)(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a string, got {reprlib.repr(value)}")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Format:
     """A kind of file that states its name and version."""
@@ -69,8 +86,9 @@ class Format:
         return {"format": self.name, "version": self.version}
 
     def check_version(self, path: Path, version: object) -> None:
-        if not str(version).isdecimal():
-            raise FileError(f"{path} is damaged, or does not {self.purpose}: its version is {version!r}")
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", str(version)):
+            shown = reprlib.repr(version)
+            raise FileError(f"{path} is damaged, or does not {self.purpose}: its version is {shown}")
         if int(str(version)) > self.version:
             raise FileError(
                 f"{path} has format version {version} and this algosel reads up to {self.version}: "

@@ -6,11 +6,13 @@ Every file appears by an atomic rename and is never changed, so the folder is re
 import io
 import json
 import os
+import re
+import reprlib
 import secrets
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from algosel import files
-from algosel.device import Device
-from algosel.errors import FileError
-from algosel.problem import Problem
+from algosel import failures, files
+from algosel.device import MOST_PROCESSORS, Device
+from algosel.errors import AlgoselError, FileError
+from algosel.problem import Problem, check_choice
 from algosel.problem import fields as problem_fields
+from algosel.problem.checks import as_flag
 
 FORMAT = files.Format(
     name="algosel-measurements", version=2, purpose="hold algosel's measurements", remedy="measure again"
@@ -44,6 +47,22 @@ _SCHEMA = pa.schema(
 )
 _PART_SUFFIX = ".part.parquet"
 _READ_ATTEMPTS = 5
+
+# What a manifest may say of a device: far more than any has, yet nothing that stalls or breaks an estimate.
+_RANGES: dict[str, tuple[float, float]] = {
+    "processors": (1, MOST_PROCESSORS),
+    "cache_bytes": (1, 1 << 40),
+    "bytes_per_us": (1.0, 1e11),
+    "flops_per_us": (1.0, 1e13),
+    "workspace_limit": (0, 1 << 63),
+}
+_GPU_RANGES: dict[str, tuple[float, float]] = {  # a CPU may have 0
+    "tensor_flops_per_us": (1.0, 1e13),
+    "clock_mhz": (1.0, 1e5),
+    "arch": (10, 999),
+    "shared_bytes": (48 << 10, 1 << 30),
+    "threads_per_processor": (512, 1 << 16),
+}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -69,8 +88,13 @@ class Manifest:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """`table` has one row per problem and candidate.
+
+    Its columns are PROBLEM_COLUMNS, Measurement's other fields, and `retry`: a failure that may yet pass.
+    """
+
     device: Device
-    table: pd.DataFrame  # PROBLEM_COLUMNS and Measurement's other fields; one row per problem and candidate
+    table: pd.DataFrame
     manifests: tuple[Manifest, ...] = ()
 
     def rows_by_problem(self) -> dict[Any, Any]:
@@ -82,7 +106,10 @@ def problem_of(row: Any) -> Problem:
     """The problem of a table's row: a Series, a mapping, or a tuple as `itertuples` and `groupby` give."""
     if not hasattr(row, "keys"):
         row = dict(zip(getattr(row, "_fields", PROBLEM_COLUMNS), row, strict=True))
-    return problem_fields.problem_of(row)
+    try:
+        return problem_fields.problem_of(row)
+    except AlgoselError as error:
+        raise FileError(f"the dataset is damaged, as one of its rows is no convolution: {error}") from None
 
 
 def read(folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Dataset:
@@ -96,6 +123,7 @@ def read(folders: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> 
         if manifest.device.key != device.key:
             raise FileError(f"{path} was measured on {manifest.device.name}, but {paths[0]} on {device.name}")
     table = pa.concat_tables(_read_files(path, "*.parquet")[1] for path in paths).to_pandas()
+    table["retry"] = _may_pass(table)
     latest = table.drop_duplicates([*PROBLEM_COLUMNS, "candidate"], keep="last", ignore_index=True)
     return Dataset(device, latest, manifests)
 
@@ -137,6 +165,14 @@ def compact(folder: Path) -> None:
             part.unlink(missing_ok=True)
 
 
+def _may_pass(table: pd.DataFrame) -> "pd.Series[bool]":
+    """No row is ever dropped from a folder, so a failure's earlier tries are among these."""
+    failed = table[table["status"] == "failed"]
+    allowed = failed["note"].fillna("").map(failures.tries).astype(int)
+    tried = failed.groupby([*PROBLEM_COLUMNS, "candidate", "fingerprint", allowed]).cumcount() + 1
+    return (tried < allowed).reindex(table.index, fill_value=False)
+
+
 def _move_if_first(staged: Path, path: Path) -> None:
     """Of two sweeps that start a dataset at once, the second must find the first one's manifest."""
     try:
@@ -167,9 +203,24 @@ def _read_manifest(folder: Path) -> Manifest:
 
 
 def _parse_manifest(stored: dict[str, Any]) -> Manifest:
-    known = {field.name for field in fields(Device)}  # a later release may describe devices in more detail
-    device = Device(**{name: value for name, value in stored["device"].items() if name in known})
-    return Manifest(device=device, driver=stored["driver"], method=stored["method"])
+    driver, method = (files.text(name, stored[name]) for name in ("driver", "method"))
+    return Manifest(device=_parse_device(stored["device"]), driver=driver, method=method)
+
+
+def _parse_device(stored: dict[str, Any]) -> Device:
+    """Entries that are not known are left out: a later release may describe devices in more detail."""
+    key, name, kind = (files.text(each, stored[each]) for each in ("key", "name", "kind"))
+    check_choice("kind", kind, ("cpu", "cuda"))
+    if not re.fullmatch(r"\w[\w.-]{0,199}", key):
+        raise ValueError(f"key must be a folder's name, got {reprlib.repr(key)}")
+    stored = {field.name: field.default for field in fields(Device) if field.default is not MISSING} | stored
+    gpu = {each: (least * (kind == "cuda"), most) for each, (least, most) in _GPU_RANGES.items()}
+    ranges = _RANGES | gpu
+    numbers: dict[str, Any] = {each: files.number(each, stored[each], *ranges[each]) for each in ranges}
+    if numbers["arch"] >= 80 and numbers["shared_bytes"] < 99 << 10:  # which the tensor-core kernels rely on
+        raise ValueError(f"shared_bytes must be at least 99 KiB from sm_80 on, got {numbers['shared_bytes']}")
+    portable_only = as_flag("portable_only", stored["portable_only"])
+    return Device(key=key, name=name, kind=kind, portable_only=portable_only, **numbers)
 
 
 def _read_files(folder: Path, pattern: str) -> tuple[list[Path], pa.Table]:
@@ -196,8 +247,17 @@ def _read_table(path: Path) -> pa.Table:
             if field.column not in table.column_names and field.default is not None:
                 default = pa.scalar(field.default, _ARROW_TYPES[field.type])
                 table = table.append_column(field.column, pa.repeat(default, len(table)))
-        return table.select(_SCHEMA.names).cast(_SCHEMA)
+        return _checked(table.select(_SCHEMA.names).cast(_SCHEMA))
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             raise
         raise FileError(f"{path}: is truncated or damaged ({error}); remove it to use the rest") from error
+
+
+def _checked(table: pa.Table) -> pa.Table:
+    for name in (*PROBLEM_COLUMNS, "candidate", "status"):
+        if table[name].null_count:
+            raise ValueError(f"a row has no {name}")
+    if unknown := set(table["status"].unique().to_pylist()) - set(STATUSES):
+        raise ValueError(f"a row has the status {min(unknown)!r}")
+    return table

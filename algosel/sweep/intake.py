@@ -81,13 +81,14 @@ class JobSource:
 
         for index, candidate in enumerate(candidates):
             row = rows.get(candidate.id)
+            is_current = row and revisions.is_current(row.fingerprint, candidate.algorithm, self._device.kind)
             if index not in chosen and not (row and row.has_run):
                 summary.skipped += 1
-            elif row and revisions.is_current(row.fingerprint, candidate.algorithm, self._device.kind):
+            elif row and is_current and not row.retry:
                 job.best_us = min(job.best_us, row.time_us)
                 summary.already_stored += 1
             else:
                 job.entries.append(Entry.of(candidate, problem, self._device))
                 if row:
-                    job.outdated.add(candidate.id)
+                    (job.retried if is_current else job.outdated).add(candidate.id)
         return job if job.entries else None

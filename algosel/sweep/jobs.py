@@ -45,6 +45,7 @@ class Job:
     best_us: float = math.inf
     predicted_us: dict[str, float] | None = None  # by candidate, in a guided sweep
     outdated: set[str] = field(default_factory=set)  # candidates whose stored row is of an earlier revision
+    retried: set[str] = field(default_factory=set)  # those whose stored failure may have passed
     missing: set[Kernel] = field(default_factory=set)  # binaries not compiled yet
     workers_lost: int = 0  # through no fault of a candidate
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from algosel import backends, measurements, workloads
+from algosel import backends, failures, measurements, workloads
 from algosel.algorithms import revisions
 from algosel.device import Device
 from algosel.errors import ArgumentError
@@ -50,11 +50,13 @@ def run(
     guide: Guide | None = None,
     novelty: Novelty | None = None,
     site: Site | None = None,
+    retries: bool = True,
 ) -> Summary:
     """Measures into the folder `out` whatever that lacks, as `algosel sweep` does.
 
     `device` is the CPU, the first GPU, or that of `site`. Without `workload` and `vary`, problems come from
-    the sampler. With a `guide`, most candidates that it predicts to lose are skipped.
+    the sampler. With a `guide`, most candidates that it predicts to lose are skipped. With `retries`, stored
+    failures that may have passed count as lacking.
     """
     began = time.monotonic()
     if budget_s is not None and not budget_s > 0:
@@ -75,7 +77,7 @@ def run(
         compilers = stack.enter_context(closing(Compilers(device.arch, len(workers))))
         backlog = Backlog(compilers if site.compiles_ahead else None, whole=guide is not None)
         wanted = Wanted(problems=problems, guide=guide, novelty=novelty, seed=seed, excluded=excluded)
-        source = JobSource(device, wanted, StoredRows(folder), summary)
+        source = JobSource(device, wanted, StoredRows(folder, retries=retries), summary)
         sweep = _Sweep(device, summary, source, backlog, workers, began)
         stack.callback(sweep.save)
         while not summary.ended:
@@ -187,16 +189,21 @@ class _Sweep:
             job.workers_lost += crash.workers
             self._backlog.put_back(job, entries)
             return
-        failure = Result("failed", note=crash.reason)
+        lost = f"{failures.LOST_WORKER}: " * crash.from_outside
+        failure = Result("failed", note=lost + crash.reason)
         if crash.index is None:
             self._record(job, entries, [failure] * len(entries))
             return
         self._record(job, [entries[crash.index]], [failure])
-        name = entries[crash.index].candidate.algorithm.name
+        culprit = entries.pop(crash.index).candidate
+        name = culprit.algorithm.name
         self._crashes_s[name] += crash.lost_s
-        # The algorithm's other configurations would likely cost a worker each.
-        others = [entry for entry in entries if entry.candidate.algorithm.name != name]
-        self._summary.left_out += len(entries) - len(others) - 1
+        # The algorithm's other configurations would likely cost a worker each, so they wait for the next
+        # run. There the culprit is retried, and must not hold them up again.
+        others = [
+            entry for entry in entries if entry.candidate.algorithm.name != name or culprit.id in job.retried
+        ]
+        self._summary.left_out += len(entries) - len(others)
         self._backlog.put_back(job, others)
 
     def _record(self, job: Job, entries: Sequence[Entry], results: Sequence[Result]) -> None:
@@ -218,10 +225,12 @@ class _Sweep:
             self._unsaved.append(row)
             summary.statuses[result.status] += 1
             summary.renewed += row.candidate in job.outdated
+            summary.retried += row.candidate in job.retried
             if result.status == "ok":
                 job.best_us = min(job.best_us, result.time_us)
             elif result.status == "cut":
                 summary.not_run += math.isnan(result.time_us)
             else:
+                summary.may_pass |= result.status == "failed" and failures.tries(result.note) > 1
                 example = f"{result.status}: {candidate.id} on {job.problem}: {result.note}"
                 summary.add_fault(f"{result.status} in {candidate.algorithm.name}", example)

@@ -22,6 +22,8 @@ class Summary:
     not_run: int = 0  # of those that are "cut"
     already_stored: int = 0
     renewed: int = 0  # rows that replace one of other code
+    retried: int = 0  # rows that replace a failure
+    may_pass: bool = False  # some failure of this sweep is of a kind that later ones retry
     skipped: int = 0  # candidates that the guide predicted to lose
     passed_over: int = 0  # problems whose winner it took for granted
     workers: int = 1
@@ -63,6 +65,7 @@ class Summary:
             "not run": self.not_run,
             "already stored": self.already_stored,
             "replacing rows of changed code": self.renewed,
+            "retried after a failure": self.retried,
             "skipped by the model": self.skipped,
             "problems passed over": self.passed_over,
             "left out after crashes": self.left_out,
@@ -75,6 +78,7 @@ class Summary:
             ", ".join(f"{count:,} {what}" for what, count in counts.items() if count),
             ", ".join(f"{count:,} {kind}" for kind, count in self.faults.most_common()),
             *(f"  {example}" for example in self.examples),
+            "Some failures may pass, so later sweeps try them again a few times." * self.may_pass,
             f"Saved in {self.folder}" + ("." if self.ended == "finished" else "; the same command goes on."),
         ]
         return "\n".join(filter(None, lines))

@@ -36,12 +36,16 @@ def _earlier(device: Device) -> dict[Problem, tuple[Timing, ...]]:
 def _decided(
     dataset: Dataset, problems: Sequence[Problem], device: Device
 ) -> Iterator[tuple[Problem, tuple[Timing, ...]]]:
-    """A winner needs a result for every candidate, if only that it was too hopeless to run."""
+    """A winner needs a result for every candidate, if only that it was too hopeless to run.
+
+    A failure that may pass is none: a shortage of memory would leave a slow candidate as the winner.
+    """
     table, fingerprints = dataset.table, revisions.fingerprints(device.kind)
     rows_of = dataset.rows_by_problem()
     ids, statuses, times_us = (table[name].to_numpy() for name in ("candidate", "status", "time_us"))
+    retry = table["retry"].to_numpy()
     for problem in problems:
-        rows = {ids[row]: row for row in rows_of.get(row_of(problem), ())}
+        rows = {ids[row]: row for row in rows_of.get(row_of(problem), ()) if not retry[row]}
         candidates = registry.candidates(problem, device)[0] if rows else []
         if not all(each.id in rows for each in candidates):
             continue

@@ -114,6 +114,7 @@ class _Tuning:
         self._folder = home.measurements_folder(device, manifest.method)
         measurements.create(self._folder, manifest)
         self._dataset = measurements.read(self._folder)
+        self._has_swept = False
 
     def find_winners(self, problems: Sequence[Problem]) -> None:
         """No model guides this, since the point is to depend on none."""
@@ -169,7 +170,9 @@ class _Tuning:
         """Of the latest problems, as many as there is time to train on."""
         table, numbers = self._dataset.table, self._problem_numbers()
         affordable = self._clock.affordable(numbers.nunique(), len(table))
-        return collect(replace(self._dataset, table=table[numbers <= affordable])).samples
+        # The model corrects estimates from today's rates of the device, which the manifest may predate.
+        latest = replace(self._dataset, device=self._device, table=table[numbers <= affordable])
+        return collect(latest).samples
 
     def _sweep(self, title: str, most_s: float = math.inf, **options: Any) -> None:
         clock, outcome, report_at_s = self._clock, self.outcome, 0
@@ -188,6 +191,8 @@ class _Tuning:
                 summary.ended = summary.ended or "budget"
 
         budget_s = max(_SHORTEST_SWEEP_S, min(most_s, clock.left_s))
+        # Only the first retries, or one tuning would use up a failure's tries within a minute.
+        options["retries"], self._has_swept = not self._has_swept, True
         summary = sweep.run(self._folder, self._device, budget_s=budget_s, progress=watch, **options)
         outcome.measured += summary.measured
         outcome.faults += summary.examples

@@ -5,6 +5,8 @@ import signal
 import time
 from dataclasses import dataclass
 
+import numpy as np
+
 from algosel import reference
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost
 
@@ -64,6 +66,19 @@ class Victim(Toy):
             (self.folder / "killed").touch()
             os.kill(os.getpid() if self.whom == "self" else os.getppid(), signal.SIGKILL)
         time.sleep(self.pause_s)
+        return super().plan(problem, config, device)
+
+
+class Starved(Toy):
+    """Its last configuration runs out of memory for as long as the file `flag` exists."""
+
+    def __init__(self, flag):
+        super().__init__("starved", "a", "b")
+        self.flag = flag
+
+    def plan(self, problem, config, device):
+        if config.id == "b" and self.flag.exists():
+            np.empty(1 << 62, np.uint8)
         return super().plan(problem, config, device)
 
 

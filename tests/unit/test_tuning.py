@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -306,3 +307,16 @@ def test_the_cpu_is_tuned_for_real_and_ctrl_c_loses_nothing(run, workload):
     assert again["winners"] == 2 and again["problems"] >= 2 and not again["interrupted"]
     run("tune", "--device", "cpu", "--reset")
     assert algosel.explain(x, w).source == "model"
+
+
+def test_a_shortage_of_memory_names_no_winner_and_each_tuning_retries_once(gpu, run, workload, monkeypatch):
+    def starved(problems):
+        first, *rest = measure(problems)
+        return [replace(first, status="failed", time_us=np.nan, note="MemoryError: "), *rest]
+
+    measure = toy_gpu.measure
+    with monkeypatch.context() as patch:
+        patch.setattr(toy_gpu, "measure", starved)
+        assert run("tune", "--workload", workload, "--budget", 30, "--json")["winners"] == 1
+    assert run("tune", "--workload", workload, "--budget", 30, "--json")["winners"] == 2
+    assert [call["retries"] for call in gpu.calls] == [True, False, True, False]

@@ -1,11 +1,13 @@
 """What gives a forest its meaning: the contents of model.json."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from algosel.device import MOST_PROCESSORS
+from algosel.files import number, text
 from algosel.model.choice.features import Signature
+from algosel.problem import DIRECTIONS, LARGEST_SIZE, check_choice
 
 
 class Band(NamedTuple):
@@ -59,44 +61,55 @@ class Description:
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Description":
         """Of any format so far. Raises KeyError for a missing entry, and the like for a senseless one."""
+        check_choice("device_kind", stored["device_kind"], ("cpu", "cuda"))
+        processors = stored.get("device_processors", 0)
         return Description(
-            device_key=str(stored["device_key"]),
-            device_name=str(stored["device_name"]),
-            device_kind=str(stored["device_kind"]),
-            features=tuple(map(str, stored["features"])),
+            device_key=text("device_key", stored["device_key"]),
+            device_name=text("device_name", stored["device_name"]),
+            device_kind=stored["device_kind"],
+            features=_names("features", stored["features"]),
             algorithms=tuple(map(_learned, stored["algorithms"])),
-            default_offset=_logarithm(stored["default_offset"]),
-            shortlist=as_count(stored["shortlist"]),
-            device_processors=as_count(stored.get("device_processors", 0)),
-            default_band=_band(stored.get("default_band")),
-            kernels={name: str(value) for name, value in stored.get("kernels", {}).items()},
-            estimates={name: float(total) for name, total in stored.get("estimates", {}).items()},
+            default_offset=_logarithm("default_offset", stored["default_offset"]),
+            shortlist=number("shortlist", stored["shortlist"], 0, LARGEST_SIZE),
+            device_processors=number("device_processors", processors, 0, MOST_PROCESSORS),
+            default_band=_band("default_band", stored.get("default_band")),
+            kernels={name: text("kernels", value) for name, value in stored.get("kernels", {}).items()},
+            estimates={
+                name: number("estimates", total, 0.0, 1e9)
+                for name, total in stored.get("estimates", {}).items()
+            },
         )
 
 
 def _learned(stored: Mapping[str, Any]) -> Learned:
+    direction = stored.get("direction", "forward")
+    check_choice("direction", direction, DIRECTIONS)
     return Learned(
-        str(stored["name"]),
-        tuple(stored["config_fields"]),
-        _logarithm(stored["offset"]),
-        tuple(stored.get("details", ())),
-        _band(stored.get("near")),
-        _band(stored.get("far")),
-        str(stored.get("direction", "forward")),
+        text("name", stored["name"]),
+        _names("config_fields", stored["config_fields"]),
+        _logarithm("offset", stored["offset"]),
+        _names("details", stored.get("details", [])),
+        _band("near", stored.get("near")),
+        _band("far", stored.get("far")),
+        direction,
     )
 
 
-def as_count(value: Any) -> int:
-    if int(value) < 0:
-        raise ValueError(f"a count is {value}")
-    return int(value)
+def _names(name: str, stored: Any) -> tuple[str, ...]:
+    if not isinstance(stored, list):
+        raise ValueError(f"{name} must be a list")
+    return tuple(text(f"each of {name}", each) for each in stored)
 
 
-def _band(stored: Any) -> Band | None:
-    return None if stored is None else Band(*map(_logarithm, stored))
+def _band(name: str, stored: Any) -> Band | None:
+    if stored is None:
+        return None
+    band = Band(*(_logarithm(name, each) for each in stored))
+    if band.low > band.high:
+        raise ValueError(f"{name} ends before it begins")
+    return band
 
 
-def _logarithm(value: Any) -> float:
-    if not math.isfinite(value) or abs(value) > 100:
-        raise ValueError(f"{value} is no logarithm of a ratio of times")
-    return float(value)
+def _logarithm(name: str, value: Any) -> float:
+    """Of a ratio of times."""
+    return number(name, value, -100.0, 100.0)

@@ -18,11 +18,11 @@ import numpy as np
 from algosel import files
 from algosel.errors import FileError, warn
 from algosel.model.choice import arrays, features
-from algosel.model.choice.description import Description, as_count
+from algosel.model.choice.description import Description
 from algosel.model.choice.forest import Forest, from_lightgbm, join
 from algosel.model.choice.predictor import Model
 from algosel.model.choice.stacking import stack
-from algosel.problem import DIRECTIONS
+from algosel.problem import DIRECTIONS, LARGEST_SIZE
 from algosel.resources import data_folder
 
 MANIFEST = "model.json"
@@ -77,8 +77,9 @@ def read(folder: Path) -> Model:
 
 def _manifest(folder: Path) -> _Manifest:
     def parse(stored: dict[str, Any]) -> _Manifest:
-        base = Path(stored["base"]).name if stored.get("base") else None
-        own = int(stored["version"]) < 5, stored["forest_sha256"], as_count(stored["coarse_trees"]), base
+        base = Path(files.text("base", stored["base"])).name if stored.get("base") else None
+        coarse_trees = files.number("coarse_trees", stored["coarse_trees"], 0, LARGEST_SIZE)
+        own = int(stored["version"]) < 5, stored["forest_sha256"], coarse_trees, base
         return _Manifest(Description.from_json(stored), *own)
 
     return FORMAT.read(folder / MANIFEST, parse)
@@ -114,6 +115,8 @@ class _Archive:
             forest = self._unpack(lambda stored: arrays.forest(stored, direction, coarse_trees, counted))
         if len(forest.roots) != len(learned) + 1 or forest.feature.max() >= len(description.features):
             raise FileError(f"{self._path} does not have the algorithms and features that {MANIFEST} lists")
+        if coarse_trees > forest.roots.shape[1] and not is_old:  # older formats may state a mere limit
+            raise FileError(f"{self._path} has fewer trees than the coarse_trees of {MANIFEST}")
         try:
             if counted and is_old:
                 return _with_counts(forest, description, self._path.with_name(LIGHTGBM))

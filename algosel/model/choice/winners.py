@@ -1,14 +1,13 @@
 """The times that `algosel tune --workload` measured for exact problems, as docs/tuning.md describes."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import Candidate
-from algosel.files import Format
+from algosel.files import Format, number, text
 from algosel.problem import Problem
 
 FILE = "winners.json"
@@ -62,14 +61,19 @@ def read(path: Path) -> Winners:
 
 
 def _winners(stored: dict[str, Any]) -> Winners:
-    return Winners(str(stored["device_key"]), dict(map(_entry, stored["problems"])))
+    return Winners(text("device_key", stored["device_key"]), dict(map(_entry, stored["problems"])))
 
 
 def _entry(stored: Any) -> tuple[Problem, tuple[Timing, ...]]:
     timings = [
-        Timing(str(name), float(time_us), int(size_bytes), str(fingerprint))
+        Timing(
+            text("id", name),
+            number("time_us", time_us, 1e-3, 1e12),
+            number("workspace_bytes", size_bytes, 0, 1 << 63),
+            text("fingerprint", fingerprint),
+        )
         for name, time_us, size_bytes, fingerprint in stored["timings"]
     ]
-    if not timings or not all(0 < each.time_us < math.inf for each in timings):
-        raise ValueError("a problem has no time, or one that is not a positive number")
+    if not timings:
+        raise ValueError("a problem has no time")
     return Problem(**stored["problem"]), tuple(sorted(timings, key=lambda each: each.time_us))
