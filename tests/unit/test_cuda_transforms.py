@@ -1,12 +1,13 @@
-"""The host side of the cuFFT steps, against a stand-in for CuPy and the driver."""
+"""The host side of the cuFFT steps, against a stand-in for cuFFT and the driver."""
 
-from contextlib import contextmanager
+import ctypes
+import math
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
-from algosel.backends.cuda import driver, transforms
+from algosel.backends.cuda import capture, driver, transforms
 from algosel.backends.cuda.program import SCRATCH, Slot
 from algosel.backends.cuda.transforms import Transforms
 from algosel.errors import BackendError
@@ -16,13 +17,14 @@ PLANE_BYTES = 16 * 8 * 8
 
 
 class FakeCuda:
-    """A plan wants a work area as large as its data, and its handle is its batch size."""
+    """A plan wants a work area as large as its data."""
 
-    CUFFT_C2C, CUFFT_FORWARD, CUFFT_INVERSE = 0x29, -1, 1
     CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_RELAXED="relaxed")
 
     def __init__(self):
-        self.planned, self.ran, self.mode, self.context, self.status = [], [], "global", 1, 0
+        self.planned, self.ran, self.mode, self.context = [], [], "global", 1
+        self.batches, self.allocating = {}, set()
+        self.run_status = self.plan_status = self.default_stream_status = 0
 
     def cuCtxGetCurrent(self):
         return 0, self.context
@@ -31,38 +33,42 @@ class FakeCuda:
         self.mode, previous = mode, self.mode
         return 0, previous
 
-    @contextmanager
-    def using_allocator(self, allocator):
-        self.allocator = allocator
-        yield
+    def cuStreamIsCapturing(self, stream):
+        return self.default_stream_status, 0
 
-    def PlanNd(self, shape, inembed, istride, idist, onembed, ostride, odist, kind, batch, order, axis, size):
+    def cufftCreate(self, handle):
+        handle[0] = len(self.planned) + 1
+        self.batches[handle[0]] = None
+        self.allocating.add(handle[0])
+        return 0
+
+    def cufftDestroy(self, handle):
+        del self.batches[handle]
+        return 0
+
+    def cufftSetAutoAllocation(self, handle, wanted):
+        if not wanted:
+            self.allocating.remove(handle)
+        return 0
+
+    def cufftMakePlanMany(self, handle, rank, sizes, *rest):
+        *_, batch, work_bytes = rest
         self.planned.append((batch, self.mode))
-        self.allocator(batch * idist * 8)
-        return SimpleNamespace(handle=batch)
+        self.batches[handle], work_bytes[0] = batch, batch * math.prod(sizes[:rank]) * 8
+        return self.plan_status
 
     def cufftSetStream(self, handle, stream):
         self.stream = stream
-        return self.status
+        return self.run_status
 
     def cufftSetWorkArea(self, handle, address):
         self.work_area = address
         return 0
 
-    def check_result(self, status):
-        if status:
-            raise RuntimeError("CUFFT_INVALID_PLAN")
-
-    def execC2C(self, handle, source, target, direction):
-        self.ran.append(
-            (
-                handle,
-                (source - ADDRESSES[Slot.SCRATCH]) // PLANE_BYTES,
-                direction,
-                self.work_area,
-                self.stream,
-            )
-        )
+    def cufftExecC2C(self, handle, source, target, direction):
+        plane = (source - ADDRESSES[Slot.SCRATCH]) // PLANE_BYTES
+        self.ran.append((self.batches[handle], plane, direction, self.work_area, self.stream))
+        return 0
 
 
 @pytest.fixture
@@ -70,9 +76,10 @@ def cuda(monkeypatch):
     fake = FakeCuda()
     for module in (transforms, driver):
         monkeypatch.setattr(module, "api", lambda: fake)
-    monkeypatch.setattr(transforms, "require", lambda name: SimpleNamespace(cuda=fake))
-    monkeypatch.setattr(transforms, "_cufft", lambda: (fake, fake))
-    monkeypatch.setattr(transforms, "_placeholder", lambda context: None)
+    library = SimpleNamespace()  # C functions, so that ctypes converts each argument as it does for cuFFT
+    for name, types in transforms._ARGUMENTS.items():
+        setattr(library, name, ctypes.CFUNCTYPE(ctypes.c_int, *types)(getattr(fake, name)))
+    monkeypatch.setattr(transforms, "_cufft", lambda: library)
     monkeypatch.setattr(transforms, "_shared_plan", cache(transforms._Plan))
     return fake
 
@@ -85,6 +92,7 @@ def test_batches_are_powers_of_two_on_the_callers_stream_and_workspace(cuda):
     step(40, inverse=True).load()(ADDRESSES, 7)
     work_area = ADDRESSES[Slot.SCRATCH] + 65536
     assert cuda.ran == [(32, 0, 1, work_area, 7), (8, 32, 1, work_area, 7)]
+    assert not cuda.allocating
 
 
 def test_plans_are_shared_within_a_context_only(cuda):
@@ -112,6 +120,29 @@ def test_a_work_area_too_small_for_one_transform_is_an_error(cuda):
 
 
 def test_a_failure_of_cufft_is_ours_to_report(cuda):
-    cuda.status = 1
-    with pytest.raises(BackendError, match="CUFFT_INVALID_PLAN"):
+    cuda.run_status = 1
+    with pytest.raises(BackendError, match="run a transform: cufftResult 1"):
         step(4).load()(ADDRESSES, 0)
+
+
+def test_a_plan_that_fails_is_destroyed_and_tried_again_later(cuda):
+    cuda.plan_status = 2
+    with pytest.raises(BackendError, match="could not plan 4 transforms"):
+        step(4).load()
+    assert not cuda.batches
+    cuda.plan_status = 0
+    step(4).load()
+    assert list(cuda.batches.values()) == [4]
+
+
+def test_nothing_is_planned_while_a_capture_rules_out_the_default_stream(cuda):
+    cuda.default_stream_status = 906  # CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+    with pytest.raises(capture.InTheWayError, match="once before the capture"):
+        step(4).load()
+    assert not cuda.batches
+
+
+def test_the_installed_cufft_is_found_with_every_function():
+    pytest.importorskip("cuda.pathfinder")
+    library = transforms._cufft()
+    assert {name: getattr(library, name).argtypes for name in transforms._ARGUMENTS} == transforms._ARGUMENTS

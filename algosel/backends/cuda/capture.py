@@ -9,9 +9,17 @@ from functools import cache
 from typing import Any
 
 from algosel.backends.cuda import driver
+from algosel.errors import BackendError
+
+DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's fixed handles; 0 is the first as well
+_RESUMING_DRIVER = 12030  # the first that can capture into an existing graph
 
 # Each kept object, with a flag that the driver sets once the last graph that needs it is destroyed.
 _kept: deque[tuple[ctypes.c_int64, object]] = deque()
+
+
+class InTheWayError(BackendError):
+    """The default stream is needed while a blocking stream, one that waits for it, is being captured."""
 
 
 def is_capturing(stream: int) -> bool:
@@ -19,6 +27,35 @@ def is_capturing(stream: int) -> bool:
         return False
     failed, status = driver.api().cuStreamIsCapturing(stream)
     return not failed and bool(status)
+
+
+def runs_work(stream: int) -> bool:
+    """Not if it is being captured, nor if it is the default stream and a blocking stream is."""
+    failed, status = driver.api().cuStreamIsCapturing(stream)
+    return not (failed or status)
+
+
+@contextmanager
+def paused(stream: int) -> Iterator[None]:
+    """Ends a capture of `stream`, and afterwards goes on with it: into the same graph, behind the same nodes.
+
+    The driver does not tell a capture's mode. It goes on as a relaxed one, which is CuPy's default.
+    """
+    api = driver.api()
+    if not is_capturing(stream) or driver.check(api.cuDriverGetVersion(), "pausing") < _RESUMING_DRIVER:
+        yield
+        return
+    _, _, _, last, *_ = driver.check(api.cuStreamGetCaptureInfo(stream), "reading a capture")
+    nodes = [api.CUgraphNode(int(each)) for each in last]  # the driver's own list ends with the capture
+    graph = driver.check(api.cuStreamEndCapture(stream), "pausing a capture")
+    try:
+        yield
+    finally:
+        edges, mode = [api.CUgraphEdgeData() for _ in nodes], api.CUstreamCaptureMode
+        resumed = api.cuStreamBeginCaptureToGraph(
+            stream, graph, nodes, edges, len(nodes), mode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+        driver.check(resumed, "resuming a capture")
 
 
 @contextmanager

@@ -1,13 +1,13 @@
-"""Batches of FFTs through CuPy's cuFFT plans, on raw pointers.
+"""Batches of FFTs through cuFFT's C interface, on raw pointers.
 
-The plans are ours, outside CuPy's plan cache, and are never destroyed: a captured graph may still run
-their kernels. They stay few because their batch sizes are powers of two. None holds a work area; each
-call lends it one from the caller's workspace.
+The plans are never destroyed: a captured graph may still run their kernels. They stay few because their
+batch sizes are powers of two. None holds a work area; each call lends it one from the caller's workspace.
 """
 
 import ctypes
 import math
 import threading
+from ctypes import POINTER, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -20,57 +20,67 @@ from algosel.errors import BackendError
 
 COMPLEX_BYTES = 8
 
+_C2C, _FORWARD, _INVERSE = 0x29, -1, 1  # as in cufft.h
+_ARRAY = POINTER(c_int), c_int, c_int  # its padded shape, its stride, and the distance between transforms
+_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "cufftCreate": (POINTER(c_int),),
+    "cufftDestroy": (c_int,),
+    "cufftSetAutoAllocation": (c_int, c_int),
+    "cufftMakePlanMany": (c_int, c_int, POINTER(c_int), *_ARRAY, *_ARRAY, c_int, c_int, POINTER(c_size_t)),
+    "cufftSetStream": (c_int, c_void_p),
+    "cufftSetWorkArea": (c_int, c_void_p),
+    "cufftExecC2C": (c_int, c_void_p, c_void_p, c_int),
+}
+
 _planning = threading.Lock()
 
 
 @cache
-def _cufft() -> tuple[Any, Any]:
-    """CuPy's module, and the C library behind it for the two setters that CuPy does not expose."""
+def _cufft() -> Any:
+    """Found as CuPy finds it: the one that the process has loaded, if PyTorch or CuPy came first."""
+    pathfinder = require("cuda.pathfinder")
     try:
-        module = require("cupy").cuda.cufft
-    except ImportError as error:
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cufft").abs_path)
+    except (OSError, RuntimeError) as error:
         raise BackendError(f"cuFFT was not found ({error}): {install_hint()}") from error
-    library = ctypes.CDLL(module.__file__)  # its symbols include those of the cuFFT that it is linked to
-    library.cufftSetStream.argtypes = library.cufftSetWorkArea.argtypes = ctypes.c_int, ctypes.c_void_p
-    return module, library
-
-
-@cache
-def _placeholder(context: int) -> Any:
-    """CuPy insists on giving a new plan a work area. This stands in until the first call."""
-    cuda = require("cupy").cuda
-    return cuda.MemoryPointer(cuda.Memory(256), 0)
+    for name, types in _ARGUMENTS.items():
+        getattr(library, name).argtypes = types
+    return library
 
 
 class _Plan:
     def __init__(self, context: int, shape: tuple[int, ...], batch: int) -> None:
-        self._module, self._library = _cufft()
+        """`context` is the current one, to which the plan will belong."""
+        self._library = library = _cufft()
         self._lock = threading.Lock()  # the stream and the work area are state of the plan
-        self.work_bytes = 0
-
-        def note_size(size_bytes: int) -> Any:
-            self.work_bytes = size_bytes
-            return _placeholder(context)
-
-        dense = None, 1, math.prod(shape)
-        try:
-            # Planning allocates tables, which would otherwise end a graph capture that is under way.
-            with capture.relaxed(), require("cupy").cuda.using_allocator(note_size):
-                self._plan = self._module.PlanNd(
-                    shape, *dense, *dense, self._module.CUFFT_C2C, batch, "C", -1, None
+        if not capture.runs_work(capture.DEFAULT_STREAM):
+            raise capture.InTheWayError(
+                "cuFFT plans on the default stream, which the graph capture of a blocking stream rules out; "
+                "make this call once before the capture, or capture on a non-blocking stream"
+            )
+        handle, work_bytes = c_int(), c_size_t()
+        sizes, dense = (c_int * len(shape))(*shape), (None, 1, math.prod(shape))
+        with capture.relaxed():  # planning allocates tables, which a strict capture would not survive
+            if not (status := library.cufftCreate(handle)):
+                status = library.cufftSetAutoAllocation(handle, 0) or library.cufftMakePlanMany(
+                    handle, len(shape), sizes, *dense, *dense, _C2C, batch, work_bytes
                 )
-        except RuntimeError as error:
-            raise BackendError(f"cuFFT could not plan {batch} transforms of {shape}: {error}") from error
+                if status:
+                    library.cufftDestroy(handle)
+        if status:
+            raise BackendError(f"cuFFT could not plan {batch} transforms of {shape}: cufftResult {status}")
+        self._handle, self.work_bytes = handle.value, work_bytes.value
 
     def run(self, data: int, inverse: bool, work_area: int, stream: int) -> None:
-        module, handle = self._module, self._plan.handle
-        try:
-            with self._lock:
-                module.check_result(self._library.cufftSetStream(handle, stream))
-                module.check_result(self._library.cufftSetWorkArea(handle, work_area))
-                module.execC2C(handle, data, data, module.CUFFT_INVERSE if inverse else module.CUFFT_FORWARD)
-        except RuntimeError as error:
-            raise BackendError(f"cuFFT failed to run a transform: {error}") from error
+        library, handle = self._library, self._handle
+        with self._lock:
+            status = (
+                library.cufftSetStream(handle, stream)
+                or library.cufftSetWorkArea(handle, work_area)
+                or library.cufftExecC2C(handle, data, data, _INVERSE if inverse else _FORWARD)
+            )
+        if status:
+            raise BackendError(f"cuFFT failed to run a transform: cufftResult {status}")
 
 
 _shared_plan = cache(_Plan)
