@@ -36,7 +36,7 @@ def algorithm_names(algorithm: str | Sequence[str] | None) -> tuple[str, ...] | 
     if not names:
         raise ArgumentError("algorithm is an empty list; pass None to allow all")
     for name in names:
-        _family_of(name)
+        family_of(name)
     return tuple(dict.fromkeys(map(str, names)))
 
 
@@ -135,7 +135,7 @@ def _announce_borrowing(borrower: str, lender: str) -> None:
     warn(f"no model ships for {borrower}, so that of {lender} chooses; `algosel tune` learns this GPU")
 
 
-def _family_of(name: str) -> str:
+def family_of(name: str) -> str:
     """An algorithm's name starts with its family, so even a retired id tells which that was."""
     stem, _, config = name.partition(":")
     for family in FAMILIES:
@@ -159,7 +159,7 @@ def _restrict(
         elif refusal := _refusal_of_id(name, refused, problem, device):
             reasons.append(refusal)
         else:
-            family = _family_of(name)
+            family = family_of(name)
             warn(f"{name} is retired or not offered for {problem}; choosing among the {family} family")
             wanted.add(family)
 

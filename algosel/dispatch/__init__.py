@@ -2,25 +2,21 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import Any, SupportsIndex, TypeVar
-from weakref import WeakValueDictionary
 
 from algosel import selection
-from algosel.backends.arrays import common_library, dlpack
+from algosel.backends.arrays import dlpack
 from algosel.backends.arrays.library import Library
 from algosel.decision import Decision
-from algosel.dispatch.call import Call, dense_copy
+from algosel.dispatch.call import Call
 from algosel.dispatch.dispatcher import Dispatcher
-from algosel.dispatch.layouts import suggested_layout
+from algosel.dispatch.prepared import Prepared
 from algosel.dispatch.request import (
     Arguments,
     Request,
-    check_without_input,
     decide,
     library_for,
     limited,
-    read_filters,
     read_request,
 )
 from algosel.dispatch.settings import ACTIVE, Algorithms, options
@@ -33,7 +29,6 @@ ArrayT = TypeVar("ArrayT")
 Sizes = SupportsIndex | Sequence[SupportsIndex]
 
 _CALLS = 4096  # kinds of call that conv2d remembers
-_PREPARED_CALLS = 64  # and that each prepared function does
 
 _shared = Dispatcher(_CALLS)
 _options = ACTIVE.get
@@ -72,13 +67,13 @@ def conv2d(
 
         if out is None and (result := torch_bridge.in_graph(input, weight, bias, arguments)) is not None:
             return result  # type: ignore[no-any-return]
-        return _untraced(_shared, input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+        return _untraced(_shared.run, input, weight, bias, arguments, _options(), out)  # type: ignore[no-any-return]
     return _shared.run(input, weight, bias, arguments, _options(), out)  # type: ignore[no-any-return]
 
 
-def _untraced(dispatcher: Dispatcher, x: Any, w: Any, bias: Any, arguments: tuple[Any, ...], out: Any) -> Any:
+def _untraced(run: Callable[..., Any], *arguments: Any) -> Any:
     """A compiler that traced the call would free the arrays whose addresses it passes on."""
-    return sys.modules["torch"].compiler.disable(dispatcher.run)(x, w, bias, arguments, _options(), out)
+    return sys.modules["torch"].compiler.disable(run)(*arguments)
 
 
 def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
@@ -107,24 +102,13 @@ def prepare(
     On a GPU, a candidate that transforms its filters does so on the first call only. The options in force
     now stay with `f`.
     """
-    lent = dlpack.is_foreign(weight) or dlpack.is_foreign(bias)
-    weight, bias = dlpack.borrow("weight", weight), dlpack.borrow("bias", bias)
-    library = common_library(weight=weight, **({} if bias is None else {"bias": bias}))
-    weight_view, bias_view = read_filters(library, weight, bias)
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
-    check_without_input(library, weight_view, Arguments(*arguments))
-    arguments = deepcopy(arguments)  # the caller may go on to change a list
-    weight = dense_copy(library, weight, weight_view.shape, suggested_layout(weight_view))
-    if bias_view is not None:
-        bias = dense_copy(library, bias, bias_view.shape, "nchw")
-    if lent:
-        dlpack.finish(weight)
-    dispatcher = Dispatcher(_PREPARED_CALLS, ACTIVE.get(), WeakValueDictionary())
+    run = Prepared(weight, bias, arguments).run
 
     def prepared(input: Any) -> Any:
         if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-            return _untraced(dispatcher, input, weight, bias, arguments, None)
-        return dispatcher.run(input, weight, bias, arguments, _options())
+            return _untraced(run, input)
+        return run(input)
 
     return prepared
 

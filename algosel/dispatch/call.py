@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
+from algosel.algorithms.contract import Candidate
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
 from algosel.dispatch import runners
 from algosel.dispatch.layouts import dense_strides, is_dense
 from algosel.dispatch.request import Request
-from algosel.errors import warn
+from algosel.errors import BackendError, warn
 
 _GPU_ALIGNMENT = 16
 
@@ -25,14 +26,14 @@ class Call:
     def __init__(self, library: Library, request: Request, filters: runners.FilterStore | None) -> None:
         self.request = request
         self._library, self._load = library, partial(runners.load, library, request, filters)
-        self._address = library.address
+        self._address, self._doubtful_below = library.address, library.doubtful_below
         *self._read, self._result = request.problem.operands
         shape = request.result_shape
         self._new_result = library.allocator(request.x, shape, dense_strides(shape, self._result.layout))
         self._low_bits = (request.problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
         self._dense = list(map(is_dense, request.views, (each.layout for each in self._read)))
         self._all_dense = all(self._dense)
-        self._fallbacks: dict[str, runners.Runner] = {}
+        self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
         self._runner: runners.Runner = _nothing
         self._workspace_bytes = 0
@@ -46,8 +47,11 @@ class Call:
 
     def run(self, like: Array, second: Array, bias: Array | None, out: Array | None = None) -> Array:
         """The operands that the problem reads, in its order. A loop over them would slow a call by 5%."""
-        address = self._address
+        address, low = self._address, self._doubtful_below
         first_at, second_at, bias_at = address(like), address(second), 0 if bias is None else address(bias)
+        if first_at < low or second_at < low or (bias is not None and bias_at < low):
+            for operand, array in zip(self._read, (like, second, bias), strict=False):
+                self._library.check_memory(operand.role, array)
         if (first_at | second_at | bias_at) & self._low_bits or not self._all_dense:
             like, second, bias = self._staged(like, second, bias)
             first_at, second_at = address(like), address(second)
@@ -68,9 +72,28 @@ class Call:
 
     def _choose(self) -> runners.Runner:
         best = self.request.choose()
-        self._runner = runner = self._load(best)
-        self.chosen, self._workspace_bytes = best.id, best.cost.workspace_bytes
+        try:
+            runner = self._load(best)
+        except BackendError as error:
+            best, runner = self._load_another(best, error)
+        self._runner, self.chosen, self._workspace_bytes = runner, best.id, best.cost.workspace_bytes
         return runner
+
+    def _load_another(self, failed: Candidate, error: BackendError) -> tuple[Candidate, runners.Runner]:
+        """The next in the ranking that loads. It stays the choice: another attempt might compile again."""
+        for each in self.request.decide().candidates:
+            if each.id != failed.id and (runner := self._fallback(each.candidate)):
+                warn(f"{failed.id} could not be loaded, so {each.id} runs instead: {error}")
+                return each.candidate, runner
+        raise error
+
+    def _fallback(self, candidate: Candidate) -> runners.Runner | None:
+        if candidate.id not in self._fallbacks:
+            try:
+                self._fallbacks[candidate.id] = self._load(candidate)
+            except BackendError:
+                self._fallbacks[candidate.id] = None
+        return self._fallbacks[candidate.id]
 
     def _choose_and_run(self, like: Array, addresses: Sequence[int]) -> None:
         self._choose()(like, addresses)
@@ -96,12 +119,10 @@ class Call:
         """Goes down the ranking for this call alone: the next one may find the memory free again."""
         too_much = self._workspace_bytes
         for each in self.request.decide().candidates:
-            if each.workspace_bytes >= too_much:
+            if each.workspace_bytes >= too_much or not (runner := self._fallback(each.candidate)):
                 continue
-            if each.id not in self._fallbacks:
-                self._fallbacks[each.id] = self._load(each.candidate)
             try:
-                self._fallbacks[each.id](like, addresses)
+                runner(like, addresses)
             except self._library.out_of_memory:
                 too_much = each.workspace_bytes
             else:

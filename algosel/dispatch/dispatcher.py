@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from algosel import selection
 from algosel.backends.arrays import LIBRARY_BY_TYPE, dlpack
 from algosel.backends.arrays.library import Array, Library
 from algosel.bounded import Bounded
@@ -82,7 +83,10 @@ class Dispatcher:
         from algosel.dispatch import torch_bridge
 
         # The backward pass may run in another thread, and after the caller's settings have changed.
-        settings = call.request.settings._replace(precision=call.request.problem.precision, algorithm=None)
+        # Its problems are others, which need not offer the same ids.
+        names, precision = call.request.settings.algorithm, call.request.problem.precision
+        families = names and tuple(map(selection.family_of, names))
+        settings = call.request.settings._replace(precision=precision, algorithm=families)
         again = partial(self.run, active=settings)
         return torch_bridge.with_gradient(x, w, bias, call.run, call.request.arguments, again)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from weakref import WeakValueDictionary
 
 from algosel import backends
@@ -13,7 +14,6 @@ from algosel.bounded import Bounded
 from algosel.dispatch.request import Request
 
 _STREAMS = 16  # how many keep a copy of one set of transformed filters
-_PER_THREAD_STREAM = 2
 
 # Takes an array to allocate like, then the addresses of the problem's operands.
 Runner = Callable[[Array, Sequence[int]], None]
@@ -41,8 +41,7 @@ class _GpuRunner:
     """Workspace is freed once the work is queued: both libraries' allocators reuse it in stream order."""
 
     def __init__(self, library: Library, program: Program, request: Request, gpu: int) -> None:
-        with driver.current(gpu), capture.relaxed():
-            self._executable = launcher.Executable(program, gpu, request.problem.operands)
+        self._executable = _executable(library, program, request, gpu)
         self._run_whole = self._executable.__call__  # a bound method is quicker to call than its object
         self._gpu = gpu
         self._address, self._stream = library.address, library.stream
@@ -78,7 +77,7 @@ class _PreparedRunner(_GpuRunner):
         if capture.is_capturing(stream):
             self._capture(like, addresses, stream)
         else:
-            self._launch(like, addresses, stream, self._by_stream.get(_queue(stream)))
+            self._launch(like, addresses, stream, self._by_stream.get(queue_of(stream)))
 
     def _capture(self, like: Array, addresses: Sequence[int], stream: int) -> None:
         """A transform that is merely recorded fills nothing, so only an earlier one can be kept."""
@@ -86,7 +85,7 @@ class _PreparedRunner(_GpuRunner):
         if not ready:
             super().run(like, addresses)
             return
-        filters = ready.get(_queue(stream), next(iter(ready.values())))
+        filters = ready.get(queue_of(stream), next(iter(ready.values())))
         capture.keep(stream, (self._executable, filters))
         with capture.relaxed():  # the prepared steps load on first use
             self._launch(like, addresses, stream, filters)
@@ -97,8 +96,20 @@ class _PreparedRunner(_GpuRunner):
         if filters is None:
             filters = self._new_filters(like)
             self._executable.transform_filters(addresses, scratch, self._address(filters), stream)
-            self._by_stream.put(_queue(stream), filters)
+            self._by_stream.put(queue_of(stream), filters)
         self._executable.run_prepared(addresses, scratch, self._address(filters), stream)
+
+
+def _executable(library: Library, program: Program, request: Request, gpu: int) -> launcher.Executable:
+    loaded = partial(launcher.Executable, program, gpu, request.problem.operands)
+    with driver.current(gpu), capture.relaxed():
+        try:
+            return loaded()
+        except capture.InTheWayError:
+            if not library.can_pause_capture:
+                raise
+        with capture.paused(library.stream(gpu)):
+            return loaded()
 
 
 def _allocator(library: Library, request: Request, size_bytes: int) -> Allocator | None:
@@ -106,6 +117,6 @@ def _allocator(library: Library, request: Request, size_bytes: int) -> Allocator
     return library.allocator(request.x, (elements,), (1,)) if elements else None
 
 
-def _queue(stream: int) -> Hashable:
+def queue_of(stream: int) -> Hashable:
     """One handle stands for a different stream in each thread."""
-    return (stream, threading.current_thread()) if stream == _PER_THREAD_STREAM else stream
+    return (stream, threading.current_thread()) if stream == capture.PER_THREAD_STREAM else stream

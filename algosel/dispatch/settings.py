@@ -1,9 +1,11 @@
 """`options`, and the order in which settings override each other."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from importlib import import_module
 from typing import NamedTuple
 
 from algosel.errors import ArgumentTypeError
@@ -58,8 +60,12 @@ def options(
 
     A call's own arguments override them, and an inner block inherits what it does not set.
     `precision="fp32"` and `"tf32"` concern float32 data alone. `model` is a folder from `algosel train`.
+    PyTorch's backward pass, with what a checkpoint recomputes there, keeps the options of the forward pass.
     """
-    return _activate(Settings.checked(precision, algorithm, workspace_limit, model))
+    settings = Settings.checked(precision, algorithm, workspace_limit, model)
+    if "torch" in sys.modules:
+        import_module("algosel.dispatch.backward")
+    return _activate(settings)
 
 
 @contextmanager

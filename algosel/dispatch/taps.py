@@ -3,6 +3,7 @@
 It uses only the indexing and arithmetic that NumPy, CuPy and PyTorch share, so autograd can follow it.
 """
 
+from functools import cache
 from importlib import import_module
 from itertools import product
 
@@ -10,6 +11,15 @@ from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
 from algosel.dispatch.layouts import dense_strides
 from algosel.dispatch.request import Request
+from algosel.errors import warn
+
+
+@cache
+def _announce_slow_path(dtype: str) -> None:
+    warn(
+        f"algosel has no GPU kernels for {dtype} data, and computes it very slowly, with one product for "
+        "each filter tap and channel. The kernels take float32, float16 and bfloat16"
+    )
 
 
 class TapCall:
@@ -18,9 +28,14 @@ class TapCall:
     def __init__(self, library: Library, request: Request) -> None:
         self.request = request
         self._library = library
+        if request.x.gpu is not None:
+            _announce_slow_path(request.x.dtype)
 
     def run(self, x: Array, w: Array, bias: Array | None, out: Array | None = None) -> Array:
         library, request, shape = self._library, self.request, self.request.result_shape
+        for name, array in (("input", x), ("weight", w), ("bias", bias)):
+            if array is not None:
+                library.check_memory(name, array)
         if out is None:
             out = library.empty(x, shape, dense_strides(shape, request.problem.layout))
         else:

@@ -117,7 +117,8 @@ class Gpu(Library):
         self.driver = Driver()
         self.streams = {0: 0, 1: 0}
         self.largest_bytes = math.inf
-        self.launches, self.copies, self.loads = [], [], []
+        self.launches, self.copies, self.loads, self.shared = [], [], [], []
+        self.before_loading = lambda candidate_id: None  # may raise
         self.live = weakref.WeakValueDictionary()
         self.executables = weakref.WeakSet()
         self._next_address = 0
@@ -156,12 +157,16 @@ class Gpu(Library):
     def stream(self, gpu):
         return self.streams[gpu]
 
+    def share_with_stream(self, array):
+        self.shared.append((array.address, self.streams[array.view.gpu]))
+
 
 class Executable:
     def __init__(self, gpu, program, index, operands):
         self.roles = [each.role for each in operands]
         self.gpu, self.index, self.id = gpu, index, program.steps[0].kernel.source
         gpu.loads.append(gpu.driver.mode)
+        gpu.before_loading(self.id)
         gpu.executables.add(self)
 
     def __call__(self, operands, workspace, stream):

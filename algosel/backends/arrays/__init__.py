@@ -15,6 +15,11 @@ LIBRARY_BY_TYPE: dict[type, Library] = {}  # the types seen so far, subclasses i
 def known_library(array: Any) -> Library | None:
     kind = type(array)
     if kind not in LIBRARY_BY_TYPE:
+        if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+            raise ArgumentTypeError(
+                "tracing is unsupported: algosel needs a JAX array's memory, and a traced one has none. "
+                "Call it outside jax.jit, jax.grad and jax.vmap"
+            )
         for module, array_class in _ARRAY_CLASSES.items():
             if isinstance(array, getattr(sys.modules.get(module), array_class, ())):
                 LIBRARY_BY_TYPE[kind] = import_module(f"{__name__}.{module}_library").LIBRARY

@@ -39,6 +39,8 @@ class Library(ABC):
     noun: str
     special_functions: str  # the module with `expit` and `ndtr` for its arrays
     out_of_memory: tuple[type[Exception], ...] = (MemoryError,)
+    can_pause_capture = False  # a paused graph capture goes on under another id, which an allocator may mind
+    doubtful_below = 0  # an array at a lower address needs `check_memory`
 
     @abstractmethod
     def signature(self, x: Array, w: Array, bias: Array | None) -> Hashable:
@@ -58,6 +60,9 @@ class Library(ABC):
     def address(self, array: Array) -> int:
         """Of its first element."""
 
+    def check_memory(self, name: str, array: Array) -> None:  # noqa: B027 - most arrays cannot lose theirs
+        """Raises if the array's memory has been freed."""
+
     def allocator(self, view: View, shape: Shape, strides: tuple[int, ...]) -> Allocator:
         """`empty` for one shape, like arrays of this view's dtype and device."""
         empty = self.empty
@@ -66,6 +71,13 @@ class Library(ABC):
     def stream(self, gpu: int) -> int:
         """The handle of the library's current stream there."""
         return 0
+
+    def share_with_stream(self, array: Array) -> object:
+        """Lets the current stream read a GPU array that was allocated on another.
+
+        Keep the result as long as the array. Once both are gone, the memory outlasts that stream's work.
+        """
+        return None
 
     def computing(self, like: Array) -> AbstractContextManager[object]:
         """The context for the library's own arithmetic on arrays such as this one."""

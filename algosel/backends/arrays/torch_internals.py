@@ -9,6 +9,7 @@ from sys import intern
 from typing import Any, NoReturn
 
 import torch
+import torch.utils.checkpoint
 
 from algosel.errors import BackendError
 
@@ -90,6 +91,10 @@ excluded_keys = _find("_C._dispatch_tls_local_exclude_set")
 including_key = _find("_C._IncludeDispatchKeyGuard")
 without_function_modes = _find("_C.DisableTorchFunction")
 without_dispatch_modes = _find("_C._DisableTorchDispatch")
+
+# For `options`, which follow a forward pass into its backward pass.
+PythonNode = _find("autograd.function.BackwardCFunction")  # the base of every `autograd.Function`'s `ctx`
+CheckpointFrame = _find("utils.checkpoint._CheckpointFrame")  # of `checkpoint(use_reentrant=False)`
 
 # For `enable`.
 CONV_FORWARD = "_conv_forward"  # the method of nn.Conv2d; without it, every call goes through the dispatcher

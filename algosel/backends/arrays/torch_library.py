@@ -1,5 +1,6 @@
 """Torch tensors, on the CPU and on CUDA devices."""
 
+import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,7 +9,12 @@ import torch
 from algosel.backends.arrays import torch_internals as internals
 from algosel.backends.arrays.library import Allocator, Array, Library, Operands, Shape, View
 from algosel.backends.arrays.torch_guards import Guard, guard_of
-from algosel.backends.arrays.torch_internals import any_dispatch_mode, dual_level, fp32_precision
+from algosel.backends.arrays.torch_internals import (
+    any_dispatch_mode,
+    cudnn_enabled,
+    dual_level,
+    fp32_precision,
+)
 from algosel.bounded import Bounded
 from algosel.errors import ArgumentError, ArgumentTypeError
 
@@ -29,6 +35,8 @@ class TorchLibrary(Library):
     empty = staticmethod(torch.Tensor.new_empty_strided)  # type: ignore[assignment]
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
     stream = staticmethod(internals.current_stream)
+    # A freed storage starts at 0, so its tensors' addresses are mere offsets. Most real ones are far higher.
+    doubtful_below = 1 << 40
 
     def __init__(self) -> None:
         self._signatures: Bounded[Hashable] = Bounded(_MOST_REMEMBERED)
@@ -38,7 +46,7 @@ class TorchLibrary(Library):
         """A set keeps its hash, and the same object needs no comparing."""
         arrays = (x, w) if bias is None else (x, w, bias)
         tensors = tuple([(type(each), each.shape, each.stride(), each.dtype, each.device) for each in arrays])
-        fields: Any = tensors, x.dtype is _FLOAT32 and fp32_precision()
+        fields: Any = tensors, x.dtype is _FLOAT32 and cudnn_enabled() and fp32_precision()
         signature = self._signatures.get(fields)
         if signature is None:
             signature = frozenset([fields])
@@ -55,7 +63,7 @@ class TorchLibrary(Library):
             w.numel(),
             bias is None,
             _grad_enabled(),
-            x.dtype is _FLOAT32 and fp32_precision(),
+            x.dtype is _FLOAT32 and cudnn_enabled() and fp32_precision(),
         )
         guarded = self._guarded.get(outline, ())
         for guard, signature in guarded:
@@ -75,6 +83,15 @@ class TorchLibrary(Library):
         _check_plain(name, array)
         dtype = str(array.dtype).removeprefix("torch.")
         return View(tuple(array.shape), array.stride(), dtype, array.get_device() if array.is_cuda else None)
+
+    def check_memory(self, name: str, array: Array) -> None:
+        if not array.untyped_storage().nbytes() and array.numel():
+            raise ArgumentError(
+                f"{name}, of shape {tuple(array.shape)}, has no data: its storage was freed, as in offloading"
+            )
+
+    def share_with_stream(self, array: Array) -> None:
+        array.record_stream(torch.cuda.current_stream(array.device))
 
     def allocator(self, view: View, shape: Shape, strides: tuple[int, ...]) -> Allocator:
         """Allocates as compiled code does, without the dispatcher, but only for the current GPU."""
@@ -96,11 +113,14 @@ class TorchLibrary(Library):
         target.copy_(source)
 
     def allows_tf32(self) -> bool:
-        return bool(fp32_precision() == "tf32")
+        """PyTorch's setting is cuDNN's alone, and NVIDIA's variable overrules it."""
+        overruled = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+        return bool(cudnn_enabled() and fp32_precision() == "tf32" and not overruled)
 
     def claim(self, out: Array) -> None:
         if out.requires_grad and _grad_enabled():
             raise ArgumentError("out requires a gradient, and writing to it is not differentiable")
+        self.check_memory("out", out)
         torch.autograd.graph.increment_version(out)  # so that a graph that saved it notices the change
 
     def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
@@ -111,6 +131,8 @@ class TorchLibrary(Library):
         for name, tensor in zip(_OPERANDS, (x, w, bias), strict=True):
             if tensor is not None:
                 _check_plain(name, tensor)
+                if tensor.is_neg() or internals.any_autocast():  # it is read here already
+                    self.check_memory(name, tensor)
         return _as_read(x), _as_read(w), None if bias is None else _as_read(bias)
 
     def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
