@@ -27,6 +27,12 @@ def data_home(monkeypatch):
     return home / "algosel"
 
 
+@pytest.fixture
+def no_known_losses(monkeypatch):
+    """Makes `enable` route the CPU calls that it would leave to PyTorch for speed."""
+    monkeypatch.setattr("algosel.torch.losses.reason", lambda request, in_onednn: None)
+
+
 def pytest_collection_modifyitems(items):
     on_gpu = [item for item in items if item.path.parent.name == "gpu"]
     if on_gpu and (reason := driver.missing()):

@@ -4,16 +4,19 @@ import csv
 import os
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from algosel import files
-from algosel.errors import ArgumentTypeError, FileError
-from algosel.problem import Problem
+from algosel.errors import ArgumentError, ArgumentTypeError, FileError
+from algosel.problem import Problem, check_choice
 from algosel.torch.override import Override
-from algosel.torch.router import Route, Router
+from algosel.torch.router import Policy, Route, Router
 from algosel.torch.shortcut import Shortcut
 
 __all__ = ["disable", "enable"]
+
+_DEVICES = ("cuda", "cpu")
 
 _lock = threading.Lock()
 _override = Override()
@@ -24,9 +27,10 @@ _router: Router | None = None
 class Routing:
     """What `enable` returns. It prints what went where, and a `with` block on it ends by undoing `enable`."""
 
-    def __init__(self, router: Router, was_enabled: bool) -> None:
+    def __init__(self, router: Router, previous: Policy | None) -> None:
+        """`previous` is what was in force before, or None if the switch was off."""
         self._router = router
-        self._was_enabled = was_enabled
+        self._previous = previous
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -34,7 +38,7 @@ class Routing:
         return self._router.routes()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the routed calls, with their counts, as a CSV file that `--workload` reads."""
+        """Writes the calls' problems, with their counts, as a CSV file that `--workload` reads."""
         if not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"path must be the path of a file, got {path!r}")
         counts: Counter[Problem] = Counter()
@@ -42,7 +46,9 @@ class Routing:
             if route.problem is not None:
                 counts[route.problem] += route.calls
         if not counts:
-            raise FileError(f"{path}: no convolution has run in algosel, so there is no workload to save")
+            raise FileError(
+                f"{path}: no convolution has run that algosel takes, so there is no workload to save"
+            )
         rows = [
             {"name": f"conv{number}", "count": count, **problem.to_dict()}
             for number, (problem, count) in enumerate(counts.items(), start=1)
@@ -54,8 +60,12 @@ class Routing:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._was_enabled:
+        if self._previous is None:
             disable()
+            return
+        with _lock:
+            if _router is self._router:
+                _follow(_router, self._previous)
 
     def __str__(self) -> str:
         routes = self.routes
@@ -70,17 +80,25 @@ class Routing:
         return "\n".join(lines)
 
 
-def enable() -> Routing:
-    """Routes every 2-D convolution, in every thread, to algosel until `disable`. Also a context manager."""
+def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False) -> Routing:
+    """Routes 2-D convolutions, in every thread, to algosel until `disable`. Also a context manager.
+
+    Args:
+        devices: "cuda", "cpu" or both. Convolutions elsewhere stay with PyTorch.
+        transforms: allows `fft` and `winograd`, which keep neither exact zeros nor signs, and spread NaN.
+    """
     global _router
+    policy = _checked(devices, transforms)
     with _lock:
         if _router is not None:
-            return Routing(_router, was_enabled=True)
-        router = Router(_override.stock)
+            routing = Routing(_router, _router.policy)
+            _follow(_router, policy)
+            return routing
+        router = Router(_override.stock, policy)
         _override.install(router.convolution)
         _shortcut.install(router)
         _router = router
-        return Routing(router, was_enabled=False)
+        return Routing(router, None)
 
 
 def disable() -> None:
@@ -90,6 +108,25 @@ def disable() -> None:
         _shortcut.remove()
         _override.remove()
         _router = None
+
+
+def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
+    if not isinstance(devices, Iterable):
+        raise ArgumentTypeError(f"devices must be 'cuda', 'cpu' or a list of them, got {devices!r}")
+    names = [devices] if isinstance(devices, str) else list(devices)
+    if not names:
+        raise ArgumentError("devices is empty; to route nothing, call disable()")
+    for name in names:
+        check_choice("each of devices", name, _DEVICES)
+    if not isinstance(transforms, bool):
+        raise ArgumentTypeError(f"transforms must be True or False, got {transforms!r}")
+    return Policy(frozenset(names), transforms)
+
+
+def _follow(router: Router, policy: Policy) -> None:
+    if policy != router.policy:
+        router.policy = policy
+        _shortcut.known.clear()
 
 
 def _cell(value: Any) -> Any:

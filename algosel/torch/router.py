@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,25 +14,35 @@ from algosel.backends.arrays.torch_internals import cudnn_enabled, fp32_precisio
 from algosel.backends.arrays.torch_library import LIBRARY
 from algosel.bounded import Bounded
 from algosel.dispatch.call import Call
-from algosel.dispatch.request import Arguments
+from algosel.dispatch.request import Arguments, Request, read_request
 from algosel.dispatch.settings import ACTIVE
 from algosel.errors import AlgoselError, BackendError, FileError, warn
 from algosel.problem import Problem
+from algosel.torch import losses
 
 _KINDS = 4096  # of call that a router remembers
 _FLOAT32 = torch.float32
 _DTYPES = (_FLOAT32, torch.float16, torch.bfloat16)
+# `winograd` and `fft` turn exact zeros into noise of either sign, and spread a NaN over a whole tile.
+_WITHOUT_TRANSFORMS = ("direct", "unroll_gemm", "implicit_gemm")
 
 _options = ACTIVE.get
 
 
+class Policy(NamedTuple):
+    """The arguments of `enable`."""
+
+    devices: frozenset[str]
+    transforms: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Where one kind of call went: to the candidate `chosen` for `problem`, or to PyTorch for `reason`."""
+    """Where one kind of call went: to the candidate `chosen`, or to PyTorch for `reason`."""
 
     call: str
     calls: int
-    problem: Problem | None
+    problem: Problem | None  # of a call that algosel ran, or left only for speed
     chosen: str | None
     reason: str | None
 
@@ -42,17 +52,20 @@ class Kind:
     """Calls that go the same way, and their count."""
 
     description: str
+    run: Callable[[Array, Array, Array | None], Array] | None = None  # None: by PyTorch's whole way
+    problem: Problem | None = None
     call: Call | None = None
     reason: str | None = None
     calls: int = 0
 
     def route(self) -> Route:
-        problem, chosen = (self.call.request.problem, self.call.chosen) if self.call else (None, None)
-        return Route(self.description, self.calls, problem, chosen, self.reason)
+        chosen = self.call.chosen if self.call else None
+        return Route(self.description, self.calls, self.problem, chosen, self.reason)
 
 
 class Router:
-    def __init__(self, stock: Callable[..., Array]) -> None:
+    def __init__(self, stock: Callable[..., Array], policy: Policy) -> None:
+        self.policy = policy
         self._stock = stock
         self._kinds: Bounded[Kind] = Bounded(_KINDS)
         self._unread = {
@@ -77,8 +90,8 @@ class Router:
         else:
             kind = self.kind(x, w, bias, geometry)
         kind.calls += 1
-        if kind.call is not None:
-            return kind.call.run(x, w, bias)
+        if (run := kind.run) is not None:
+            return run(x, w, bias)
         return self._stock(x, w, bias, *geometry)
 
     def kind(self, x: Array, w: Array, bias: Array | None, geometry: Sequence[Any]) -> Kind:
@@ -96,42 +109,62 @@ class Router:
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.get_device()),
             (*stride, None, *padding, None, *dilation, transposed, groups),
             dtype is _FLOAT32 and fp32_precision(),
-            cudnn_enabled(),  # changes the layout that PyTorch gives a result
+            cudnn_enabled(),  # changes the precision, and the layout that PyTorch gives a result
             _options(),
+            policy := self.policy,
         )
         kind = self._kinds.get(key)
         if kind is None:
-            kind = _classify(x, w, bias, *geometry)
+            kind = self._classify(policy, x, w, bias, geometry)
             kind = self._kinds.get(key, kind)  # another thread may have been quicker
             self._kinds.put(key, kind)
         return kind
 
+    def _classify(
+        self, policy: Policy, x: Array, w: Array, bias: Array | None, geometry: Sequence[Any]
+    ) -> Kind:
+        stride, padding, dilation, transposed, _, groups = geometry
+        shapes = " * ".join("x".join(map(str, each.shape)) for each in (x, w))
+        description = f"{shapes} {str(x.dtype).removeprefix('torch.')} on {x.device}"
+        if transposed:
+            return Kind(description, reason="transposed")
+        if x.ndim != 4 or w.ndim != 4:
+            return Kind(description, reason="not 2-D")
+        if x.dtype not in _DTYPES:
+            return Kind(description, reason="no fast kernel for the dtype")
+        if not x.numel():
+            return Kind(description, reason="empty")
+        try:
+            backend = internals.select_backend(x, w, bias, *geometry)
+        except RuntimeError:
+            return Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
 
-def _classify(x: Array, w: Array, bias: Array | None, *geometry: Any) -> Kind:
-    stride, padding, dilation, transposed, _, groups = geometry
-    shapes = " * ".join("x".join(map(str, each.shape)) for each in (x, w))
-    description = f"{shapes} {str(x.dtype).removeprefix('torch.')} on {x.device}"
-    if transposed:
-        return Kind(description, reason="transposed")
-    if x.ndim != 4 or w.ndim != 4:
-        return Kind(description, reason="not 2-D")
-    if x.dtype not in _DTYPES:
-        return Kind(description, reason="no fast kernel for the dtype")
-    if not x.numel():
-        return Kind(description, reason="empty")
-    try:
-        backend = internals.select_backend(x, w, bias, *geometry)
-    except RuntimeError:
-        return Kind(description, reason="invalid")  # PyTorch's kernel raises its own error
-    try:
-        arguments = Arguments(tuple(stride), tuple(padding), tuple(dilation), groups)
-        call = dispatch.find_call(LIBRARY, x, w, bias, arguments)
-    except AlgoselError as error:
-        if isinstance(error, BackendError | FileError):  # unlike a refusal, this needs the user's attention
-            warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
-        return Kind(description, reason=" ".join(str(error).split()))
-    # Compiled graphs and calls of `view` rely on the layout, which a few of PyTorch's kernels do not keep.
-    channels_last = internals.result_layout(x, w, backend) == torch.channels_last
-    if channels_last != (call.request.problem.layout == "nhwc"):
-        return Kind(description, reason="its result has another layout")
-    return Kind(f"{call.request.problem} on {x.device}", call)
+        def run_stock(x: Array, w: Array, bias: Array | None) -> Array:
+            return self._stock(x, w, bias, *geometry)
+
+        if x.device.type not in policy.devices:
+            return Kind(description, run_stock, reason=f"`devices` leaves out {x.device.type}")
+        options = _options()
+        families = None if policy.transforms or options.algorithm else _WITHOUT_TRANSFORMS
+        arguments = Arguments(tuple(stride), tuple(padding), tuple(dilation), groups, algorithm=families)
+        try:
+            request = read_request(LIBRARY, x, w, bias, arguments, options)
+            # Compiled graphs and `view` rely on the layout, which a few of PyTorch's kernels do not keep.
+            channels_last = internals.result_layout(x, w, backend) == torch.channels_last
+            if channels_last != (request.problem.layout == "nhwc"):
+                return Kind(description, reason="its result has another layout")
+            if not options.algorithm and (reason := losses.reason(request, backend.name == "Mkldnn")):
+                return Kind(f"{request.problem} on {x.device}", run_stock, request.problem, reason=reason)
+            if backend.name != "Cudnn" and not options.precision and _rounds_to_tf32(request):
+                arguments = arguments._replace(precision="fp32")  # as in PyTorch's own depthwise kernel
+            call = dispatch.find_call(LIBRARY, x, w, bias, arguments)
+        except AlgoselError as error:
+            if isinstance(error, BackendError | FileError):  # unlike a refusal, this needs attention
+                warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
+            return Kind(description, reason=" ".join(str(error).split()))
+        return Kind(f"{call.request.problem} on {x.device}", call.run, call.request.problem, call)
+
+
+def _rounds_to_tf32(request: Request) -> bool:
+    """The `direct` family computes in float32 whatever is allowed."""
+    return request.problem.precision == "tf32" and request.choose().family != "direct"

@@ -7,6 +7,7 @@ call goes PyTorch's way and meets the router in the operator's kernel, as all do
 
 from contextlib import suppress
 from functools import update_wrapper
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -67,9 +68,9 @@ class Shortcut:
             or x.ndim != 4
         ):
             return None
-        kind = router.kind(x, w, bias, (*geometry, False, (0, 0), groups))
+        policy, kind = router.policy, router.kind(x, w, bias, (*geometry, False, (0, 0), groups))
         self.known.put(key, (guard, window, kind))
-        if self.router is not router:  # switched meanwhile, in another thread
+        if self.router is not router or router.policy is not policy:  # switched meanwhile, in another thread
             self.known.pop(key, None)
         return kind
 
@@ -83,6 +84,7 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
     compiling, tracing = torch.compiler.is_dynamo_compiling, internals.jit_tracing
     overridden, dispatch_modes = torch.overrides.has_torch_function_variadic, internals.any_dispatch_mode
     grad_enabled, cudnn_enabled = torch.is_grad_enabled, internals.cudnn_enabled
+    window_of = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
     unseen: Any = None, None, None
     profiling, dual_level = internals.profiling, internals.dual_level
     functional, conv2d, float32 = torch.nn.functional, torch.conv2d, torch.float32
@@ -103,17 +105,17 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
             # The key, the window and the guard hold all that matters. The id only spares the guard a miss.
             tf32 = input.dtype is float32 and tf32_setting()
             key = id(self), input.shape, bias is None, tf32, recording, cudnn_enabled(), options()
-            window = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+            window = window_of(self)
             guard, seen, kind = known.get(key, unseen)
             hit = seen == window and (guard(input, weight) if bias is None else guard(input, weight, bias))
         except (AttributeError, RuntimeError, TypeError, ValueError):  # for PyTorch to accept or to refuse
             return stock(self, input, weight, bias)
         if not hit:
             kind = learn(key, window, input, weight, bias)
-        if kind is None or kind.call is None:
+        if kind is None or (run := kind.run) is None:
             return stock(self, input, weight, bias)
         kind.calls += 1
-        return kind.call.run(input, weight, bias)
+        return run(input, weight, bias)
 
     method = FunctionType(forward.__code__, stock.__globals__, closure=forward.__closure__)
     internals.hide_from_dynamo(method)

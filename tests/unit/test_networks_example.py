@@ -17,7 +17,7 @@ def small():
 
 
 @pytest.fixture
-def run():
+def run(no_known_losses):
     run = runpy.run_path(Path(__file__).parents[2] / "examples" / "networks.py")["run"]
     settings = run.__wrapped__.__globals__
     settings.update(

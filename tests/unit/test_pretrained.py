@@ -60,7 +60,7 @@ def photographs():
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @torch.no_grad()
-def test_the_top_classes_are_the_same(resnet18, photographs, layout):
+def test_the_top_classes_are_the_same(resnet18, photographs, layout, no_known_losses):
     model, images = resnet18.to(memory_format=layout), photographs.contiguous(memory_format=layout)
     expected = model(images)
     with algosel.torch.enable() as routing:

@@ -17,7 +17,7 @@ conv2d_imported_early = F.conv2d
 
 
 @pytest.fixture(autouse=True)
-def clean_state():
+def clean_state(no_known_losses):
     dispatch._shared.calls.clear()  # a first call takes another path than a repeated one
     torch.manual_seed(0)
     yield
@@ -109,7 +109,7 @@ def test_the_routed_calls_are_saved_as_a_workload(tmp_path):
 
 def test_routed_calls_follow_a_choice_that_explain_finds_changed(monkeypatch):
     layer, x = nn.Conv2d(4, 6, 3).requires_grad_(False), operands()[0]
-    with algosel.torch.enable() as routing:
+    with algosel.torch.enable(transforms=True) as routing:
         layer(x)
         only_fft = tuple(each for each in registry.ALGORITHMS["cpu"] if each.family == "fft")
         monkeypatch.setitem(registry.ALGORITHMS, "cpu", only_fft)

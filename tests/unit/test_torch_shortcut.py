@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture
-def dispatched(monkeypatch):
+def dispatched(monkeypatch, no_known_losses):
     """The calls that came through the dispatcher."""
     dispatch._shared.calls.clear()
     seen, kernel = [], Router.convolution
@@ -193,10 +193,11 @@ DIFFERENCES = {
 }
 
 
+@pytest.mark.parametrize("devices", ["cpu", "cuda"], ids=["routed", "left"])
 @pytest.mark.parametrize("name", DIFFERENCES)
-def test_a_remembered_call_does_not_stand_in_for_a_different_one(dispatched, layer, x, name):
+def test_a_remembered_call_does_not_stand_in_for_a_different_one(dispatched, layer, x, name, devices):
     work, plain = DIFFERENCES[name], layer(x)
-    with algosel.torch.enable():
+    with algosel.torch.enable(devices=devices):
         layer(x)
         assert not dispatched
         results = work(layer, x), work(layer, x)

@@ -1,0 +1,23 @@
+"""The calls that PyTorch is known to run faster. docs/torch.md has the measurements."""
+
+from algosel.dispatch.request import Request
+
+_TENSOR_CORE_ARCH = 80  # the oldest that algosel's tensor-core kernels run on
+_NARROW_GROUP = 64  # channels times filters, up to which tensor cores have too little to do
+_LARGE_FILTER = 11 * 11  # taps, from which an FFT makes up for the rest
+
+
+def reason(request: Request, in_onednn: bool) -> str | None:
+    """`in_onednn` says whether PyTorch would use its library of CPU kernels."""
+    problem = request.problem
+    if request.x.gpu is None:
+        # Without oneDNN, PyTorch's 16-bit kernels are plain loops.
+        loses = problem.element_bytes == 4 or in_onednn
+        words = "faster on the CPU"
+    else:
+        dense = problem.group_c * problem.group_k > _NARROW_GROUP
+        loses = problem.precision == "fp16" and dense and request.device.arch < _TENSOR_CORE_ARCH
+        words = "faster on this GPU, where algosel cannot use the tensor cores"
+    if not loses or (problem.r * problem.s >= _LARGE_FILTER and request.choose().family == "fft"):
+        return None
+    return words
