@@ -1,6 +1,7 @@
 """The options that say which convolutions a command is about."""
 
 import re
+import reprlib
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from algosel.device import Device
 from algosel.errors import ArgumentError
 from algosel.problem import Problem, as_integer
 from algosel.problem.fields import PAIRS
-from algosel.workloads import Layer, grid
+from algosel.workloads import Layer, fields, grid
 from algosel.workloads.layer import kind_of
 
 Pasted = Annotated[
@@ -30,6 +31,7 @@ Workload = Annotated[str | None, option("FILE|NAME", "Every layer of a table, a 
 WorkspaceLimit = Annotated[str | None, option("BYTES", "Such as 0, 1000000 or 64MiB.")]
 
 _UNITS = {"": 0, "b": 0, "kib": 10, "mib": 20, "gib": 30}
+_LARGEST_BYTES = 2**63 - 1
 
 
 def layers(
@@ -58,12 +60,15 @@ def limited(device: Device, workspace_limit: str | None) -> Device:
     """The device under `--workspace-limit`."""
     if workspace_limit is None:
         return device
-    match = re.fullmatch(r"(\d{1,30}) ?([a-z]*)", workspace_limit.lower())
+    match = re.fullmatch(r"(\d+) ?([a-z]*)", workspace_limit.lower())
     if not match or match[2] not in _UNITS:
         raise ArgumentError(
-            f"--workspace-limit must be a whole number of bytes, KiB, MiB or GiB; got {workspace_limit!r}"
+            f"--workspace-limit must be a whole number of bytes, KiB, MiB or GiB; "
+            f"got {reprlib.repr(workspace_limit)}"
         )
-    return replace(device, workspace_limit=int(match[1]) << _UNITS[match[2]])
+    shift = _UNITS[match[2]]
+    number = fields.integer("--workspace-limit", match[1], _LARGEST_BYTES >> shift)
+    return replace(device, workspace_limit=number << shift)
 
 
 def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
@@ -73,7 +78,7 @@ def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
         )
     n, c, h, w = _integers("input", geometry["input"], (4,), "NxCxHxW, such as 8x64x56x56")
     k, group_c, r, s = _integers("weight", geometry["weight"], (4,), "KxCxRxS, such as 64x64x3x3")
-    groups = as_integer("groups", geometry.get("groups", 1), 1)
+    groups = as_integer("groups", fields.integer("--groups", geometry.get("groups", 1)), 1)
     if group_c * groups != c:
         raise ArgumentError(
             f"--weight {geometry['weight']} with --groups {groups} takes {group_c * groups} channels, "
@@ -90,10 +95,7 @@ def _pair(flag: str, text: str) -> Any:
 
 
 def _integers(flag: str, text: str, counts: tuple[int, ...], form: str) -> list[int]:
-    try:
-        numbers = [int(part) for part in re.split("[xX,]", text)]
-    except ValueError:
-        numbers = []
-    if len(numbers) not in counts:
-        raise ArgumentError(f"--{flag} must be {form}; got {text!r}")
-    return numbers
+    parts = re.split("[xX,]", text)
+    if len(parts) not in counts or not all(re.fullmatch(r"\s*[+-]?\d+(_\d+)*\s*", part) for part in parts):
+        raise ArgumentError(f"--{flag} must be {form}; got {reprlib.repr(text)}")
+    return [fields.integer(f"a size of --{flag}", part.replace("_", "")) for part in parts]

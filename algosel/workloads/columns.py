@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from algosel.errors import ArgumentError
 from algosel.problem.fields import PAIRS, REQUIRED
+from algosel.workloads.words import squeezed
 
 MOST_COLUMNS = 1000
 
@@ -37,6 +38,7 @@ _OTHER_NAMES = {
     "weight_layout": "filter_layout",
     "bias": "has_bias use_bias",
     "activation": "",
+    "direction": "",
 }
 HALVES = {"kernel_size": ("r", "s"), **PAIRS}
 # These give sizes that have fields of their own.
@@ -44,6 +46,9 @@ SHAPES = {"input": ("n", "c", "h", "w"), "weight": ("k", "group_c", "r", "s"), "
 # These may mean other things too, so they count only where no other column gives the field.
 _LOOSE_NAMES = {
     "n": "bs",
+    "h": "ifmap_height ifmap_h",
+    "w": "ifmap_width ifmap_w",
+    "k": "num_filter",
     "input": "input input_shape in_shape x_shape",
     "weight": "weight weights weight_shape filter_shape w_shape",
     "image_size": "image_size input_size in_size resolution hw",
@@ -59,25 +64,27 @@ _HINTS = {
     "padding": r"pad(?!.*mode)|^[pq]$|^o(ut|utput)?(h|w|height|width)$",
     "dilation": "dilat",
     "groups": "group(?!norm)",
-    "precision": "dtype|precision",
-    "layout": "layout|^format$",
     "activation": "^act$|activation",
 }
-
-
-def _squeezed(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
-
-
+# Under such a name, a cell like "fp16" or "wgrad" is about the layer itself.
+_DESCRIBING = re.compile(
+    "(in|input|activation|filter|wei|weight|out|output|conv|layer|op|operation|tensor|data|element|memory)?"
+    "(d?type|datatype|prec|precision|format|layout|kind|mode|pass|phase|dir|direction|op|operator)?"
+)
 _FIELDS = {
-    _squeezed(name): field for field, others in _OTHER_NAMES.items() for name in (field, *others.split())
+    squeezed(name): field for field, others in _OTHER_NAMES.items() for name in (field, *others.split())
 }
-_LOOSE_FIELDS = {_squeezed(name): field for field, others in _LOOSE_NAMES.items() for name in others.split()}
+_LOOSE_FIELDS = {squeezed(name): field for field, others in _LOOSE_NAMES.items() for name in others.split()}
 
 
 @lru_cache(maxsize=1024)
 def field_named(name: str) -> str | None:
-    return _FIELDS.get(_squeezed(name))
+    return _FIELDS.get(squeezed(name))
+
+
+@lru_cache(maxsize=1024)
+def is_describing(name: str) -> bool:
+    return bool(squeezed(name) and _DESCRIBING.fullmatch(squeezed(name)))
 
 
 def fields_named(names: Sequence[str]) -> list[str | None]:
@@ -85,7 +92,7 @@ def fields_named(names: Sequence[str]) -> list[str | None]:
     found = [field_named(name) for name in names]
     given = _parts(found)
     for index, name in enumerate(names):
-        bare = _squeezed(re.split(r"[(\[]", name, maxsplit=1)[0])
+        bare = squeezed(re.split(r"[(\[]", name, maxsplit=1)[0])
         field = None if found[index] else _FIELDS.get(bare) or _LOOSE_FIELDS.get(bare)
         if field and given.isdisjoint(_parts([field])):
             found[index] = field
@@ -106,7 +113,7 @@ def recognise(names: tuple[str, ...]) -> tuple[str | None, ...]:
     found = fields_named(names)
     for index, (name, field) in enumerate(zip(names, found, strict=True)):
         if field is None:
-            near = _near_field(name)
+            near = None if is_describing(name) else _near_field(name)
             if near and _parts(found).isdisjoint(_parts([near])):
                 raise ArgumentError(f"{name!r} is not a known column; did you mean {near!r}?")
         elif (first := found.index(field)) != index and field != "name":
@@ -116,7 +123,7 @@ def recognise(names: tuple[str, ...]) -> tuple[str | None, ...]:
 
 @lru_cache(maxsize=1024)
 def _near_field(name: str) -> str | None:
-    near = difflib.get_close_matches(_squeezed(name), _FIELDS, n=1, cutoff=0.82)
+    near = difflib.get_close_matches(squeezed(name), _FIELDS, n=1, cutoff=0.82)
     return next((_FIELDS[each] for each in near if _FIELDS[each] not in ("name", "family")), None)
 
 
@@ -129,7 +136,7 @@ def doubts(names: tuple[str, ...]) -> tuple[str, ...]:
         f"{name!r} is ignored, and {field} has its default; to set that, name a column {field!r}"
         for name, known in zip(names, found, strict=True)
         for field in absent
-        if name and not known and re.search(_HINTS[field], _squeezed(name))
+        if name and not known and re.search(_HINTS[field], squeezed(name))
     )
 
 

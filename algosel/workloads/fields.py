@@ -1,52 +1,39 @@
 """Cell values as people write them, turned into a Problem."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import reprlib
+from collections.abc import Mapping
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
-from algosel.errors import ArgumentError, ArgumentTypeError, FileError
-from algosel.problem import Problem, as_integer
+from algosel.errors import ArgumentError
+from algosel.problem import LARGEST_SIZE, Problem, as_integer
+from algosel.workloads import words
 from algosel.workloads.columns import HALVES, SHAPES, missing_from
-from algosel.workloads.layer import Layer, kind_of
 
-_LAYOUTS = {"channels_last": "nhwc", "channels_first": "nchw", "contiguous_format": "nchw"}
-_WORDS: dict[str, dict[str, Any]] = {
-    "precision": {
-        **dict.fromkeys(("float32", "float", "f32", "single"), "fp32"),
-        **dict.fromkeys(("float16", "half", "f16"), "fp16"),
-        **dict.fromkeys(("bfloat16", "bfp16"), "bf16"),
-        **dict.fromkeys(("tfloat32", "tensorfloat32"), "tf32"),
-    },
-    "layout": _LAYOUTS,
-    "weight_layout": {**_LAYOUTS, "kcrs": "nchw", "krsc": "nhwc"},
-    "activation": {"none": None, "swish": "silu"},
-    "bias": {
-        **dict.fromkeys(("true", "yes", "y", "1", "1.0", "1,0"), True),
-        **dict.fromkeys(("false", "no", "n", "0", "0.0", "0,0"), False),
-    },
-}
+LARGEST_COUNT = 10**18
+
+_ACTIVATIONS = {"none": None, "swish": "silu"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(\1\d{3})*(?:(?!\1)[.,]0+)?")  # noqa: RUF001
 _DECIMAL_COMMA = re.compile(r"\d+,0+")
-_DECIMAL = re.compile(r"[+-]?\d{1,20}([.,]\d{0,20})?(e[+-]?\d{1,2})?", re.IGNORECASE)
+_DECIMAL = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,6})?", re.IGNORECASE)
 
 
-def integer(field: str, value: Any) -> int:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, int) and not isinstance(value, bool):
-        return value
+def integer(field: str, value: Any, most: int = LARGEST_SIZE) -> int:
+    """Every number of a workload or a flag comes through here, so none that is absurd gets further."""
     text = str(value).strip().removeprefix("'")
     if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
         whole = text[:-4]
         raise ArgumentError(f"{field} is {text!r}, which may mean {whole} or {whole}000; write one of these")
-    if grouped := _GROUPED.fullmatch(text):
+    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(text)):
         text = text.replace(grouped[1], "")
-    if _DECIMAL.fullmatch(text) and (number := Decimal(text.replace(",", "."))) == int(number):
-        return int(number)
-    raise ArgumentError(f"{field} must be a whole number, got {value!r}")
+    if _DECIMAL.fullmatch(text):
+        number = Decimal(text.replace(",", "."))
+        if not -most <= number <= most:
+            raise ArgumentError(f"{field} is {number:.12g}, beyond the limit of {most:,}")
+        if number == int(number):
+            return int(number)
+    raise ArgumentError(f"{field} must be a whole number, got {reprlib.repr(value)}")
 
 
 def _items(value: Any) -> list[Any]:
@@ -60,14 +47,18 @@ def _items(value: Any) -> list[Any]:
 
 def _shape(field: str, value: Any) -> tuple[int, ...]:
     if len(items := _items(value)) != 4:
-        raise ArgumentError(f"{field} must be four whole numbers, such as 8x64x56x56; got {value!r}")
+        raise ArgumentError(
+            f"{field} must be four whole numbers, such as 8x64x56x56; got {reprlib.repr(value)}"
+        )
     return tuple(integer(field, item) for item in items)
 
 
 def _pair(field: str, value: Any) -> tuple[int, int]:
     items = _items(value)
     if len(items) not in (1, 2):
-        raise ArgumentError(f"{field} must be one whole number or two, such as 2x1; got {value!r}")
+        raise ArgumentError(
+            f"{field} must be one whole number or two, such as 2x1; got {reprlib.repr(value)}"
+        )
     return integer(field, items[0]), integer(field, items[-1])
 
 
@@ -76,16 +67,20 @@ def parse(field: str, value: Any) -> Any:
     if field in ("name", "family"):
         return str(value)
     word = str(value).lower()
-    if field in _WORDS:
-        word = re.sub(r"^(torch|np|numpy)\.|(?<=[a-z])[- ](?=\d)", "", word)
-    if field == "bias" and word not in _WORDS[field]:
-        raise ArgumentError(f"bias must be true or false, got {value!r}")
-    if field in _WORDS:
-        return _WORDS[field].get(word, word)
+    if field in ("precision", "layout", "weight_layout", "direction"):
+        found = words.meaning(word)
+        return found[1] if found and found[0] in (field, field.removeprefix("weight_")) else word
+    if field == "activation":
+        word = re.sub(r"^torch\.|[- ](?=\d)", "", word)
+        return _ACTIVATIONS.get(word, word)
+    if field == "bias":
+        if word not in (*words.TRUE, *words.FALSE):
+            raise ArgumentError(f"bias must be true or false, got {reprlib.repr(value)}")
+        return word in words.TRUE
     if field == "padding" and word in ("same", "valid"):
         return word
     if field == "count":
-        return as_integer(field, integer(field, value), 1)
+        return as_integer(field, integer(field, value, LARGEST_COUNT), 1)
     if field in HALVES or field == "image_size":
         return _pair(field, value)
     return _shape(field, value) if field in SHAPES else integer(field, value)
@@ -115,14 +110,6 @@ def make_problem(values: Mapping[str, Any]) -> Problem:
     return problem
 
 
-@contextmanager
-def blaming(path: Path, line: int) -> Iterator[None]:
-    try:
-        yield
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise FileError(f"{path}:{line}: {error}") from error
-
-
 def _check_padding(cells: Mapping[str, Any]) -> None:
     """Only a padding can be 0, so only there is "1,0" both a number and a pair. The row's others may tell."""
     text = str(cells.get("padding"))
@@ -132,13 +119,6 @@ def _check_padding(cells: Mapping[str, Any]) -> None:
         raise ArgumentError(f"padding is {text!r}, which may mean {text[:-2]} or {text[:-2]}x0; write one")
 
 
-def make_layer(line: int, columns: Sequence[str | None], cells: Sequence[Any]) -> Layer:
-    pairs = zip(columns, cells, strict=False)
-    given = {field: cell for field, cell in pairs if field and cell not in (None, "")}
-    _check_padding(given)
-    values = {field: parse(field, cell) for field, cell in given.items()}
-    if "n" in columns and "n" not in values:  # as under a merged cell, where the default would be a misread
-        raise ArgumentError("no value for n")
-    name, kind, count = values.pop("name", f"line {line}"), values.pop("family", ""), values.pop("count", 1)
-    problem = make_problem(values)
-    return Layer(name, kind or kind_of(problem), count, problem)
+def parse_row(cells: Mapping[str, Any]) -> dict[str, Any]:
+    _check_padding(cells)
+    return {field: parse(field, cell) for field, cell in cells.items()}

@@ -11,8 +11,9 @@ from charset_normalizer import from_bytes
 
 from algosel.errors import ArgumentError, FileError
 from algosel.resources import data_folder
-from algosel.workloads import fields, json_text, miopen, network, tables, zoo
-from algosel.workloads.layer import Layer, kind_of
+from algosel.workloads import json_text, miopen, network, tables, zoo
+from algosel.workloads.layer import Layer
+from algosel.workloads.reading import Reading
 
 LARGEST_FILE_BYTES = 16 << 20
 _CODE_FENCE = re.compile(r"^```\w*[^\S\n]*$", re.MULTILINE)
@@ -20,19 +21,29 @@ _JSON_START = re.compile(r"\s*(\{|\[\s*([{\[\]\d\"]|$))")
 
 
 def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
-    """The layers of a file, a workload that ships, a model or pasted text. A fault is `file:line: cause`."""
+    """The layers to run, of a file, a workload that ships, a model or pasted text.
+
+    One that cannot be read or run is left out with a warning. If none is left, that is a FileError.
+    """
+    reading = read(file_or_name)
+    reading.keep(lambda problem: problem.direction == "forward", "algosel runs no gradients yet")
+    return reading.layers()
+
+
+def read(file_or_name: str | os.PathLike[str]) -> Reading:
+    """All that the source holds, gradients too."""
     is_text = isinstance(file_or_name, str) and not os.path.exists(file_or_name)
-    if is_text and miopen.COMMAND.search(_joined(str(file_or_name))):
-        return read_pasted(str(file_or_name))
+    if is_text and miopen.holds_command(str(file_or_name)):
+        return miopen.read("pasted text", str(file_or_name))
     name = os.fspath(file_or_name)
     if isinstance(file_or_name, str) and name in _shipped():
-        return _text_layers(_shipped()[name])
+        return _read_text(_shipped()[name])
     if os.path.exists(name):
-        return _onnx_layers(name, ()) if _is_onnx(name) else _text_layers(Path(name))
-    return _network_layers(name)
+        return _read_onnx(name, ()) if _is_onnx(name) else _read_text(Path(name))
+    return _read_network(name)
 
 
-def _network_layers(source: str) -> list[Layer]:
+def _read_network(source: str) -> Reading:
     """Of `model.onnx@SHAPE`, or of `[library:]name[@SHAPE]`."""
     name, size = source.rsplit("@", 1) if "@" in source and not _is_onnx(source) else (source, None)
     library, colon, model = name.partition(":")
@@ -47,14 +58,14 @@ def _network_layers(source: str) -> list[Layer]:
                 "and a model is torchvision:NAME or timm:NAME"
             )
     shapes = () if size is None else network.parse_shapes(size)
-    return _onnx_layers(name, shapes) if is_file else zoo.read(library, model, shapes)
+    return _read_onnx(name, shapes) if is_file else zoo.read(library, model, shapes)
 
 
 def _is_onnx(name: str) -> bool:
     return name.lower().endswith(".onnx")
 
 
-def _onnx_layers(name: str, shapes: Sequence[network.Shape]) -> list[Layer]:
+def _read_onnx(name: str, shapes: Sequence[network.Shape]) -> Reading:
     try:
         from algosel.workloads import onnx_model
     except ImportError as error:
@@ -62,49 +73,26 @@ def _onnx_layers(name: str, shapes: Sequence[network.Shape]) -> list[Layer]:
     return onnx_model.read(Path(name), shapes)
 
 
-def _text_layers(path: Path) -> list[Layer]:
+def _read_text(path: Path) -> Reading:
     text = _CODE_FENCE.sub("", _text(path))
     if not text.strip():
         raise FileError(f"{path}: is empty")
     if _JSON_START.match(text):
-        layers = list(json_text.layers(path, text))
-    elif tables.is_table(path, text):
-        layers = list(tables.layers(path, text))
-    elif miopen.COMMAND.search(_joined(text)):
-        layers = _command_layers(path, text)
-    else:  # none of them: the reader that the file's name suggests says what is wrong
-        layers = list((json_text if path.suffix.lower() == ".json" else tables).layers(path, text))
-    if not layers:
-        raise FileError(f"{path}: holds no layers")
-    return layers
+        return json_text.read(path, text)
+    if tables.is_table(path, text):
+        return tables.read(path, text)
+    if miopen.holds_command(text):
+        return miopen.read(str(path), text)
+    # None of them: the reader that the file's name suggests says what is wrong.
+    return (json_text.read if path.suffix.lower() == ".json" else tables.read)(path, text)
 
 
 def read_pasted(text: str) -> list[Layer]:
     """The layers of one MIOpenDriver line or several."""
-    if not miopen.COMMAND.search(_joined(text)):
+    if not miopen.holds_command(text):
         hint = f"; for a file, use --workload {text}" if os.path.exists(text) else ""
         raise ArgumentError(f"{text[:60]!r} is not a line such as 'MIOpenDriver conv -n 8 -c 64 ...'{hint}")
-    return _command_layers(Path("pasted text"), text)
-
-
-def _joined(text: str) -> str:
-    """Without a shell's line continuations. Empty lines make up for them, so the numbering holds."""
-    return re.sub(r"(?m)^(?:.*\\[^\S\n]*\n)+.*", _one_line, text)
-
-
-def _one_line(match: re.Match[str]) -> str:
-    return re.sub(r"\\[^\S\n]*\n", " ", match[0]) + "\n" * match[0].count("\n")
-
-
-def _command_layers(path: Path, text: str) -> list[Layer]:
-    layers = []
-    for line, command in enumerate(_joined(text).split("\n"), start=1):
-        with fields.blaming(path, line):
-            if not command.lstrip().startswith("#") and (problem := miopen.parse(command)):
-                layers.append(Layer(f"line {line}", kind_of(problem), 1, problem))
-    if not layers:
-        raise FileError(f"{path}: holds no forward convolution (-F 1), and algosel has no backward kernels")
-    return layers
+    return load(text)
 
 
 def _shipped() -> dict[str, Path]:

@@ -3,8 +3,9 @@
 import math
 import random
 import re
+from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 from algosel.errors import ArgumentError
@@ -16,10 +17,25 @@ from algosel.workloads.layer import LayerKey, layer_key
 LARGEST_GRID = 1_000_000
 
 _CHOICES = {"precision": PRECISIONS, "layout": LAYOUTS, "weight_layout": LAYOUTS, "activation": ACTIVATIONS}
-_NAMES = (*dict.fromkeys(each.argument for each in FIELDS if columns.field_named(each.column)), "kernel_size")
-_RANGE = re.compile(r"(\d{1,10})\.\.(\d{1,10})(?::(\d{1,10}))?")
+_FIELDS = [each for each in FIELDS if columns.field_named(each.column) and each.column != "direction"]
+_NAMES = (*dict.fromkeys(each.argument for each in _FIELDS), "kernel_size")
+_RANGE = re.compile(r"(\d+)\.\.(\d+)(?::(\d+))?")
 
-Axis = list[dict[str, Any]]  # each step's changes to a problem
+
+class Axis(Sequence[dict[str, Any]]):
+    """Each step's changes to a problem. They are made on demand, so a huge grid is refused at no cost."""
+
+    def __init__(self, names: Sequence[str], runs: Sequence[Sequence[Any]]) -> None:
+        self.names, self.runs = names, runs
+        self._starts = [0, *accumulate(map(len, runs))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        run = bisect_right(self._starts, index) - 1
+        return {name: fields.parse(name, self.runs[run][index - self._starts[run]]) for name in self.names}
 
 
 def parse_axis(text: str) -> Axis:
@@ -31,27 +47,26 @@ def parse_axis(text: str) -> Axis:
             check_choice("the name before '='", name, _NAMES)
         if not right.strip():
             raise ArgumentError("no values; write for instance n=1..512 or layout=nchw,nhwc")
-        values = [value for item in right.split(",") for value in _values(item.strip())]
-        axis = [{name: fields.parse(name, value) for name in names} for value in values]
-        for name, value in chain.from_iterable(step.items() for step in axis):
-            if name in _CHOICES:
-                check_choice(name, value, _CHOICES[name])
+        axis = Axis(names, [_values(item.strip()) for item in right.split(",")])
+        if len(axis) > LARGEST_GRID:
+            raise ArgumentError(f"{len(axis):,} values, over the limit of {LARGEST_GRID:,}")
+        for step in Axis(names, [(run[0], run[-1]) for run in axis.runs]):
+            for name in step.keys() & _CHOICES:
+                check_choice(name, step[name], _CHOICES[name])
     except ArgumentError as error:
-        raise ArgumentError(f"--vary {text}: {error}") from error
+        raise ArgumentError(f"--vary {text:.40}: {error}") from error
     return axis
 
 
 def _values(item: str) -> Sequence[Any]:
     if not (match := _RANGE.fullmatch(item)):
         return [item]
-    first, last, step = int(match[1]), int(match[2]), int(match[3] or 1)
+    first, last, step = (fields.integer("a number of the range", each) for each in match.groups("1"))
     if first > last or step < 1:
         raise ArgumentError(f"the range {item} is empty")
     if not match[3]:
         doubled = (max(first, 1) << power for power in range(last.bit_length()))
         return sorted({first, last, *(value for value in doubled if value < last)})
-    if (last - first) // step >= LARGEST_GRID:
-        raise ArgumentError(f"the range {item} has more than {LARGEST_GRID:,} values")
     return range(first, last + 1, step)
 
 
@@ -66,7 +81,7 @@ def expand(
     bases = list(dict.fromkeys(problems))
     size = len(bases) * math.prod(map(len, axes))
     if size > LARGEST_GRID:
-        raise ArgumentError(f"the grid has {size:,} problems, over the limit of {LARGEST_GRID:,}")
+        raise ArgumentError(f"the grid has {size:,.12g} problems, over the limit of {LARGEST_GRID:,}")
     found = _walk(bases, axes, random.Random(seed).sample(range(size), size), excluded)
     return chain([next(found)], found)  # so that an empty grid is an error now
 

@@ -2,18 +2,24 @@
 
 import difflib
 import re
+from dataclasses import replace
 from typing import Any
 
 from algosel.errors import ArgumentError
-from algosel.problem import Problem, check_choice
+from algosel.problem import Problem, as_integer, check_choice
 from algosel.problem.fields import FIELDS, REQUIRED
 from algosel.workloads import fields
+from algosel.workloads.reading import Place, Reading
 
 # The program's name may be left out where the line starts with the command.
-COMMAND = re.compile(r"(?:MIOpenDriver(?:\.exe)?[^\S\n]+|^[^\S\n]*)(conv\w*)[^\S\n]+(?=-\S)", re.MULTILINE)
+_COMMAND = re.compile(
+    r"(?:MIOpenDriver(?:\.exe)?[^\S\n]+|^[^\S\n]*)((?:conv|CBAInfer)\w*)[^\S\n]+(?=-\S)", re.MULTILINE
+)
+_SEARCH = "LogCmdFindConvolution"  # marks a line that MIOpen logs as it looks for a kernel, before the calls
 _COMMAND_END = re.compile(r"""\s(?:#|\d?>|\||&)|[;`'"]\W*$""")  # a comment, the shell's part, a closing quote
 
 _PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
+_PASSES = {1: "forward", 2: "input_grad", 4: "weight_grad"}  # the bits of -F
 _FLAGS = {
     "n": ("-n", "--batchsize"),
     "c": ("-c", "--in_channels"),
@@ -37,42 +43,109 @@ _FLAGS = {
     "pad_mode": ("-z", "--pad_mode"),
     "passes": ("-F", "--forw"),
     "dimensions": ("-_", "--spatial_dim"),
+    "vectors": ("-Z", "--tensor_vect"),
+    "vector_length": ("-L", "--vector_length"),
+    "in_cast": ("-U", "--in_cast_type"),
+    "weight_cast": ("-R", "--wei_cast_type"),
+    "out_cast": ("-T", "--out_cast_type"),
+}
+# The one value of each of these that algosel runs, and what another stands for.
+_ONLY = {
+    "mode": ("conv", "a transposed convolution"),
+    "dimensions": ("2", "a 3-D convolution"),
+    "vectors": ("0", "a vectorised layout"),
+    "vector_length": ("1", "a vectorised layout"),
+    **dict.fromkeys(("in_cast", "weight_cast", "out_cast"), ("-1", "a cast to another type")),
 }
 _NAMES = {flag: name for name, flags in _FLAGS.items() for flag in flags}
 _DEPTH_FLAGS = ("--in_d", "--fil_d", "--pad_d", "--conv_stride_d", "--dilation_d")  # logged for 2-D too
 _WINDOW = {field.column: field.default for field in FIELDS if field.column in _FLAGS and field.part_of}
 
 
-def parse(line: str) -> Problem | None:
-    """The forward convolution on this line. None if it holds no command, or one for backward passes alone."""
-    if not (command := COMMAND.search(line)):
-        return None
-    check_choice("MIOpenDriver's command", command[1], _PRECISIONS)
-    given = _read_flags(_COMMAND_END.split(line[command.end() :], maxsplit=1)[0].split())
-    if given.pop("mode", "conv") != "conv":
-        raise ArgumentError("only -m conv is supported, not a transposed convolution")
-    if given.pop("dimensions", "2") != "2":
-        raise ArgumentError("only --spatial_dim 2 is supported")
-    passes = fields.integer("-F", given.pop("passes", "0"))  # a bit for each, the forward one first; 0 is all
-    if passes and not passes & 1:
-        return None
+def holds_command(text: str) -> bool:
+    return bool(_COMMAND.search(_joined(text)))
+
+
+def read(source: str, text: str) -> Reading:
+    reading = Reading(source)
+    searched: dict[Problem, Place] = {}
+    for number, line in enumerate(_joined(text).split("\n"), start=1):
+        if line.lstrip().startswith("#") or not (command := _COMMAND.search(line)):
+            continue
+        place = Place(line=number)
+        with reading.attempt(place):
+            check_choice("MIOpenDriver's command", command[1], _PRECISIONS)
+            given, ignored = _read_flags(_COMMAND_END.split(line[command.end() :], maxsplit=1)[0].split())
+            for problem in _problems(_PRECISIONS[command[1]], dict(given)):
+                if _SEARCH in line:
+                    searched.setdefault(problem, place)
+                else:
+                    reading.tally(place, problem)
+            for flag in ignored:
+                if re.search("type|layout|format|precision|direction", flag):
+                    reading.remark(place, f"{flag} is not known, and is ignored")
+            if given.get("layout") == "nhwc" and "out_layout" not in given:
+                reading.remark(
+                    place, "the output is read as NHWC like the input; without -O the driver's is NCHW"
+                )
+    called = {layer.problem for _, layer in reading.found}
+    for problem, place in searched.items():
+        if problem not in called:
+            reading.add(place, problem)
+    return reading
+
+
+def _joined(text: str) -> str:
+    """Without a shell's line continuations. Empty lines make up for them, so the numbering holds."""
+    return re.sub(r"(?m)^(?:.*\\[^\S\n]*\n)+.*", _one_line, text)
+
+
+def _one_line(match: re.Match[str]) -> str:
+    return re.sub(r"\\[^\S\n]*\n", " ", match[0]) + "\n" * match[0].count("\n")
+
+
+def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
+    """One for each pass that the command asks for."""
+    for name, (only, other) in _ONLY.items():
+        if (value := given.pop(name, only)) != only:
+            raise ArgumentError(f"{_FLAGS[name][1]} {value} is {other}, which algosel does not run")
+    passes = fields.integer("-F", given.pop("passes", "1")) or sum(_PASSES)
+    if not 0 < passes <= sum(_PASSES):
+        raise ArgumentError(f"-F must be from 0 to {sum(_PASSES)}, got {passes}")
     if missing := [_FLAGS[name][0] for name in ("n", *REQUIRED) if name not in given]:
         raise ArgumentError(f"no value for {', '.join(missing)}")
     layout = given.get("layout", "nchw")
     if given.pop("out_layout", layout) != layout:
         raise ArgumentError("--out_layout must be the same as --in_layout")
     pad_mode = given.pop("pad_mode", "default")
-    check_choice("--pad_mode", pad_mode, ("default", "same", "valid"))
-    values: dict[str, Any] = _WINDOW | {name: fields.parse(name, text) for name, text in given.items()}
-    if pad_mode != "default":
-        del values["pad_h"], values["pad_w"]
-        values["padding"] = pad_mode
-    return fields.make_problem(values | {"precision": _PRECISIONS[command[1]]})
+    values: dict[str, Any] = {**_WINDOW, "weight_layout": "nchw", "precision": precision}
+    values |= {name: fields.parse(name, text) for name, text in given.items()}
+    problem = fields.make_problem(values | _padding(pad_mode, values))
+    return [
+        replace(problem, direction=direction, bias=problem.bias and direction != "input_grad")
+        for bit, direction in _PASSES.items()
+        if passes & bit
+    ]
 
 
-def _read_flags(words: list[str]) -> dict[str, str]:
-    """Every flag takes one value. Those that steer the driver, such as -r, -s, -t and -w, are ignored."""
+def _padding(mode: str, values: dict[str, Any]) -> dict[str, int]:
+    """What the driver puts in place of -p and -q. It rounds a "same" down, so the output may shrink."""
+    check_choice("--pad_mode", mode, ("default", "same", "valid"))
+    is_dilated = (values["dil_h"], values["dil_w"]) != (1, 1) and (values["r"], values["s"]) != (1, 1)
+    if mode == "default" or is_dilated:
+        return {}
+    padding = {}
+    for side, taps in (("h", "r"), ("w", "s")):
+        step = as_integer("stride", values[f"stride_{side}"], 1)
+        lacking = max(values[taps] - (values[side] % step or step), 0)  # of the last window
+        padding[f"pad_{side}"] = lacking // 2 if mode == "same" else 0
+    return padding
+
+
+def _read_flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The value of each known flag, and the other flags, which steer the driver as -r, -s, -t and -w do."""
     given: dict[str, str] = {}
+    ignored = []
     for flag, value in zip(words[::2], [*words[1::2], ""], strict=False):
         if not re.fullmatch(r"-\D|--\w+", flag):
             raise ArgumentError(f"expected a flag, got {flag!r}")
@@ -83,4 +156,6 @@ def _read_flags(words: list[str]) -> dict[str, str]:
                 raise ArgumentError(f"{flag} is given twice, with different values")
         elif flag not in _DEPTH_FLAGS and (near := difflib.get_close_matches(flag, _NAMES, 1, 0.85)):
             raise ArgumentError(f"{flag} is not a known flag; did you mean {near[0]}?")
-    return given
+        else:
+            ignored.append(flag)
+    return given, ignored

@@ -1,5 +1,6 @@
 """The shape of each tensor of an ONNX model, found without its weights."""
 
+import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,10 @@ from algosel.workloads.network import Shape
 
 _LARGEST_CONSTANT = 64  # elements; larger tensors are weights, not sizes
 _NEVER_FOLDED = ("If", "Loop", "Scan")
+# Operators of onnxruntime's, which ONNX cannot follow.
+RUNTIME = "com.microsoft"
+_SAME_SHAPE = ("Gelu", "FastGelu", "QuickGelu", "BiasGelu", "BiasAdd", "GroupNorm", "SkipGroupNorm")
+_SAME_NAME = ("QuantizeLinear", "DequantizeLinear")
 
 
 def shape_of(kind: Any) -> Shape | None:
@@ -28,15 +33,9 @@ def _is_fixed(dimension: Any) -> bool:
     return bool(dimension.HasField("dim_value") and dimension.dim_value >= 0)
 
 
-def _written(value: Any) -> str:
+def written(value: Any) -> str:
     sizes = value.type.tensor_type.shape.dim
     return "x".join(str(each.dim_value) if _is_fixed(each) else each.dim_param or "?" for each in sizes)
-
-
-def open_inputs(model: Any) -> list[str]:
-    """The inputs whose sizes are still unknown, for a message."""
-    unknown = (each for each in model.graph.input if shape_of(each.type) is None)
-    return [f"{each.name} is {_written(each) or 'of any shape'}" for each in unknown]
 
 
 def bind_inputs(model: Any, shapes: Sequence[Shape]) -> None:
@@ -57,7 +56,7 @@ def bind_inputs(model: Any, shapes: Sequence[Shape]) -> None:
             _is_fixed(each) and each.dim_value != size for each, size in pairs
         ):
             raise ArgumentError(
-                f"input {value.name} is {_written(value)}, which {'x'.join(map(str, shape))} does not fit; "
+                f"input {value.name} is {written(value)}, which {'x'.join(map(str, shape))} does not fit; "
                 "only the sizes that a model leaves open can be set"
             )
         for each, size in pairs:
@@ -80,15 +79,50 @@ def inferred(model: Any) -> tuple[Any, dict[str, Any]]:
     _drop_weights(model.graph)
     if model.functions:
         model = inliner.inline_local_functions(model)
-    model = shape_inference.infer_shapes(model, data_prop=True)
-    graph = model.graph
+    plain = copy.deepcopy(model)
+    del plain.graph.node[:]
+    plain.graph.node.extend(each for node in model.graph.node for each in _in_plain_onnx(node))
+    with suppress(Exception):  # one bad node can fail the whole; `_fold_sizes` goes node by node
+        plain = shape_inference.infer_shapes(plain, data_prop=True)
+    graph = plain.graph
     types = {each.name: each.type for each in (*graph.value_info, *graph.input, *graph.output)}
     types |= {
         each.name: helper.make_tensor_type_proto(each.data_type, each.dims) for each in graph.initializer
     }
     if any(shape_of(types.get(name)) is None for node in graph.node for name in node.output):
-        _fold_sizes(model, types)
+        _fold_sizes(plain, types)
     return model, types
+
+
+def _in_plain_onnx(node: Any) -> list[Any]:
+    """Nodes whose result has the same shape."""
+    if node.domain != RUNTIME or not node.output:
+        return [node]
+
+    def like(kind: str, inputs: Sequence[str], output: str) -> Any:
+        made = helper.make_node(kind, inputs, [output])
+        made.attribute.extend(
+            each for each in node.attribute if each.name in onnx.defs.get_schema(kind).attributes
+        )
+        return made
+
+    result = node.output[0]
+    if node.op_type in _SAME_SHAPE:
+        return [like("Identity", node.input[:1], result)]
+    if node.op_type in _SAME_NAME:
+        return [like(node.op_type, node.input, result)]
+    if node.op_type == "FusedConv":
+        return [like("Conv", node.input[:2], result)]
+    if node.op_type == "NhwcConv":
+        x, w, y = (f"{result} {role} in NCHW" for role in "xwy")
+        pairs = zip(node.input, (x, w), strict=False)
+        before = [helper.make_node("Transpose", [old], [new], perm=(0, 3, 1, 2)) for old, new in pairs]
+        return [
+            *before,
+            like("Conv", [x, w], y),
+            helper.make_node("Transpose", [y], [result], perm=(0, 2, 3, 1)),
+        ]
+    return [node]
 
 
 def _drop_weights(graph: Any) -> None:

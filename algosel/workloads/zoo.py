@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Any
 
 from algosel.errors import ArgumentError, FileError
-from algosel.workloads.layer import Layer
-from algosel.workloads.network import Network, Shape
+from algosel.workloads.network import Shape
+from algosel.workloads.reading import Place, Reading
 
 LIBRARIES = ("torchvision", "timm")
 
@@ -29,7 +29,7 @@ def holder_of(name: str) -> str | None:
     return None
 
 
-def read(library: str, name: str, shapes: Sequence[Shape]) -> list[Layer]:
+def read(library: str, name: str, shapes: Sequence[Shape]) -> Reading:
     """`shapes` is empty, or holds a batch size or the input's shape."""
     source = f"{library}:{name}"
     if len(shapes) > 1 or (shapes and len(shapes[0]) not in (1, 4)):
@@ -42,8 +42,7 @@ def read(library: str, name: str, shapes: Sequence[Shape]) -> list[Layer]:
         raise FileError(f"{library} has no model {name!r}{hint}")
     build = _build_timm if library == "timm" else _build_torchvision
     with warnings.catch_warnings(action="ignore"):  # the libraries warn of weights, which play no part
-        network = _traced(source, lambda: build(name), shapes[0] if shapes else (1,))
-    return network.layers()
+        return _traced(source, lambda: build(name), shapes[0] if shapes else (1,))
 
 
 def _names(library: str) -> list[str]:
@@ -73,7 +72,7 @@ def _build_torchvision(name: str) -> tuple[Any, Shape]:
     return builder(**options), (3, size[0], size[-1]) if size else _USUAL_IMAGE
 
 
-def _traced(source: str, build: Callable[[], tuple[Any, Shape]], given: Shape) -> Network:
+def _traced(source: str, build: Callable[[], tuple[Any, Shape]], given: Shape) -> Reading:
     """On the meta device, except for a model that needs values as it is built, or as it runs."""
     import torch
 
@@ -84,14 +83,19 @@ def _traced(source: str, build: Callable[[], tuple[Any, Shape]], given: Shape) -
     for built_on, run_on in (("meta", "meta"), ("cpu", "meta"), ("cpu", "cpu")):
         if run_on == "cpu" and math.prod(shape) > _LARGEST_REAL_INPUT:
             break
+        reading = Reading(source)
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 with torch.device(built_on):
                     model, image = build()
                 shape = given if len(given) > 1 else (*given, *image)
-                return trace(source, model.eval().to(run_on), torch.rand(shape, device=run_on))
+                trace(reading, model.eval().to(run_on), torch.rand(shape, device=run_on))
+                return reading
         except Exception as error:  # a model's own code may raise anything
             failure = error
     doing = f"run on an input of {'x'.join(map(str, shape))}" if shape else "be built"
-    raise FileError(f"{source}: cannot {doing}: {failure}") from failure
+    if not reading.found:
+        raise FileError(f"{source}: cannot {doing}: {failure}") from failure
+    reading.leave_out(Place("the rest of the model"), f"it cannot {doing}: {failure}")
+    return reading

@@ -12,6 +12,7 @@ from algosel.problem import Problem
 
 onnx = pytest.importorskip("onnx")
 helper, node = onnx.helper, onnx.helper.make_node
+ORT = "com.microsoft"
 
 
 def conv(x="x", y="y", w="w", *bias, **attributes):
@@ -30,7 +31,7 @@ def save(tmp_path):
             [helper.make_tensor_value_info("y", element, None)],
             [onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in arrays.items()],
         )
-        versions = [helper.make_opsetid("", 17), helper.make_opsetid("own", 1)]
+        versions = [helper.make_opsetid("", 17), helper.make_opsetid("own", 1), helper.make_opsetid(ORT, 1)]
         onnx.save(helper.make_model(graph, opset_imports=versions, functions=functions), tmp_path / "m.onnx")
         return str(tmp_path / "m.onnx")
 
@@ -95,7 +96,7 @@ def test_uneven_padding_is_kept_where_it_can_be(save):
         problem(r=2, s=2, padding="same")
     ]
     assert problems(save([conv(pads=[1, 1, 0, 0], strides=[2, 2])])) == [problem(stride=2, padding=1)]
-    with pytest.warns(RuntimeWarning, match="uneven padding of 1"):
+    with pytest.warns(RuntimeWarning, match="'to_y': uneven padding"):
         assert problems(save([conv(auto_pad="SAME_UPPER", strides=[2, 2])])) == [problem(h=9, w=9, stride=2)]
 
 
@@ -131,14 +132,92 @@ def test_functions_are_looked_into(save):
     assert problems(save([node("Block", ["x", "w"], ["y"], domain="own")], functions=[block])) == [problem()]
 
 
-def test_what_algosel_cannot_run_is_left_out_with_a_warning(save):
-    branch = helper.make_graph([conv("x", "z")], "branch", [], [helper.make_empty_tensor_value_info("z")])
-    others = [
-        node("ConvTranspose", ["x", "w"], ["up"]),
-        node("If", ["flag"], ["maybe"], then_branch=branch, else_branch=branch),
+BRANCH = helper.make_graph([conv("x", "z")], "branch", [], [helper.make_empty_tensor_value_info("z")])
+QUANTIZED = {
+    "scale": np.float32(1),
+    "zero": np.int8(0),
+    "narrow": np.zeros((4, 4, 3, 3), np.int8),
+}
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ([node("ConvTranspose", ["x", "w"], ["up"])], "'node 1': algosel does not run ConvTranspose"),
+        ([node("If", ["flag"], ["a"], then_branch=BRANCH, else_branch=BRANCH)], "'to_z': it is inside If"),
+        ([conv("x", "a", group=2)], "'to_a': its weights take 8 channels"),
+        ([conv("x", "a", strides="two")], "'to_a': "),
+        ([conv("x", "a", auto_pad=2**40)], "'to_a': auto_pad must be text"),
+        ([conv("x", "a", pads=[2**62] * 4)], "'to_a': padding must be at most"),
+        ([node("Warp", ["x"], ["a"], domain="undeclared"), conv("a", "c")], "'to_c': .* what Warp returns"),
+        (
+            [
+                node("Compress", ["x", "mask"], ["a"], "pick", axis=0),
+                node("Relu", ["a"], ["c"]),
+                conv("c", "d"),
+            ],
+            "'to_d': its size depends on the data, through Compress pick",
+        ),
+        (
+            [
+                node("QuantizeLinear", ["x", "scale", "zero"], ["a"]),
+                node("QLinearConv", ["a", "scale", "zero", "narrow", *["scale", "zero"] * 2], ["c"], "int"),
+            ],
+            "'int': .* QLinearConv, which takes 8-bit integers",
+        ),
+    ],
+)
+def test_a_node_that_cannot_be_read_or_run_costs_only_itself(save, others, message):
+    path = save([*others, node("Relu", ["x"], ["later"]), conv("later")], flag=True, mask=[True], **QUANTIZED)
+    with pytest.warns(RuntimeWarning, match=f"m.onnx: left out {message}") as caught:
+        assert problems(path) == [problem()]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("domain", ["", ORT])
+@pytest.mark.parametrize("operands", [("wide", "w"), ("x", "weights"), ("x", "turned")])
+def test_a_quantized_model_is_read_with_a_warning(save, domain, operands):
+    nodes = [
+        node("QuantizeLinear", ["x", "scale", "zero"], ["a"], domain=domain),
+        node("DequantizeLinear", ["a", "scale", "zero"], ["wide"], domain=domain),
+        node("DequantizeLinear", ["narrow", "scale", "zero"], ["weights"], domain=domain),
+        node("Transpose", ["weights"], ["turned"], perm=[1, 0, 2, 3]),
+        conv(operands[0], "y", operands[1]),
     ]
-    with pytest.warns(RuntimeWarning, match="left out 1 ConvTranspose, 2 Conv inside If"):
-        assert problems(save([*others, conv()], flag=True)) == [problem()]
+    with pytest.warns(RuntimeWarning, match="'to_y': quantized to int8, .* read as fp32"):
+        assert problems(save(nodes, **QUANTIZED)) == [problem()]
+
+
+@pytest.mark.filterwarnings("error")
+def test_onnxruntimes_operators_are_read_and_followed(save):
+    nodes = [
+        node(
+            "FusedConv", ["x", "w", "b"], ["a"], domain=ORT, activation="Clip", activation_params=[0.0, 6.0]
+        ),
+        node("QuickGelu", ["a"], ["c"], domain=ORT, alpha=1.0),
+        node("Transpose", ["c"], ["d"], perm=[0, 2, 3, 1]),
+        node("NhwcConv", ["d", "v"], ["e"], domain=ORT, strides=[1, 2]),
+        node("Transpose", ["e"], ["f"], perm=[0, 3, 1, 2]),
+        conv("f"),
+    ]
+    assert problems(save(nodes, x=(1, 4, 8, 12), v=np.zeros((4, 1, 2, 4), np.float32))) == [
+        problem(w=12, bias=True, activation="relu6"),
+        problem(h=6, w=10, r=1, s=2, stride=(1, 2), layout="nhwc"),
+        problem(h=6, w=5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "remark"),
+    [
+        (node("FusedConv", ["x", "w"], ["y"], domain=ORT, activation="Tanh"), "without the fused Tanh"),
+        (node("FusedConv", ["x", "w", "", "x"], ["y"], domain=ORT), "without the fused addition"),
+        (conv(data_format="NHWC"), "'data_format' is not known"),
+    ],
+)
+def test_what_a_node_states_beyond_the_problem_gets_a_warning(save, other, remark):
+    with pytest.warns(RuntimeWarning, match=remark):
+        assert problems(save([other])) == [problem()]
 
 
 @pytest.mark.parametrize(
@@ -151,8 +230,8 @@ def test_what_algosel_cannot_run_is_left_out_with_a_warning(save):
         ([conv(strides=[0, 0])], {}, "", "to_y: stride must be at least 1"),
         ([conv(pads=[1])], {}, "", "to_y: its attributes do not fit"),
         ([conv(auto_pad="SAME")], {}, "", "to_y: auto_pad must be one of"),
-        ([conv()], {"x": (1, 4, 8, 8, 8), "w": (4, 4, 3, 3, 3)}, "", "holds no .* it has 1 3-D Conv"),
-        ([conv()], {"dtype": np.float64}, "", "holds no .* it has 1 Conv of type double"),
+        ([conv()], {"x": (1, 4, 8, 8, 8), "w": (4, 4, 3, 3, 3)}, "", "to_y: .* a 3-D Conv"),
+        ([conv()], {"dtype": np.float64}, "", "to_y: .* the type double"),
         (
             [node("Warp", ["x"], ["a"], "warp", domain="own"), node("Relu", ["a"], ["c"]), conv("c")],
             {}, "", "to_y: .* cannot tell what Warp warp returns",
@@ -164,7 +243,7 @@ def test_a_fault_is_named_by_file_node_and_cause(save, nodes, options, suffix, m
         workloads.load(save(nodes, **options) + suffix)
 
 
-@pytest.mark.parametrize("suffix", ["@", "@0", "@8x", "@big"])
+@pytest.mark.parametrize("suffix", ["@", "@0", "@8x", "@big", "@" + "9" * 401])
 def test_a_bad_size_is_refused(save, suffix):
     with pytest.raises(ArgumentError, match="after @"):
         workloads.load(save([conv()]) + suffix)

@@ -3,15 +3,17 @@ import re
 from collections import Counter
 from dataclasses import replace
 from itertools import islice, product
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
-from algosel import workloads
+from algosel import cli, workloads
 from algosel.backends import cpu
 from algosel.device import H100
 from algosel.errors import ArgumentError, FileError
 from algosel.problem import Problem
-from algosel.workloads import Layer, files, grid, sampler
+from algosel.workloads import Layer, fields, files, grid, sampler
 
 PROBLEM = Problem(n=8, c=1024, h=14, w=14, k=64, r=3, s=3, stride=2, padding=1, precision="fp16")
 PLAIN = "name,n,c,h,w,k,r,s,stride,padding,precision\nété,8,1024,14,14,64,3,3,2,1,fp16\n"
@@ -95,7 +97,7 @@ def test_what_explain_prints_is_a_workload_and_defaults_are_the_problems(load):
         (f"{HEADER}\n4,8,8,4,3", ":2: the header has 6 cells and this row has 5"),
         (f"{HEADER}\n1,024,8,8,4,3,3", ":2: the header has 6 cells and this row has 7"),
         (f"{HEADER}\n4,8,,4,3,3", ":2: no value for w"),
-        (f"n,{HEADER}\n8,4,8,8,4,3,3\n,4,8,8,4,3,3", ":3: no value for n"),
+        (f"n,{HEADER}\n,4,8,8,4,3,3", ":2: no value for n"),
         (f"{HEADER},groups\n4,8,8,4,3,3,3", ":2: groups=3 does not divide"),
         (f"{HEADER},dtype\n4,8,8,4,3,3,int8", ":2: precision must be one of"),
         (f"{HEADER},stride_h\n4,8,8,4,3,3,2", ":2: stride_h is given without stride_w"),
@@ -108,9 +110,14 @@ def test_what_explain_prints_is_a_workload_and_defaults_are_the_problems(load):
         ('{"layers": [\n\n{"c": 4, "c": 8}]}', ":3: 'c' is given twice"),
         ("c,h,w,k\n4,8,8,4", ":1: no column for r, s"),
         (HEADER, ": holds no layers"),
-        (f"[\n{json.dumps(PROBLEM.to_dict())},\n\n{{}}]", ":4: no value for c"),
+        ("[\n\n{},\n7]", ":3: no value for c, h, w, k, r, s (none of the 2 layers is usable)"),
+        (f"{HEADER},count\n4,8,8,4,3,3,{10**400}", ":2: count is 1.00000000000e+400, beyond the limit"),
+        (f'{{"c": {"1" * 5000}}}', ":1: c is 1.11111111111e+4999, beyond the limit of 2,147,483,647"),
+        ('{"count": 1e300}', ":1: count is 1e+300, beyond the limit"),
+        ('{"c": NaN}', ":1: c must be a whole number"),
+        (f"{HEADER}\n4,8,1e999999,4,3,3", ":2: w is 1e+999999, beyond the limit"),
         ('[\n{"c": }]', ":2: not valid JSON"),
-        ("[" * 100_000, ":1: not a workload"),
+        ("[" * 100_000, ":1: nested too deeply"),
         (b"PK\3\4\0\0", ": not a text file"),
     ],
     ids=lambda value: str(value)[-30:],
@@ -167,11 +174,50 @@ def test_a_grid_crosses_axes_and_passes_over_what_is_no_convolution():
         (["n=1", "batch=2"], "n twice"),
         (["groups=3"], "does not divide"),
         (["n=1..2000:1", "c=1..2000:1"], "over the limit"),
+        (["n=1..2000000000:1"], "2,000,000,000 values, over the limit"),
+        ([f"n=1..{10**400}"], "beyond the limit"),
+        (["direction=wgrad"], "the name before"),
     ],
 )
 def test_a_bad_grid_is_refused(vary, message):
     with pytest.raises(ArgumentError, match=message):
         grid.expand([PROBLEM], vary)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sweep --device cpu --out unused",
+        "warmup --device h100 --workload scoreboard",
+        "explain --device h100 --input 1x4x8x8 --weight 4x4x3x3",
+        "explain --device h100 --gemm 8 8 8",
+    ],
+)
+@pytest.mark.parametrize("vary", [["n=1..999999:1"] * 40, ["n=" + ",".join(["1..999999:1"] * 40)]])
+def test_huge_ranges_are_refused_without_being_listed(command, vary, monkeypatch, capsys):
+    parse = Mock(wraps=fields.parse)
+    monkeypatch.setattr(grid, "fields", SimpleNamespace(parse=parse, integer=fields.integer))
+    assert cli.run([*command.split(), *(f"--vary={each}" for each in vary)]) == 1
+    assert re.fullmatch(r"error: --vary .{1,100}\n", capsys.readouterr().err)
+    assert parse.call_count < 1000
+
+
+@pytest.mark.parametrize("digits", [25, 401, 4200])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(
+            f"--input 1x4x8x8 --weight 4x4x3x3 {flag} #"
+            for flag in ("--groups", "--stride", "--workspace-limit")
+        ),
+        "--input 1x4x8x8 --weight 4x4x3x3 --vary n=#",
+        "--input 1x4x8x# --weight 4x4x3x3",
+        "--gemm 8 # 8",
+    ],
+)
+def test_an_absurd_number_in_a_flag_is_refused_in_a_short_line(flags, digits, capsys):
+    assert cli.run(["explain", "--device", "h100", *flags.replace("#", "7" * digits).split()]) == 1
+    assert re.fullmatch(r"error: .{1,90}, beyond the limit of [\d,]+\n", capsys.readouterr().err)
 
 
 def test_the_sample_is_seeded_varied_and_free_of_excluded_layers():
@@ -197,7 +243,7 @@ def test_the_sample_for_a_cpu_is_small():
 def test_a_row_of_totals_and_a_code_fence_are_not_layers(tmp_path):
     path = tmp_path / "layers.csv"
     path.write_text("```csv\nname,c,h,w,k,r,s\na,1,4,4,1,1,1\nb,2,4,4,1,1,1\nTotal,3,8,8,2,2,2\n```\n")
-    with pytest.warns(RuntimeWarning, match="layers.csv:5: 'Total' is left out"):
+    with pytest.warns(RuntimeWarning, match=r"layers.csv: left out 'Total' \(line 5\)"):
         assert [layer.name for layer in workloads.load(path)] == ["a", "b"]
 
 

@@ -29,9 +29,14 @@ class Small(nn.Module):
 class NeedsValues(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Conv2d(3, int(torch.ones(4).sum()), 1), nn.ConvTranspose2d(4, 4, 2))
+        self.head, self.last = nn.Conv2d(4, 5, 1), nn.Conv2d(4, 6, 1)
 
     def forward(self, x):
-        return super().forward(x).nonzero().tolist()
+        x = self[1](self[0](x))[torch.arange(len(x))]
+        found = (x.flatten(1).amax(1) > -100).nonzero()
+        regions = torch.zeros(len(found), *x.shape[1:])
+        regions[found[:, 0]] = x[found[:, 0]]
+        return self.head(regions.relu()), self.last(x)
 
 
 @pytest.fixture
@@ -87,9 +92,19 @@ def test_the_input_is_the_models_own_unless_given(built, source, shape):
 
 def test_a_model_that_needs_values_runs_on_the_cpu(built):
     state = torch.get_rng_state()
-    with pytest.warns(RuntimeWarning, match="timm:detector: left out 1 ConvTranspose2d"):
-        assert [each.problem.k for each in workloads.load("detector")] == [4]
+    with pytest.warns(RuntimeWarning) as caught:
+        assert [each.name for each in workloads.load("detector")] == ["0", "last"]
+    assert [str(each.message) for each in caught] == [
+        "timm:detector: left out '1': algosel does not run ConvTranspose2d",
+        "timm:detector: left out 'head': its size depends on the data",
+    ]
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore:.*ConvTranspose2d")
+def test_a_model_that_fails_midway_keeps_its_earlier_layers(built):
+    with pytest.warns(RuntimeWarning, match="'the rest of the model': it cannot run on an input of 8x3x"):
+        assert [each.name for each in workloads.load("detector@8x3x4000x4000")] == ["0"]
 
 
 def test_a_file_comes_before_a_model(built, tmp_path, monkeypatch):

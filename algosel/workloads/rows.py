@@ -1,0 +1,110 @@
+"""A row of a table or an object of JSON, as a layer.
+
+Tools put a type, a layout or a direction under any name. So the cells of unknown columns are looked at too.
+"""
+
+import re
+import reprlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from algosel.errors import ArgumentError
+from algosel.problem import Problem
+from algosel.workloads import columns, fields, words
+from algosel.workloads.reading import Place, Reading
+
+Cell = tuple[str, Any]  # after the name of its column
+
+# Under such a name, any cell is likely to be about this field.
+_HINTS = {"precision": "dtype|datatype|precision|quant", "layout": "layout|format$", "direction": "direction"}
+_OTHER_OPERATORS = re.compile(
+    r"\w*(transpos|deconv|conv3d)\w*|trans|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?"
+)
+_INPUT_DEPTHS = {"d", "ind", "inputd"}
+_FILTER_DEPTHS = {"t", "kd", "kerneld", "kerneldepth", "filterd", "fild"}
+
+
+def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Cell] = ()) -> None:
+    """`context` is what stands around the layer, and may state its type, layout or direction."""
+    names = (str(cell) for name, cell in cells if columns.field_named(name) == "name" and _is_filled(cell))
+    place = Place([*names, ""][0], line)
+    with reading.attempt(place):
+        named = columns.recognise(tuple(name for name, _ in cells))
+        given, others = {}, []
+        for field, (name, cell) in zip(named, cells, strict=True):
+            if not _is_filled(cell):
+                continue
+            # CUTLASS calls the input "Activation".
+            if field is None or (field == "activation" and words.stated(cell)):
+                others.append((name, cell))
+            else:
+                given[field] = cell
+        if "n" in named and "n" not in given:  # as under a merged cell, where the default would be a misread
+            raise ArgumentError("no value for n")
+        _check_operator(others)
+        others += context
+        values = _described(others) | fields.parse_row(given)
+        name, kind, count = values.pop("name", place.name), values.pop("family", ""), values.pop("count", 1)
+        problem, place = fields.make_problem(values), Place(name, line)
+        reading.add(place, problem, count, kind)
+        for name, cell in others:
+            if field := _contradicted(name, cell, problem, values):
+                said = f"{name!r} says {reprlib.repr(cell)}"
+                reading.remark(
+                    place, f"{said}, which is ignored; {field} is read as {getattr(problem, field)}"
+                )
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell not in (None, "")
+
+
+def _check_operator(cells: Sequence[Cell]) -> None:
+    """Refuses a row that says it is no plain 2-D convolution."""
+    bare = [words.squeezed(name) for name, _ in cells]
+    depths = _FILTER_DEPTHS - {"t"}  # alone, "t" may be a time, "d" a dilation and "ind" an index
+    if _INPUT_DEPTHS.intersection(bare) and _FILTER_DEPTHS.intersection(bare):
+        depths = _INPUT_DEPTHS | _FILTER_DEPTHS
+    for column, (name, cell) in zip(bare, cells, strict=True):
+        is_other = False
+        if re.fullmatch("(is)?(transposed?|deconv)", column):
+            is_other = str(cell).lower() not in words.FALSE
+        elif column in depths:
+            with suppress(ArgumentError):
+                is_other = fields.integer(name, cell) > 1
+        elif columns.is_describing(name):
+            is_other = bool(_OTHER_OPERATORS.fullmatch(words.squeezed(str(cell))))
+        if is_other:
+            raise ArgumentError(
+                f"{name!r} says {reprlib.repr(cell)}, and algosel runs plain 2-D convolutions"
+            )
+
+
+def _stated(name: str, cell: Any) -> dict[str, str]:
+    found = words.stated(cell)
+    if "layout" in found and words.squeezed(name).startswith(("filter", "wei")):
+        found["weight_layout"] = found.pop("layout")
+    return found
+
+
+def _described(cells: Sequence[Cell]) -> dict[str, Any]:
+    """The first column that states a field gives it. The output's come last: its type may be wider."""
+    values: dict[str, Any] = {}
+    for name, cell in sorted(cells, key=lambda each: each[0].lower().startswith("out")):
+        if columns.is_describing(name):
+            values = _stated(name, cell) | values
+    return values
+
+
+def _contradicted(name: str, cell: Any, problem: Problem, values: dict[str, Any]) -> str | None:
+    """The field of which this cell says, or may say, something else than was read."""
+    column = words.squeezed(name)
+    is_set = str(cell).lower() in words.TRUE  # as under "channels_last"
+    found = words.stated(name.removeprefix("is_")) if is_set else _stated(name, cell)
+    if not found and str(cell).lower() not in (*words.FALSE, "none"):
+        hinted = (field for field, hint in _HINTS.items() if re.search(hint, column))
+        return next((field for field in hinted if field not in values), None)
+    if found.get("precision") == "fp32" and (problem.precision == "tf32" or column.startswith("acc")):
+        del found["precision"]  # tf32 is stored in float32, and every sum is kept in that
+    return next((field for field, value in found.items() if getattr(problem, field) != value), None)
