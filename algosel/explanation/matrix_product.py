@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from algosel.errors import ArgumentError
-from algosel.problem import LARGEST_SIZE, Problem, as_integer
-from algosel.workloads import grid
+from algosel.problem import Problem, as_integer
+from algosel.workloads import fields, grid
 
 _LARGEST_SIDE = 64
 _MODES = ("precision", "bias", "activation")
@@ -16,8 +16,7 @@ _MODES = ("precision", "bias", "activation")
 
 def as_problem(gemm_m: int, gemm_n: int, gemm_k: int, mode: Mapping[str, Any]) -> Problem:
     for name, value in zip("MNK", (gemm_m, gemm_n, gemm_k), strict=True):
-        if as_integer(f"--gemm's {name}", value, 1) > LARGEST_SIZE:
-            raise ArgumentError(f"--gemm's {name} must be at most {LARGEST_SIZE}, got {value}")
+        as_integer(f"--gemm's {name}", fields.integer(f"--gemm's {name}", value), 1)
     # Any split of the rows into images is the same memory; square images are what a model has seen.
     side = max(side for side in range(1, _LARGEST_SIDE + 1) if gemm_m % side**2 == 0)
     options: dict[str, Any] = {"layout": "nhwc", **mode}
@@ -33,7 +32,7 @@ def changed(problem: Problem, changes: Mapping[str, Any]) -> Problem:
     return as_problem(values.pop("m"), values.pop("n"), values.pop("k"), values)
 
 
-def parse_axis(text: str) -> list[dict[str, Any]]:
+def parse_axis(text: str) -> grid.Axis:
     """As `grid.parse_axis`, with m, n and k for the product's sizes."""
     left, _, right = text.partition("=")
     names = [name.strip().lower() for name in left.split(",")]
@@ -42,6 +41,8 @@ def parse_axis(text: str) -> list[dict[str, Any]]:
     if not set(names) <= set("mnk"):
         raise ArgumentError(f"--vary {text}: with --gemm the names are m, n, k, {', '.join(_MODES)}")
     try:
-        return [dict.fromkeys(names, step["n"]) for step in grid.parse_axis(f"n={right}")]
+        return grid.Axis(names, grid.parse_axis(f"n={right}").runs)
     except ArgumentError as error:
-        raise ArgumentError(f"--vary {text}: the values must be sizes, such as 1..512 or 64,96") from error
+        raise ArgumentError(
+            f"--vary {text:.40}: the values must be sizes, such as 1..512 or 64,96"
+        ) from error
