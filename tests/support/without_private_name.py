@@ -31,7 +31,9 @@ def routed(layer, x):
 
 
 def traced(layer, x):
-    assert import_module("algosel.workloads.tracing").trace("layer", layer, x)
+    reading = import_module("algosel.workloads.reading").Reading("layer")
+    import_module("algosel.workloads.tracing").trace(reading, layer, x)
+    assert reading.layers()
     return ()
 
 
