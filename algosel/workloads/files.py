@@ -17,6 +17,7 @@ from algosel.workloads.reading import Reading
 
 LARGEST_FILE_BYTES = 16 << 20
 _CODE_FENCE = re.compile(r"^```\w*[^\S\n]*$", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^[^\S\n]*(//|#).*", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\{|\[\s*([{\[\]\d\"]|$))")
 
 
@@ -77,8 +78,8 @@ def _read_text(path: Path) -> Reading:
     text = _CODE_FENCE.sub("", _text(path))
     if not text.strip():
         raise FileError(f"{path}: is empty")
-    if _JSON_START.match(text):
-        return json_text.read(path, text)
+    if _JSON_START.match(uncommented := _COMMENT_LINE.sub("", text)):
+        return json_text.read(path, uncommented)
     if tables.is_table(path, text):
         return tables.read(path, text)
     if miopen.holds_command(text):

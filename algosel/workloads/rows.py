@@ -17,7 +17,11 @@ from algosel.workloads.reading import Place, Reading
 Cell = tuple[str, Any]  # after the name of its column
 
 # Under such a name, any cell is likely to be about this field.
-_HINTS = {"precision": "dtype|datatype|precision|quant", "layout": "layout|format$", "direction": "direction"}
+_HINTS = {
+    "precision": "dtype|datatype|precision|quant|^(prec|bits|bitwidth)$",
+    "layout": "layout|format$",
+    "direction": "direction|^(dir|forw)$",
+}
 _OTHER_OPERATORS = re.compile(
     r"\w*(transpos|deconv|conv3d)\w*|trans|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?"
 )
@@ -70,6 +74,8 @@ def _check_operator(cells: Sequence[Cell]) -> None:
         is_other = False
         if re.fullmatch("(is)?(transposed?|deconv)", column):
             is_other = str(cell).lower() not in words.FALSE
+        elif re.fullmatch("out(put)?pad(ding)?[hw]?", column):  # only a transposed convolution has one
+            is_other = bool(re.search("[1-9]", str(cell)))
         elif column in depths:
             with suppress(ArgumentError):
                 is_other = fields.integer(name, cell) > 1

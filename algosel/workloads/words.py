@@ -1,6 +1,7 @@
 """The words in which people and other tools state a type, a layout or a direction."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 _BACKWARD = "(bwd|backward|backprop)"
@@ -34,7 +35,7 @@ FALSE = ("false", "no", "n", "0", "0.0", "0,0")
 
 
 def squeezed(text: str) -> str:
-    return re.sub(r"[\W_]+", "", text.lower())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).lower())
 
 
 @lru_cache(maxsize=1024)

@@ -104,6 +104,8 @@ def test_commands_get_no_gradients(save, capsys):
         ({"dtype": "tf32", "Output": "f32:nchw"}, {"precision": "tf32"}),
         ({"type": "Conv2d", "transposed": 0, "t": 6, "quantized": "no", "note": "half of it"}, {}),
         ({"ind": 7, "d": 2, "directory": "runs"}, {}),
+        ({"padding": 0, "output_padding": "(0 0)"}, {}),
+        ({"dtype": "\uff46\uff50\uff11\uff16"}, {"precision": "fp16"}),  # in full-width letters
     ],
 )
 def test_a_type_layout_or_direction_is_read_under_other_names(save, cells, changes):
@@ -122,6 +124,9 @@ def test_a_type_layout_or_direction_is_read_under_other_names(save, cells, chang
         ({"tensor_layout": "blocked"}, "layout"),
         ({"stage": "wgrad"}, "direction"),
         ({"is_backward": 1}, "direction"),
+        ({"forw": 4}, "direction"),
+        ({"dir": "B"}, "direction"),
+        ({"bits": 8}, "precision"),
     ],
 )
 def test_one_that_is_not_followed_gets_one_warning(save, cells, field):
@@ -129,6 +134,12 @@ def test_one_that_is_not_followed_gets_one_warning(save, cells, field):
     assert [each.problem for each in layers] == [PLAIN, PLAIN]
     assert message.startswith(f"line 2, line 3: {next(iter(cells))!r} says ")
     assert message.endswith(f"is ignored; {field} is read as {getattr(PLAIN, field)}")
+
+
+@pytest.mark.parametrize("form", ["// by hand\n[\n  // the first\n%s]", "# by hand\n\n  # the first\n%s"])
+def test_comment_lines_in_json_are_passed_over(write, form):
+    (layer,) = read(write(form % json.dumps(SIZES)))
+    assert (layer.name, layer.problem) == ("line 4", PLAIN)
 
 
 def test_what_stands_around_a_layer_in_json_counts(write):
@@ -153,6 +164,7 @@ def test_what_stands_around_a_layer_in_json_counts(write):
         ({"format": "NCHW_VECT_C"}, "layout must be one of"),
         ({"direction": "backward"}, "direction must be one of"),
         ({"transposed": 1}, "'transposed' says"),
+        ({"padding": 1, "output_padding": 1}, "'output_padding' says"),
         ({"layer_type": "ConvTranspose2d"}, "'layer_type' says 'ConvTranspose2d'"),
         ({"op": "MaxPool2d"}, "'op' says 'MaxPool2d'"),
         ({"d": 16, "t": 3}, "'d' says"),
