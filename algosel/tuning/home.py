@@ -6,6 +6,7 @@ The device's model folder may hold a model that the user trained into it. That o
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,7 @@ from typing import Any
 from algosel import files
 from algosel.algorithms import revisions
 from algosel.device import Device
-from algosel.errors import FileError
+from algosel.errors import FileError, warn
 from algosel.model.choice import lookup, store, winners
 
 RECORD = "tuning.json"
@@ -84,7 +85,7 @@ def install(device: Device, save: Callable[[Path], None], record: Mapping[str, A
     with files.staging(folder.parent) as staging:
         new = staging / "new"
         save(new)
-        head = _FORMAT.header | {"forest_sha256": _checksum(store.FORMAT, new / store.MANIFEST)}
+        head = _FORMAT.header | {"forest_sha256": _model_checksum(new)}
         contents = {RECORD: (json.dumps({**head, **record}, indent=1) + "\n").encode()}
         with suppress(FileNotFoundError):
             contents[winners.FILE] = (folder / winners.FILE).read_bytes()
@@ -123,17 +124,29 @@ def is_users(folder: Path) -> bool:
     if not folder.is_dir():
         return os.path.lexists(folder)
     if (folder / RECORD).exists():  # `algosel train` leaves that behind when it overwrites a tuned model
-        tuned = _checksum(_FORMAT, folder / RECORD)
-        return _checksum(store.FORMAT, folder / store.MANIFEST) not in (None, tuned)
+        if (found := _model_checksum(folder)) is None:
+            return False
+        try:
+            return found != _recorded_checksum(folder)
+        except FileError as error:
+            warn(f"cannot tell whether tuning wrote the model in {folder}, so it counts as your own: {error}")
+            return True
     names = set(os.listdir(folder)) - {winners.FILE}
     return folder.is_symlink() or any(not name.startswith(files.STAGING_PREFIX) for name in names)
 
 
-def _checksum(kind: files.Format, path: Path) -> str | None:
+def _model_checksum(folder: Path) -> str | None:
     """In any version of the file, so that a later release's model is not taken for a damaged one."""
     with suppress(FileError, KeyError):
-        return str(kind.recognise(path)["forest_sha256"])
+        return str(store.FORMAT.recognise(folder / store.MANIFEST)["forest_sha256"])
     return None
+
+
+def _recorded_checksum(folder: Path) -> str:
+    found = str(_FORMAT.recognise(folder / RECORD).get("forest_sha256"))
+    if not re.fullmatch("[0-9a-f]{64}", found):
+        raise FileError(f"{folder / RECORD} is damaged: forest_sha256 must be 64 hexadecimal digits")
+    return found
 
 
 def _aside(folder: Path, number: int) -> Path:

@@ -15,6 +15,7 @@ import pytest
 from algosel import cli, measurements
 from algosel.algorithms import registry
 from algosel.backends import cpu
+from algosel.device import H100
 from algosel.errors import FileError
 from algosel.model.choice import store, winners
 from algosel.problem import Problem
@@ -139,11 +140,23 @@ def test_a_row_that_makes_no_sense_is_refused(tmp_path, column, value, message):
         list(map(measurements.problem_of, measurements.read(file.parent).rows_by_problem()))
 
 
-def test_a_model_whose_tuning_record_makes_no_sense_is_never_deleted(tmp_path):
-    file = shutil.copytree(TUNED / "models/cpu", tmp_path / "cpu") / home.RECORD
-    assert not home.is_users(file.parent)
-    put(file, file.read_text(), ("forest_sha256",), -1)
-    assert home.is_users(file.parent)
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format": "algosel-tun', "is truncated"),
+        ("[]", "does not record a tuning"),
+        ('{"format": "algosel-tuning"}', "is damaged: forest_sha256 must be"),
+        ('{"format": "algosel-tuning", "forest_sha256": -1}', "is damaged: forest_sha256 must be"),
+    ],
+)
+def test_a_damaged_tuning_record_is_named_and_its_model_is_kept(text, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    folder = shutil.copytree(TUNED / "models/cpu", tmp_path / "algosel/models/h100")
+    assert not home.is_users(folder)
+    (folder / home.RECORD).write_text(text)
+    with pytest.warns(match=f"counts as your own: .*tuning.json {message}"):
+        assert home.reset(H100).kept
+    assert (folder / store.FOREST).exists()
 
 
 @pytest.mark.parametrize(
