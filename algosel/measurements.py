@@ -21,6 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from algosel import failures, files
+from algosel.backends.cuda.hardware import with_product_rate
 from algosel.device import MOST_PROCESSORS, Device
 from algosel.errors import AlgoselError, FileError
 from algosel.problem import Problem, check_choice
@@ -220,7 +221,7 @@ def _parse_device(stored: dict[str, Any]) -> Device:
     if numbers["arch"] >= 80 and numbers["shared_bytes"] < 99 << 10:  # which the tensor-core kernels rely on
         raise ValueError(f"shared_bytes must be at least 99 KiB from sm_80 on, got {numbers['shared_bytes']}")
     portable_only = as_flag("portable_only", stored["portable_only"])
-    return Device(key=key, name=name, kind=kind, portable_only=portable_only, **numbers)
+    return with_product_rate(Device(key=key, name=name, kind=kind, portable_only=portable_only, **numbers))
 
 
 def _read_files(folder: Path, pattern: str) -> tuple[list[Path], pa.Table]:

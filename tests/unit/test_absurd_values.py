@@ -159,6 +159,14 @@ def test_a_damaged_tuning_record_is_named_and_its_model_is_kept(text, message, t
     assert (folder / store.FOREST).exists()
 
 
+@pytest.mark.parametrize(("key", "times"), [("h20", 4), ("l40", 2)])
+def test_a_tensor_rate_that_the_release_overstated_is_read_as_todays(key, times, tmp_path):
+    gpu = card(key)
+    stored = replace(gpu, tensor_flops_per_us=times * gpu.tensor_flops_per_us)
+    measurements.create(tmp_path, measurements.Manifest(device=stored, driver="", method=""))
+    assert measurements.read(tmp_path).device == gpu
+
+
 @pytest.mark.parametrize(
     ("entry", "value", "message"),
     [

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from algosel.device import KNOWN_GPUS, Device
 
@@ -48,6 +49,15 @@ def device_of(name: str, attribute: Callable[[str], int]) -> Device:
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         threads_per_processor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
     )
+
+
+def with_product_rate(stored: Device) -> Device:
+    """Release 0.1.0 stored the architecture's tensor rate for products such as the H20, which have less."""
+    if _TENSOR_FLOPS_BY_PRODUCT.keys().isdisjoint(re.findall(r"\w+", stored.name)):
+        return stored
+    cycles_per_us = _ARITHMETIC_SHARE * stored.clock_mhz * stored.processors
+    per_cycle = _tensor_flops_per_cycle(stored.name, stored.arch)
+    return replace(stored, tensor_flops_per_us=cycles_per_us * per_cycle)
 
 
 def _key(name: str, processors: int) -> str:
