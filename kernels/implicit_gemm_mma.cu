@@ -3,6 +3,8 @@
 // Rows are output pixels and columns are one group's filters. The reduction runs over 16-byte vectors of
 // (tap, channel), eight to a step, so a step may span taps and thin layers waste nothing. One block computes
 // one BM x BN tile; each team of four warps takes all of its rows and BN / TEAMS of its columns.
+// Where tiles are few, the grid's y cuts the reduction into parts. Each part then writes a float32 output of
+// its own, and add_parts.cu finishes.
 //
 // x is NHWC and w is KRSC, each group's channels filling a multiple of 16 bytes; y is NHWC or NCHW.
 // FP32: w holds the K filters' TF32 high parts and then their low parts; x is split in registers.
@@ -10,11 +12,14 @@
 // The host defines BM, BN, TEAMS, STAGES and BLOCKS_PER_SM.
 
 #include "common/gemm_output.cuh"
+#include "common/long_sums.cuh"
 #include "common/split_tf32.cuh"
 
 struct Work {
   int h, w, c, group_c, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   int vectors;       // in one filter
+  int part_vectors;  // a multiple of eight
+  int part_results;  // between the outputs of two parts
   int groups_first;  // neighbouring tiles differ in their group, not their rows
   Divisor filter_tiles, middle_tiles, tap_vectors, s, q, p;
 };
@@ -95,10 +100,12 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
   const i64 filter_elements = (i64)work.vectors * VECTOR_ELEMENTS;
   w += (filter + my_row) * filter_elements;
 
+  const int first_vector = blockIdx.y * work.part_vectors;
+  const int end_vector = min(first_vector + work.part_vectors, work.vectors);
   const u32 stages = shared_address(dynamic_shared());
   const auto copy_step = [&](int step, int stage) {
-    const int vector = step * 8 + my_vector;
-    const bool exists = vector < work.vectors;
+    const int vector = first_vector + step * 8 + my_vector;
+    const bool exists = vector < end_vector;
     int r = vector;
     const int channel = work.tap_vectors.peel(r) * VECTOR_ELEMENTS;
     const int across = work.s.peel(r) * work.dilation_w, down = r * work.dilation_h;
@@ -114,7 +121,7 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
                      exists && my_row + i % BN < filters);
   };
 
-  const int steps = ceil_div(work.vectors, 8), team = threadIdx.x / 128;
+  const int steps = ceil_div(end_vector - first_vector, 8), team = threadIdx.x / 128;
   wait_for_inputs();
 #pragma unroll 1
   for (int step = 0; step < STAGES - 1; ++step) {
@@ -129,6 +136,8 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
   }
   start_sums(sums, bias != nullptr, biases + team * COLUMNS);
 
+  constexpr int PART_STEPS = PART_TERMS * ELEMENT_BYTES / ROW_BYTES;
+  Totals<SLABS, COLUMNS / 2> totals;
 #pragma unroll 1
   for (int step = 0, stage = 0; step < steps; ++step, stage = stage == STAGES - 1 ? 0 : stage + 1) {
     wait_for_copies<STAGES - 2>();
@@ -143,8 +152,11 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
     } else {
       multiply_stage(sums, stages + stage * STAGE_BYTES);
     }
+    if (LONG_SUMS && (step + 1) % PART_STEPS == 0) totals.take(sums);
   }
+  totals.add_to(sums);
 
+  y += blockIdx.y * work.part_results;
   __syncthreads();
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab)

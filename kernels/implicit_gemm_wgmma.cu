@@ -26,6 +26,7 @@
 
 #include "common/hopper.cuh"
 #include "common/gemm_output.cuh"
+#include "common/long_sums.cuh"
 #include "common/split_tf32.cuh"
 #include "common/wgmma.cuh"
 
@@ -52,7 +53,7 @@ constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row o
 #define THROUGH_REGISTERS (PRECISION == FP32 || (PLANAR && ELEMENT_BYTES == 4))
 static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 || SLABS == 1);
-static_assert(PAIRED + SPLIT + RESIDENT <= 1);
+static_assert(PAIRED + SPLIT + RESIDENT <= 1 && !(RESIDENT && LONG_SUMS));
 constexpr int TEAM = PAIRED ? 2 : 1;  // blocks that walk over the tiles together
 static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
@@ -239,6 +240,21 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #endif
 }
 
+__device__ inline void multiply_in_parts(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int tap_rows) {
+  constexpr int PART_STEPS = PART_TERMS / ROW_ELEMENTS / TAPS;
+  Totals<SLABS, BN / 2> totals;
+#pragma unroll 1
+  for (;; steps -= PART_STEPS) {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
+    multiply(sums, ring, LONG_SUMS ? min(steps, PART_STEPS) : steps, warpgroup, tap_rows);
+#pragma unroll
+    for (int slab = 0; slab < SLABS && LONG_SUMS; ++slab) pin(sums[slab]);
+    if (!LONG_SUMS || steps <= PART_STEPS) return totals.add_to(sums);
+    totals.take(sums);
+  }
+}
+
 // The tile is dealt out among the cluster in units of 8 columns. Each block sends every unit to its owner,
 // which adds the parts in rank order, so that the result does not depend on timing.
 constexpr int UNITS = BN / 8, UNIT_BYTES = BM * 8 * sizeof(float);
@@ -341,9 +357,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
       }
       start_sums(sums, biases.all != nullptr, staged);
       const Tile tile(index, work, out);
-#pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
-      multiply(sums, ring, share.steps, warpgroup, work.dilation_w);
+      multiply_in_parts(sums, ring, share.steps, warpgroup, work.dilation_w);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
         pin(sums[slab]);

@@ -11,7 +11,9 @@ from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
 from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
 from algosel.algorithms.cuda.direct import Direct
+from algosel.algorithms.cuda.direct_long import DirectLong
 from algosel.algorithms.cuda.fft.algorithm import Fft
+from algosel.algorithms.cuda.implicit_gemm_fma import ImplicitGemmFma
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
 from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
 from algosel.algorithms.cuda.tiled.algorithm import DirectTiled
@@ -27,10 +29,12 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         Fft(),
         DirectDepthwise(),
         DirectTiled(),
+        DirectLong(),
         UnrollGemm(),
         ImplicitGemmWgmma(),
         ImplicitGemmMma(),
         ImplicitGemmThin(),
+        ImplicitGemmFma(),
         Winograd(),
     ),
     "cpu": (

@@ -89,7 +89,7 @@ def _between(random: Random, least: float, most: float) -> int:
 
 def _draw_shape(random: Random, origin: str, layers: Mapping[str, list[Problem]]) -> Problem:
     if origin == "beyond":
-        kinds = {_large_filter: 2, _few_channels: 2, _narrow_groups: 3, _unusual: 3}
+        kinds = {_large_filter: 2, _long_filter: 1, _few_channels: 2, _narrow_groups: 3, _unusual: 3}
         return _weighted(random, kinds)(random)
     if origin == "contested":  # where the estimates are weakest, and models have erred most
         kinds = {
@@ -161,6 +161,15 @@ def _large_filter(random: Random) -> Problem:
     c, k = (random.choice((1, 1, 1, 3, 4, 16, 32)) for _ in range(2))
     r = random.choice((11, 15, 25, 41, 63))
     return _square(random, _between(random, 1, 128), c, _between(random, 64, 1024), k, r)
+
+
+def _long_filter(random: Random) -> Problem:
+    """Signal processing: one row, under tens to thousands of taps."""
+    groups, c, k = _between(random, 1, 512), *random.choice(((1, 1), (1, 1), (1, 2), (2, 2), (1, 16), (8, 4)))
+    s, stride = random.choice((15, 31, 63, 127, 251, 1024, 4001, 12_000)), random.choice((1, 1, 1, 2, 4))
+    n, w = _between(random, 1, 32), _between(random, max(100, s), 400_000)
+    row = Problem(n=n, c=groups * c, h=1, w=w, k=groups * k, r=1, s=s, groups=groups)
+    return replace(row, stride=(1, stride), padding=(0, s // 2))
 
 
 def _large_depthwise(random: Random) -> Problem:

@@ -58,7 +58,7 @@ def test_chunks_stay_under_the_workspace_limit(changes):
     ("changes", "reason"),
     [
         ({"r": 1, "s": 1}, "1x1"),
-        ({"w": 9000, "dilation": (1, 1000)}, "longest transform"),
+        ({"w": 1_200_000, "dilation": (1, 140_000)}, "longest transform"),
         ({"c": 4096, "k": 4096}, "spectra"),
     ],
 )

@@ -165,7 +165,8 @@ def test_the_steps_of_every_candidate_account_for_its_work(precision, layout, li
         assert all(works), candidate.id
         assert 0.7 <= sum(each.flops for each in works) / candidate.cost.flops <= 1.3, candidate.id
         assert sum(each.bytes for each in works) >= problem.least_bytes, candidate.id
-        assert any(each.tensor_cores for each in works) == (candidate.family not in ("direct", "fft"))
+        on_cuda_cores = candidate.family in ("direct", "fft") or candidate.algorithm.name.endswith("_fma")
+        assert any(each.tensor_cores for each in works) != on_cuda_cores, candidate.id
 
 
 def test_a_step_that_states_no_work_gets_none():

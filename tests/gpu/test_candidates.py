@@ -15,7 +15,7 @@ from algosel.backends.cuda.launcher import Executable
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem
 from tests.support import gpu
 from tests.support.emulator import operands
-from tests.support.problems import random_problems
+from tests.support.problems import LONG_FILTERS, random_problems
 
 COUNT, BATCH = 330, 33
 
@@ -121,8 +121,37 @@ def test_depthwise_windows_that_exceed_the_registers(side, c, k):
     assert faults_of([each for each in problems if each.layout == "nhwc"]) == []
 
 
-def test_the_longest_sums_that_tensor_cores_accept():
-    assert faults_of(in_every_mode(n=2, c=7280, h=8, w=8, k=16, r=3, s=3)) == []
+@pytest.mark.parametrize("c", [7280, 7288, 120_000], ids=["longest in one go", "in parts", "a million terms"])
+def test_long_sums(c):
+    assert faults_of(in_every_mode(n=2, c=c, h=8, w=8, k=16, r=3, s=3)[:: 1 if c < 10_000 else 3]) == []
+
+
+def test_long_sums_in_hoppers_largest_tiles():
+    if not driver.describe(0).uses_wgmma:
+        pytest.skip("needs Hopper")
+    tiles = [Tile(128, 256, 128, 1, 1, team=2), Tile(256, 64, 128, 1, 1, taps=3), Tile(192, 192, 64, 1, 1)]
+    chosen = [Candidate(ImplicitGemmWgmma(), tile, cost=None) for tile in tiles]
+    for precision in "fp16", "tf32":
+        problem = Problem(n=1, c=8000, h=12, w=34, k=200, r=3, s=3, bias=True, precision=precision)
+        plans = [(each, each.plan(problem, driver.describe(0))) for each in chosen]
+        assert gpu.faults(problem, plans, gpu.draws(problem)) == []
+
+
+@pytest.mark.parametrize("name", LONG_FILTERS)
+def test_long_filters(name):
+    shape = LONG_FILTERS[name]
+    assert faults_of(in_every_mode(**shape | {"n": 4 if shape["s"] > 1000 else 32})[::3]) == []
+
+
+def test_a_filter_longer_than_4096_taps():
+    assert faults_of(in_every_mode(n=1, c=2, h=1, w=9000, k=2, r=1, s=5000, groups=2)[::3]) == []
+
+
+def test_what_other_gpus_are_offered():
+    """All the portable tiles, with and without parts, and all those on the CUDA cores."""
+    other = {"portable_only": True, "tensor_flops_per_us": driver.describe(0).flops_per_us}
+    assert faults_of(seeded_problems()[:44], portable_only=True) == []
+    assert faults_of([each for each in seeded_problems()[:66] if each.precision == "fp32"], **other) == []
 
 
 def test_chunks_under_a_small_workspace_limit():

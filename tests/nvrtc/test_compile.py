@@ -18,7 +18,7 @@ from algosel.errors import BackendError
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
 from algosel.resources import data_folder
 from tests.support import cubin
-from tests.support.gpus import OTHER_GPUS, accepted_problems, candidates_of
+from tests.support.gpus import A100, OTHER_GPUS, accepted_problems, candidates_of
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS["cuda"], ids=lambda each: each.name)
@@ -64,10 +64,11 @@ def test_what_applies_on_another_gpu(device):
 def test_every_source_file_is_reached():
     reached = {
         launch.kernel.source
+        for device in (H100, A100)
         for algorithm in ALGORITHMS["cuda"]
-        for problem in accepted_problems(algorithm)[:60]
-        for candidate in candidates_of(algorithm, problem)
-        for launch in launches_of(candidate.plan(problem, H100))
+        for problem in accepted_problems(algorithm, device)[:60]
+        for candidate in candidates_of(algorithm, problem, device)
+        for launch in launches_of(candidate.plan(problem, device))
     }
     assert reached == {path.stem for path in data_folder("kernels").glob("*.cu")} - {"timer"}
 

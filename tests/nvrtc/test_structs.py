@@ -14,7 +14,7 @@ from algosel.device import H100
 from algosel.errors import BackendError
 from algosel.problem import Problem
 from algosel.resources import data_folder
-from tests.support.gpus import accepted_problems, candidates_of
+from tests.support.gpus import A100, accepted_problems, candidates_of
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -60,10 +60,11 @@ def check(launch, edit=lambda text: text):
 def test_the_structs_of_every_entry_point():
     launches = {
         (step.kernel.entry, *(type(each) for each in step.arguments if hasattr(each, "_fields"))): step
+        for device in (A100, H100)
         for algorithm in ALGORITHMS["cuda"]
-        for problem in reversed(accepted_problems(algorithm)[:30])
-        for candidate in candidates_of(algorithm, problem)[:1]
-        for step in candidate.plan(problem, H100).all_steps
+        for problem in reversed(accepted_problems(algorithm, device)[:30])
+        for candidate in candidates_of(algorithm, problem, device)[:1]
+        for step in candidate.plan(problem, device).all_steps
         if isinstance(step, Launch)
     }
     entries = {

@@ -193,3 +193,19 @@ BANDED = {
     "groups": _banded(70, 20, 3, 3, c=10, k=6, groups=2),
     "one row": _banded(1, 3001, 3, 5, stride=(1, 2), padding=(1, 2)),
 }
+
+
+def _long(h, w, r, s, n=2, c=2, k=2, **rest):
+    return {"n": n, "c": c, "h": h, "w": w, "k": k, "r": r, "s": s, "bias": True, **rest}
+
+
+LONG_FILTERS = {
+    "several stages and pieces": _long(1, 5000, 1, 2300, n=1, groups=2),
+    "tall": _long(150, 5, 70, 2, k=3, padding=(9, 1)),
+    "strided": _long(3, 900, 2, 41, stride=(1, 4), padding=(0, 20), activation="relu"),
+    "dilated": _long(1, 1500, 1, 33, dilation=(1, 7), padding="same"),
+    "stride shares a factor with dilation": _long(2, 2000, 1, 19, stride=(1, 6), dilation=(1, 4)),
+    "stride over the filter's length": _long(1, 9000, 1, 12, k=4, stride=(1, 30)),
+    "fewer outputs than phases": _long(70, 1105, 1, 12, dilation=(1, 100)),
+    "thousands of stages": _long(3, 30, 3, 12, n=1, c=700, k=2),
+}

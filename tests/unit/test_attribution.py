@@ -130,13 +130,12 @@ assert not {"lightgbm", "sklearn", "pandas", "matplotlib"} & set(sys.modules)
 
 def test_every_feature_of_every_algorithm_has_plain_words():
     wordless, seen = set(), set()
+    long_filter = Problem(n=1, c=8, h=1, w=50_000, k=8, r=1, s=5000, groups=8)
     for device in (H100, selection.resolve_device("cpu")):
-        for layer in workloads.load("networks")[::12]:
-            found = registry.candidates(layer.problem, device)[0]
-            rows = features.matrix(layer.problem, device, found).tolist()
-            for signature, row in dict(
-                zip(features.signatures(layer.problem, found), rows, strict=True)
-            ).items():
+        for problem in (long_filter, *(each.problem for each in workloads.load("networks")[::12])):
+            found = registry.candidates(problem, device)[0]
+            rows = features.matrix(problem, device, found).tolist()
+            for signature, row in dict(zip(features.signatures(problem, found), rows, strict=True)).items():
                 seen.add(signature.algorithm)
                 for feature, value in zip(features.NAMES, row, strict=True):
                     name, words = vocabulary.lookup(feature, signature)

@@ -58,7 +58,8 @@ def test_a_cost_counts_the_launches_and_the_products_that_its_plan_makes(device)
             if all(isinstance(step, Launch) for step in steps):  # cuFFT makes launches of its own
                 assert len(steps) == each.cost.launches, each.id
             if each.algorithm.name.endswith("mma"):
-                assert sum(step.work.flops for step in steps) == each.cost.flops, each.id
+                products = (step.work.flops for step in steps if step.kernel.source != "add_parts")
+                assert sum(products) == each.cost.flops, each.id
 
 
 def test_a_refit_finds_the_coefficient_that_made_the_times():

@@ -63,7 +63,7 @@ def test_a_gpu_too_old_or_too_new_for_nvrtc_gets_its_remedy(arch, nvrtc, advice)
     assert f"sm_{arch}: {advice}" in packages.unknown_arch(arch, nvrtc, ARCHS[nvrtc])
 
 
-@pytest.mark.parametrize(("platform", "count"), [("darwin", 0), ("linux", 3), ("win32", 3)])
+@pytest.mark.parametrize(("platform", "count"), [("darwin", 0), ("linux", 4), ("win32", 4)])
 def test_macos_gets_no_cuda_packages(platform, count):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for name in ("cuda12", "cuda13"):

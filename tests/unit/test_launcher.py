@@ -276,7 +276,7 @@ def absent(*_):
         ("cuda.bindings.driver", SimpleNamespace(cuInit=absent), driver.api, "no NVIDIA driver.*install one"),
         ("cuda.bindings.nvrtc", None, compiler._nvrtc, "install algosel's `cuda13` extra"),
         ("cuda.bindings.nvrtc", SimpleNamespace(nvrtcVersion=absent), compiler._nvrtc, "NVRTC.*install"),
-        ("cupy", None, transforms._cufft, "needs cupy.*install algosel's `cuda13` extra"),
+        ("cuda.pathfinder", None, transforms._cufft, "needs cuda.pathfinder.*install algosel's `cuda13`"),
     ],
 )
 def test_whatever_is_missing_comes_with_advice(monkeypatch, module, stand_in, need, advice):

@@ -1,6 +1,7 @@
 """The matrix product inside `unroll_gemm` and `winograd`: the device's best GEMM kernel and tile."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import hypot
 from typing import Any
 
@@ -20,7 +21,6 @@ _MOST_SPLIT = 8
 class Fit:
     fp32_tensor: float = 0.95  # on the tensor cores' time at their peak
     tensor: float = 0.76
-    portable_slowdown: float = 1.8  # of the portable kernel beside wgmma
     line_cycles: float = 1.9  # a line from L2
     fp32_step_us: float = 0.28
     step_us: float = 0.17
@@ -37,7 +37,15 @@ def product_launcher(gemm: Gemm, device: Device) -> Callable[[Gemm, Operands], L
 
 
 def product_cost(gemm: Gemm, device: Device) -> Cost:
-    """What the best tile achieves, without the search for it, which only a plan needs."""
+    """The portable kernel's own cost, so that a product never looks cheaper here than in `implicit_gemm`."""
+    on_hopper = _wgmma_cost(gemm, device)
+    if device.uses_wgmma:
+        return on_hopper
+    return replace(ImplicitGemmMma().best_tiles(gemm, device)[0][1], details=on_hopper.details)
+
+
+def _wgmma_cost(gemm: Gemm, device: Device) -> Cost:
+    """What the best tile achieves, without the search among hundreds, which only a plan needs."""
     size, strict, groups = gemm.element_bytes, gemm.precision == "fp32", gemm.groups
     rows, columns = round_up(gemm.rows, SLAB_ROWS), round_up(gemm.group_k, 16)
     steps, slabs = ceil_div(gemm.group_c * size, 128), rows // SLAB_ROWS * groups * ceil_div(columns, 64)
@@ -45,12 +53,10 @@ def product_cost(gemm: Gemm, device: Device) -> Cost:
 
     # A narrow product is bound by reading its rows from shared memory.
     tensor_us = column_work * max(columns, 32 + columns / 2) / device.tensor_flops_per_us
-    tensor_us *= (Fit.fp32_tensor if strict else Fit.tensor) * (
-        1 if device.uses_wgmma else Fit.portable_slowdown
-    )
+    tensor_us *= Fit.fp32_tensor if strict else Fit.tensor
     step_lines = rows * ceil_div(columns, 128) + columns * gemm.weight_parts * ceil_div(rows, 128)
     cache_us = Fit.line_cycles * groups * steps * step_lines / (device.processors * device.clock_mhz)
-    split = min(_MOST_SPLIT, max(1, device.processors / slabs)) if device.uses_wgmma else 1
+    split = min(_MOST_SPLIT, max(1, device.processors / slabs))
     chain_us = steps / split * (Fit.fp32_step_us if strict else Fit.step_us)
     store_us = rows * groups * gemm.group_k * gemm.result_bytes / cache_rate(device)
     store_us *= Fit.narrow_store if gemm.store_vector * gemm.result_bytes < 8 else Fit.wide_store

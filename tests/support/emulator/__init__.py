@@ -13,7 +13,7 @@ from algosel.device import H100
 from tests.support.emulator import build, machine
 from tests.support.emulator.build import EmulationError, missing
 
-__all__ = ["EmulationError", "can_run", "check", "missing", "operands", "run"]
+__all__ = ["EmulationError", "can_run", "check", "check_exactly", "missing", "operands", "run"]
 
 _MEMORY_ORDER = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 
@@ -101,3 +101,11 @@ def check(problem, candidate, device=H100, *, seed=0, positive=False, prepared=F
             f"outputs are off, first at (n, k, p, q) = {wrong[:6].tolist()}"
         )
     return errors
+
+
+def check_exactly(problem, candidate, device=H100):
+    """On -1 and 1 every sum is exact, so that a single missing term shows, however few the outputs are."""
+    drawn = operands(problem, np.random.default_rng(0))
+    x, w, bias = (each if each is None else np.sign(each) for each in drawn)
+    result = run(candidate.plan(problem, device), problem, x, w, bias, arch=device.arch)
+    np.testing.assert_array_equal(result, reference.convolve(problem, x, w, bias), candidate.id)

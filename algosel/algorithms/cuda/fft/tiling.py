@@ -8,7 +8,9 @@ from algosel.algorithms.contract import ceil_div, round_up
 from algosel.backends.cuda.program import aligned, workspace_bytes
 from algosel.problem import Problem
 
-SIZES = 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096  # few, because each costs cuFFT plans
+# Few, because each costs cuFFT plans.
+SIZES = 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 16384, 65536, 262144, 1048576
+_USUAL_SIZE, _MOST_SPANS = 4096, 16  # a longer transform is for a filter that fills a good part of it
 _CHEAP_PADDING_BYTES = 2 << 20  # transforming this much takes about as long as another batch's launches
 
 
@@ -53,10 +55,13 @@ def axes_of(problem: Problem) -> tuple[Axis, Axis]:
 def sizes_of(problem: Problem) -> list[tuple[int, int]]:
     """From the smallest tile that holds the filter to the smallest that holds the image."""
     down, across = axes_of(problem)
-    tallest = next((size for size in (1, *SIZES) if size >= down.whole), SIZES[-1])
-    widest = next((size for size in SIZES if size >= across.whole), SIZES[-1])
-    least, most = max(problem.span), max(tallest, widest)
-    return [(min(size, tallest), min(size, widest)) for size in SIZES if least <= size <= most]
+    least = max(problem.span)
+    sizes = [size for size in SIZES if size <= max(_USUAL_SIZE, _MOST_SPANS * least)]
+    tallest = next((size for size in (1, *sizes) if size >= down.whole), sizes[-1])
+    widest = next((size for size in sizes if size >= across.whole), sizes[-1])
+    return [
+        (min(size, tallest), min(size, widest)) for size in sizes if least <= size <= max(tallest, widest)
+    ]
 
 
 def padded_batch(planes: int, plane_bytes: int) -> int:

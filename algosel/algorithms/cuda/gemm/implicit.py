@@ -6,22 +6,16 @@ from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost, ceil_div
-from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm import packing, parts
 from algosel.algorithms.cuda.gemm.bands import Bands, bands_of
-from algosel.algorithms.cuda.gemm.job import (
-    MOST_ROWS,
-    Gemm,
-    Operands,
-    even_chunk,
-    output_plane,
-    packed_channels,
-)
+from algosel.algorithms.cuda.gemm.job import Gemm, Operands, even_chunk, gemm_of, most_images, packed_channels
 from algosel.algorithms.cuda.gemm.packing import Packing
 from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
 from algosel.backends.cuda.program import (
     BIAS,
     FILTERS,
     INPUT,
+    NULL,
     OUTPUT,
     SCRATCH,
     SCRATCH_ALIGNMENT,
@@ -29,6 +23,7 @@ from algosel.backends.cuda.program import (
     Launch,
     Pointer,
     Program,
+    aligned,
     workspace_bytes,
 )
 from algosel.device import Device
@@ -52,36 +47,17 @@ def _chunks(problem: Problem, workspace_limit: int, planar: bool, whole_lines: b
     is_copied = not planar and (plane > 1 or packed_channels(group_c, problem) > group_c)
     pitch = packed_channels(group_c, problem, whole_lines and is_copied)
     weights = packing.weight_packing(problem, taps=problem.r * problem.s, pitch=pitch)
-    tile_columns = problem.groups * ceil_div(problem.group_k, 16)
-    most = MOST_ROWS // (max(pixels, 2 * problem.p * problem.q + 64) * ceil_div(tile_columns, 64))
-    bands = None
+    most, bands = most_images(problem), None
+    spare_bytes = workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
+    pixel_bytes = is_copied * problem.groups * pitch * problem.element_bytes
     if is_copied:
-        spare_bytes = workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
-        most_pixels = spare_bytes // (problem.groups * pitch * problem.element_bytes)
-        most = min(most, most_pixels // pixels)
-        if most_pixels < pixels:
-            bands = bands_of(problem, most_pixels)
+        most = min(most, spare_bytes // pixel_bytes // pixels)
+        if spare_bytes < pixels * pixel_bytes:
+            bands = bands_of(problem, spare_bytes // pixel_bytes)
     n = even_chunk(problem.n, most)
-    whole = Gemm(
-        precision=problem.precision,
-        n=n,
-        h=problem.h,
-        w=problem.w,
-        p=problem.p,
-        q=problem.q,
-        groups=problem.groups,
-        group_c=pitch,
-        group_k=problem.group_k,
-        r=problem.r,
-        s=problem.s,
-        stride=problem.stride,
-        pad=problem.pad,
-        pad_after=problem.pad_after,
-        dilation=problem.dilation,
-        planar=planar,
-        output_plane=output_plane(problem),
-        activation=problem.activation,
-        follows_pass=is_copied or weights.needed,
+    spare_bytes -= n * pixels * pixel_bytes + SCRATCH_ALIGNMENT  # none is left beside bands
+    whole = gemm_of(
+        problem, n, pitch, planar=planar, follows_pass=is_copied or weights.needed, spare_bytes=spare_bytes
     )
     gemm, count = (bands.largest(problem, whole), bands.number) if bands else (whole, 1)
     rows = n * gemm.h * gemm.w
@@ -136,6 +112,10 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
         """Whether the kernel takes this problem's NCHW input as it lies."""
         return False
 
+    def parts_of(self, tile: ConfigT) -> int:
+        """How many float32 outputs a launch writes for `parts.launch` to add; 1 if it writes the real one."""
+        return 1
+
     def _chunks(self, problem: Problem, device: Device) -> _Chunks:
         return _chunks(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
 
@@ -151,7 +131,8 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
         chunks = self._chunks(problem, device)
         filter_steps, weights = packing.filter_steps(chunks.weights)
         steps: list[Launch] = []
-        fused_head = None
+        fused_head, count = None, self.parts_of(config)
+        parts_at = aligned(chunks.images.packed_bytes) if chunks.images else 0
         for gemm, x, y in _pieces(problem, chunks):
             if chunks.images:
                 job = chunks.images._replace(rows=gemm.n * gemm.h * gemm.w), x, SCRATCH
@@ -159,11 +140,16 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
                     fused_head = packing.launch(job, (chunks.weights, WEIGHT, FILTERS))
                 steps.append(packing.launch(job))
             operands = Operands(SCRATCH if chunks.images else x, weights, BIAS, y)
-            steps.append(self.launch(gemm, config, operands, device))
+            if count == 1:
+                steps.append(self.launch(gemm, config, operands, device))
+            else:
+                to_parts = operands._replace(bias=NULL, y=SCRATCH + parts_at)
+                steps.append(self.launch(parts.unfinished(gemm), config, to_parts, device))
+                steps.append(parts.launch(gemm, count, to_parts.y, y))
         return Program(
             steps=tuple(steps),
             filter_steps=filter_steps,
             fused_head=fused_head,
-            scratch_bytes=chunks.images.packed_bytes if chunks.images else 0,
+            scratch_bytes=parts_at + parts.stored_bytes(chunks.gemm, count),
             filter_bytes=chunks.weights.packed_bytes,
         )

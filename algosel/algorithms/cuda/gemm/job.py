@@ -18,7 +18,7 @@ from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Problem, Sid
 MOST_ROWS = 2**31 - 1024  # the kernels count rows, and those of a last tile, in an int32
 SLAB_ROWS = 64
 STAGING_BYTES = 10240  # as in common/gemm_output.cuh
-_MOST_TERMS = 65536
+_MOST_TERMS = 65536  # of one sum on tensor cores, which truncate as they add
 _MOST_PADDING = 1.34  # times the channels, to fill whole cache lines
 
 _Output = namedtuple("_Output", "rows k group_k vector pixels first_row q image_rows line_rows")
@@ -49,6 +49,7 @@ class Gemm:
     float_output: bool = False  # float32 whatever the operands are
     activation: str | None = None
     follows_pass: bool = True  # another launch of the same call has just written an operand
+    spare_bytes: int = 0  # of workspace, for the outputs of a reduction's parts
 
     @property
     def element_bytes(self) -> int:
@@ -80,13 +81,20 @@ class Gemm:
         return self.n * self.image_rows
 
     @property
+    def terms(self) -> int:
+        return self.r * self.s * self.group_c
+
+    @property
+    def results(self) -> int:
+        return self.n * self.p * self.q * self.groups * self.group_k
+
+    @property
     def useful_flops(self) -> int:
-        return 2 * self.n * self.p * self.q * self.groups * self.group_k * self.group_c * self.r * self.s
+        return 2 * self.results * self.terms
 
     @property
     def weight_bytes(self) -> int:
-        terms = self.r * self.s * self.group_c
-        return self.weight_parts * self.groups * self.group_k * terms * self.element_bytes
+        return self.weight_parts * self.groups * self.group_k * self.terms * self.element_bytes
 
     @property
     def bytes(self) -> int:
@@ -104,13 +112,14 @@ class Gemm:
         return gcd(vector, self.q, self.line_rows) if self.line_rows and self.output_plane else vector
 
     def defines(self) -> dict[str, int]:
-        """The macros that common/gemm_output.cuh reads."""
+        """The macros that common/gemm_output.cuh and common/long_sums.cuh read."""
         return {
             "PRECISION": PRECISIONS.index(self.precision),
             "ACTIVATION": ACTIVATIONS.index(self.activation),
             "NCHW_OUTPUT": self.output_plane > 0,
             "PADDED_LINES": self.line_rows > 0,
             "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
+            "LONG_SUMS": self.terms > _MOST_TERMS and self.precision != "fp32",  # which always restarts
         }
 
     def output_argument(self, first_row: int) -> Struct:
@@ -147,6 +156,30 @@ class Gemm:
         return ceil_div(self.rows, bm) * self.groups * ceil_div(self.group_k, bn)
 
 
+def gemm_of(problem: Problem, n: int, group_c: int, **how: Any) -> Gemm:
+    """The job of `n` of the problem's images, with `group_c` channels to a group."""
+    return Gemm(
+        precision=problem.precision,
+        n=n,
+        h=problem.h,
+        w=problem.w,
+        p=problem.p,
+        q=problem.q,
+        groups=problem.groups,
+        group_c=group_c,
+        group_k=problem.group_k,
+        r=problem.r,
+        s=problem.s,
+        stride=problem.stride,
+        pad=problem.pad,
+        pad_after=problem.pad_after,
+        dilation=problem.dilation,
+        output_plane=output_plane(problem),
+        activation=problem.activation,
+        **how,
+    )
+
+
 class Operands(NamedTuple):
     x: Pointer
     w: Pointer
@@ -178,10 +211,12 @@ def output_plane(problem: Problem) -> int:
 def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
     if device.arch < 80:
         return "needs the tensor cores of compute capability 8.0 or later"
+    return tile_refusal(problem)
+
+
+def tile_refusal(problem: Problem) -> str | None:
     if problem.groups > 1 and problem.group_c == 1 and problem.group_k < 4:
-        return "a depthwise layer would leave tensor-core tiles almost empty"
-    if problem.terms > _MOST_TERMS and problem.precision != "fp32":
-        return f"tensor cores truncate as they add, which is too coarse beyond {_MOST_TERMS:,} terms"
+        return "a depthwise layer would leave a matrix product's tiles almost empty"
     sizes = (
         problem.p * problem.q,
         problem.h * problem.w,
@@ -191,6 +226,13 @@ def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
     if max(sizes) > MOST_ROWS // 2:
         return "one image or the weights are too large for 32-bit tile indices"
     return None
+
+
+def most_images(problem: Problem) -> int:
+    """That one launch's 32-bit indices reach."""
+    tile_columns = problem.groups * ceil_div(problem.group_k, 16)
+    rows = max(problem.h * problem.w, 2 * problem.p * problem.q + 64)
+    return MOST_ROWS // (rows * ceil_div(tile_columns, 64))
 
 
 def even_chunk(total: int, most: int) -> int:

@@ -20,10 +20,11 @@ class Passes(NamedTuple):
 
 def with_passes(product: Cost, chunks: int, passes: Passes) -> Cost:
     """Changes `product` to `chunks` times itself plus the passes. A new Cost would take twice as long."""
-    launches, moved, busy_us, latency_us, product.workspace_bytes, product.packing_blocks = passes
+    launches, moved, busy_us, latency_us, workspace_bytes, product.packing_blocks = passes
+    product.workspace_bytes += workspace_bytes
     product.flops *= chunks
     product.bytes = chunks * product.bytes + moved
-    product.launches = chunks + launches
+    product.launches = chunks * product.launches + launches
     product.compute_us *= chunks
     product.memory_us = chunks * product.memory_us + busy_us
     product.latency_us = chunks * product.latency_us + latency_us
