@@ -17,13 +17,14 @@ from algosel.resources import data_folder
 DATASETS, MODELS = data_folder("datasets"), data_folder("models")
 
 each_device = pytest.mark.parametrize("key", ["h100", "h200", "cpu"])
+each_model = pytest.mark.parametrize("key", ["h100", "h100-portable", "h200", "cpu"])
 
 
 def channels(problem):
     return problem.c << 32 | problem.k
 
 
-@each_device
+@each_model
 def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
     scoreboard = workloads.load("scoreboard")
     suspects = pa.array({channels(each.problem) for each in scoreboard})
@@ -39,9 +40,9 @@ def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
         assert measured.isdisjoint(workloads.layer_keys(scoreboard))
 
 
-@each_device
+@each_model
 def test_the_model_knows_every_algorithm_as_it_is_today(key):
-    device, trained = selection.resolve_device(key), store.load(MODELS / key).description
+    device, trained = selection.resolve_device(key.partition("-")[0]), store.load(MODELS / key).description
     assert {each.name for each in trained.algorithms} == {each.name for each in ALGORITHMS[device.kind]}
     assert staleness.changed(trained, device) == ()
 

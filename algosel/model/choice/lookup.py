@@ -20,6 +20,7 @@ from algosel.resources import data_folder
 Origin = Literal["named", "tuned", "shipped", "borrowed", "none"]
 Folder = str | os.PathLike[str]
 _Stamp = tuple[int, int, int] | None
+_PORTABLE = "h100-portable"  # learned on an H100 from the kernels that GPUs without wgmma run
 _WATCHED = (store.MANIFEST, store.FOREST, winners.FILE)
 
 
@@ -56,10 +57,14 @@ def tuned_folder(device: Device) -> Path:
 def shipped(device: Device) -> tuple[Model | None, Origin]:
     """The device's own shipped model, or else that of the most similar GPU."""
     others = (each for each in KNOWN_GPUS.values() if each.kind == device.kind)
-    for lender in (device, *sorted(others, key=lambda other: _distance(device, other))):
-        folder = data_folder("models") / lender.key
+    keys = [each.key for each in (device, *sorted(others, key=lambda other: _distance(device, other)))]
+    if not backends.of(device).is_host and not device.uses_wgmma:
+        keys.insert(0 if device.portable_only else 1, _PORTABLE)
+    for key in keys:
+        folder = data_folder("models") / key
         if os.path.exists(folder / store.MANIFEST):
-            return _load_for(device, folder), "shipped" if lender is device else "borrowed"
+            model = _load_for(device, folder)
+            return model, "shipped" if device.key in (key, model.description.device_key) else "borrowed"
     return None, "none"
 
 
