@@ -1,4 +1,4 @@
-"""The calls that PyTorch is known to run faster. docs/torch.md has the measurements."""
+"""The calls that PyTorch is known to run faster. docs/torch.md gives the reasons."""
 
 from algosel.dispatch.request import Request
 

@@ -162,6 +162,14 @@ def test_the_scoreboards_tables_are_what_its_saved_rows_print(capsys):
     assert titles_and_tables[5].startswith(worst) and worst.count("\n") > 1  # the page has the first few
 
 
+def test_the_figures_of_long_sums_and_large_filters_follow_from_the_saved_rows():
+    with (RESULTS / "long.csv").open() as file:
+        phrases = [f"| {float(row['algosel_us']) / 1e3:.2f} |" for row in csv.DictReader(file)]
+    large = [row for row in rows_of("without-transforms.csv", {"cliff"}) if row["r"] == "51"]
+    phrases += [f"| {each:.1f} |" for each in speed_ups(large)]
+    assert len(phrases) == 11 and missing(PERFORMANCE, phrases) == []
+
+
 def test_the_performance_pages_other_benchmark_figures_follow_from_the_saved_rows():
     portable, prepared, cpu = map(rows_of, ("portable.csv", "prepared.csv", "cpu-resnet50.csv"))
     large = [row for row in rows_of("scoreboard.csv", DENSE) if row["n"] != "1"]
