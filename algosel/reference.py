@@ -4,13 +4,15 @@ It shares no code with the algorithms, so that one mistake cannot hide in both.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from algosel.errors import ArgumentError, RefusedError
 from algosel.problem import Problem, check_choice
+
+Values = NDArray[np.float64]
 
 _BOUNDS = {"fp32": 5e-6, "tf32": 5e-4, "fp16": 5e-4, "bf16": 4e-3}
 _FAMILY_FACTORS = {"direct": 1, "unroll_gemm": 1, "implicit_gemm": 1, "winograd": 2, "fft": 2}
@@ -52,40 +54,87 @@ def check_supported(problem: Problem) -> None:
         raise RefusedError(f"cannot check {problem}: the reference is forward and 2-D, with no residual")
 
 
-def convolve(
-    problem: Problem, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None
-) -> NDArray[np.float64]:
-    """The NCHW result for values of NCHW and KCRS shape, with `bias` and the problem's activation."""
+def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
+    """The operands that the problem writes, from those that it reads: both in the order of `operands`.
+
+    All are indexed with the channels second, whatever the problem's layouts.
+    """
+    if problem.rank != 2 or problem.residual:
+        raise RefusedError(f"cannot check {problem}: the reference is 2-D, with no residual")
+    read = [each for each in problem.operands if not each.written]
+    first, second, *bias = (
+        _checked(each.role, values, each.shape) for each, values in zip(read, arrays, strict=True)
+    )
+    if problem.direction == "weight_grad":
+        return *[second.sum((0, 2, 3))] * problem.bias, _weight_gradient(problem, first, second)
+    result = (_output if problem.direction == "forward" else _input_gradient)(problem, first, second)
+    return (activate(result + bias[0][:, None, None] if bias else result, problem.activation),)
+
+
+def convolve(problem: Problem, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None) -> Values:
+    """A forward problem's result. `bias` is added whatever the problem says of one."""
     check_supported(problem)
-    groups, p, q = problem.groups, problem.p, problem.q
-    padding = (0, 0), (0, 0), *zip(problem.pad, problem.pad_after, strict=True)
-    images = np.pad(_checked("input", x, problem.input_shape), padding)
-    filters = _checked("weight", w, problem.weight_shape)
-    y = np.zeros((problem.n, groups, problem.group_k, p * q))
+    return compute(replace(problem, bias=bias is not None), x, w, *([] if bias is None else [bias]))[0]
+
+
+def _padded(problem: Problem, x: Values) -> Values:
+    return np.pad(x, ((0, 0), (0, 0), *zip(problem.pad, problem.pad_after, strict=True)))
+
+
+def _under(problem: Problem, padded: Values, r: int, s: int) -> Values:
+    """A view of the pixels that one tap meets."""
+    top, left = r * problem.dilation[0], s * problem.dilation[1]
+    return padded[:, :, top :: problem.stride[0], left :: problem.stride[1]][:, :, : problem.p, : problem.q]
+
+
+def _by_group(problem: Problem, images: Values) -> Values:
+    return images.reshape(problem.n, problem.groups, -1, problem.p * problem.q)
+
+
+def _tap(problem: Problem, w: Values, r: int, s: int) -> Values:
+    return np.ascontiguousarray(w[:, :, r, s]).reshape(problem.groups, problem.group_k, problem.group_c)
+
+
+def _product(left: Values, right: Values) -> Values:
+    return left * right if left.shape[-1] == 1 else left @ right  # matmul is slow on sums of one term
+
+
+def _output(problem: Problem, x: Values, w: Values) -> Values:
+    padded, y = _padded(problem, x), _by_group(problem, np.zeros(problem.output_shape))
     for r, s in np.ndindex(problem.r, problem.s):
-        top, left = r * problem.dilation[0], s * problem.dilation[1]
-        seen = images[:, :, top :: problem.stride[0], left :: problem.stride[1]][:, :, :p, :q]
-        seen = seen.reshape(problem.n, groups, problem.group_c, p * q)
-        tap = np.ascontiguousarray(filters[:, :, r, s]).reshape(groups, problem.group_k, problem.group_c)
-        y += tap * seen if problem.group_c == 1 else tap @ seen  # matmul is slow on sums of one term
-    y = y.reshape(problem.output_shape)
-    if bias is not None:
-        y += _checked("bias", bias, (problem.k,))[:, None, None]
-    return activate(y, problem.activation)
+        y += _product(_tap(problem, w, r, s), _by_group(problem, _under(problem, padded, r, s)))
+    return y.reshape(problem.output_shape)
 
 
-def activate(y: NDArray[np.float64], activation: str | None) -> NDArray[np.float64]:
+def _input_gradient(problem: Problem, dy: Values, w: Values) -> Values:
+    padded, dy = _padded(problem, np.zeros(problem.input_shape)), _by_group(problem, dy)
+    for r, s in np.ndindex(problem.r, problem.s):
+        met = _under(problem, padded, r, s)
+        met += _product(_tap(problem, w, r, s).swapaxes(1, 2), dy).reshape(met.shape)
+    return padded[:, :, problem.pad[0] :, problem.pad[1] :][:, :, : problem.h, : problem.w]
+
+
+def _weight_gradient(problem: Problem, x: Values, dy: Values) -> Values:
+    padded, dy, dw = _padded(problem, x), _by_group(problem, dy), np.zeros(problem.weight_shape)
+    for r, s in np.ndindex(problem.r, problem.s):
+        met = _by_group(problem, _under(problem, padded, r, s))
+        for n in range(problem.n):
+            dw[:, :, r, s] += _product(dy[n], met[n].swapaxes(1, 2)).reshape(problem.k, -1)
+    return dw
+
+
+def activate(y: Values, activation: str | None) -> Values:
     if activation is None:
         return y
     if activation in ("relu", "relu6"):
         return np.clip(y, 0.0, 6.0 if activation == "relu6" else None)
     from scipy import special  # slow to import, and seldom needed
 
-    gate: NDArray[np.float64] = special.expit(y) if activation == "silu" else special.ndtr(y)
+    gate: Values = special.expit(y) if activation == "silu" else special.ndtr(y)
     return y * gate
 
 
-def _checked(name: str, values: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float64]:
+def _checked(name: str, values: ArrayLike, shape: tuple[int, ...]) -> Values:
     array = np.asarray(values, np.float64)
     if array.shape != shape:
         raise ArgumentError(f"{name} must have shape {shape}, got {array.shape}")

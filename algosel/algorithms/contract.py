@@ -1,7 +1,7 @@
 """What an algorithm is: what it takes, what that would cost, and how to run it. None of it needs hardware."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from algosel.device import Device
@@ -51,8 +51,7 @@ class Scope:
     residual: bool
 
     def refusal(self, problem: Problem) -> str | None:
-        if problem.direction not in self.directions:
-            return f"computes only the direction {' or '.join(self.directions)}"
+        """Of a problem in one of `directions`. Algorithms for other directions are never asked."""
         if problem.rank not in self.ranks:
             return f"does not take {problem.rank}-D problems"
         if problem.activation and problem.activation not in self.activations:
@@ -63,6 +62,8 @@ class Scope:
 FORWARD_2D = Scope(
     directions=("forward",), ranks=(2,), activations=("relu", "relu6", "silu", "gelu"), residual=False
 )
+INPUT_GRAD_2D = replace(FORWARD_2D, directions=("input_grad",))  # with the epilogue of a transposed layer
+WEIGHT_GRAD_2D = replace(FORWARD_2D, directions=("weight_grad",), activations=())
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 PlanT = TypeVar("PlanT")

@@ -49,10 +49,14 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
 }
 
 
+def in_direction(kind: str, direction: str) -> list[Algorithm[Any, Any]]:
+    return [each for each in ALGORITHMS[kind] if direction in each.scope.directions]
+
+
 def candidates(problem: Problem, device: Device) -> tuple[list[Candidate], list[Refusal]]:
-    """All that can run the problem within the workspace limit, and why the other algorithms cannot."""
+    """All that can run the problem within the workspace limit, and why its direction's others cannot."""
     accepted, refused, limit = [], [], device.workspace_limit
-    for algorithm in ALGORITHMS[device.kind]:
+    for algorithm in in_direction(device.kind, problem.direction):
         reason = algorithm.scope.refusal(problem) or algorithm.refusal(problem, device)
         if reason is None:
             costed = algorithm.candidates(problem, device)

@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from algosel.algorithms.registry import ALGORITHMS, candidates
+from algosel.algorithms.registry import ALGORITHMS, candidates, in_direction
 from algosel.backends import cpu
 from algosel.device import H100
+from algosel.problem import DIRECTIONS
 from tests.support.problems import random_problems
 
 KINDS = {
-    "input gradient": ({"direction": "input_grad"}, "direction"),
-    "weight gradient": ({"direction": "weight_grad", "activation": None}, "direction"),
     "volume": ({"d": 4, "stride": 1, "padding": "same", "dilation": 1}, "3-D"),
     "residual": ({"residual": True}, "residual"),
 }
@@ -23,8 +22,21 @@ def test_every_algorithm_refuses(changes, reason, device):
     for problem in random_problems(3, 22):
         offered, refusals = candidates(replace(problem, **changes), device)
         assert offered == []
-        assert [each.algorithm for each in refusals] == [each.name for each in ALGORITHMS[device.kind]]
+        assert [each.algorithm for each in refusals] == [
+            each.name for each in in_direction(device.kind, "forward")
+        ]
         assert all(reason in each.reason for each in refusals)
+
+
+@pytest.mark.parametrize("device", [H100, cpu.describe()], ids=lambda device: device.kind)
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_only_the_algorithms_of_its_direction_answer_for_a_problem(direction, device):
+    for problem in random_problems(3, 22):
+        offered, refusals = candidates(replace(problem, direction=direction, activation=None), device)
+        answered = {each.algorithm.name for each in offered} | {each.algorithm for each in refusals}
+        assert answered == {
+            each.name for each in ALGORITHMS[device.kind] if direction in each.scope.directions
+        }
 
 
 @pytest.mark.parametrize("kind", ALGORITHMS)
