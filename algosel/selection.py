@@ -62,7 +62,7 @@ def decide(
     """Ranks by the winners and the model in use, which are those of the folder `model` if it is given."""
     names, in_use = algorithm_names(algorithm), lookup.locate(device, model)
     accepted, refused, times_us, measured, chosen = _choose(problem, in_use, names)
-    ranker, device = in_use.model, in_use.device
+    ranker, device = in_use.model_for(problem), in_use.device
     bounds = ranker and ranker.intervals_us(features.signatures(problem, accepted), times_us)
     intervals = list(zip(bounds[0].tolist(), bounds[1].tolist(), strict=True)) if bounds else None
     ranked, times = [], times_us.tolist()
@@ -93,7 +93,7 @@ class _Choice(NamedTuple):
 
 
 def _choose(problem: Problem, in_use: lookup.InUse, names: Sequence[str] | None) -> _Choice:
-    model, device = in_use.model, in_use.device
+    model, device = in_use.model_for(problem), in_use.device
     if model and in_use.origin == "borrowed":
         _announce_borrowing(device.name, model.description.device_name)
     accepted, refused = registry.candidates(problem, device)
@@ -179,7 +179,7 @@ def _refusal_of_id(name: str, refused: list[Refusal], problem: Problem, device: 
     for refusal in refused:
         if refusal.algorithm == stem:
             return refusal
-    for algorithm in registry.ALGORITHMS[device.kind]:
+    for algorithm in registry.in_direction(device.kind, problem.direction):
         for each in algorithm.candidates(problem, device) if algorithm.name == stem else ():
             if each.id == name:
                 needed, limit = each.cost.workspace_bytes, device.workspace_limit

@@ -57,9 +57,14 @@ _LAYERS: tuple[tuple[int, int, int, int, int, int, dict[str, Any]], ...] = (  # 
     (8, 64, 32, 32, 64, 13, {"padding": 6, "groups": 64}),
     (24, 1, 300, 300, 4, 21, {}),
 )
-PROBES = [
+_FORWARD = [
     Problem(n=n, c=c, h=h, w=w, k=k, r=side, s=side, precision=precision, layout=layout, **rest)
     for (n, c, h, w, k, side, rest), (precision, layout) in itertools.product(_LAYERS, _MODES)
+]
+PROBES = [
+    *_FORWARD,
+    *(replace(each, direction="input_grad") for each in _FORWARD),
+    *(replace(each, direction="weight_grad", activation=None) for each in _FORWARD),
 ]
 
 
@@ -97,6 +102,8 @@ def launched(algorithm: Algorithm[Any, Any]) -> tuple[str, set[str]]:
     plans = []
     files: set[str] = set()
     for problem, device in itertools.product(PROBES, _DEVICES):
+        if problem.direction not in algorithm.scope.directions:
+            continue
         if algorithm.scope.refusal(problem) or algorithm.refusal(problem, device):
             continue
         for candidate in sorted(algorithm.candidates(problem, device), key=lambda each: each.id):

@@ -1,12 +1,14 @@
 """`algosel info`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
 import algosel
 from algosel import selection
 from algosel.cli import flags
 from algosel.cli.output import JsonFlag, console, print_json
+from algosel.model.choice import lookup
+from algosel.problem import DIRECTIONS
 from algosel.report import rows
 from algosel.tuning.status import ModelStatus, Status, survey
 from algosel.units import counted, size
@@ -26,20 +28,22 @@ def command(device: flags.AnyDevice = None, model: flags.Model = None, as_json: 
     Example:
       algosel info --json
     """
-    status = survey(selection.resolve_device(device), model)
+    target = selection.resolve_device(device)
+    status = survey(target, model)
     if as_json:
         print_json({"version": algosel.__version__, **asdict(status)})
         return
-    screen = console()
-    rows.show(screen, (line for fact in _facts(status) for line in rows.labelled(*fact, screen.width)))
+    screen, in_use = console(), lookup.find(target, model)
+    facts = _facts(status, in_use.description.directions if in_use else ())
+    rows.show(screen, (line for fact in facts for line in rows.labelled(*fact, screen.width)))
 
 
-def _facts(status: Status) -> Iterator[tuple[str, str]]:
+def _facts(status: Status, learned: Sequence[str]) -> Iterator[tuple[str, str]]:
     capability = status.compute_capability
     traits = counted(status.processors, "multiprocessor" if capability else "thread")
     traits += f", compute capability {capability}" if capability else ""
     yield "Device", f"{status.device} ({status.device_name}; {traits})"
-    yield from _model_facts(status.model)
+    yield from _model_facts(status.model, learned)
     for label, (name, cache) in zip(("Caches", ""), status.caches.items(), strict=True):
         yield label, f"{name}: {size(cache.bytes)} in {counted(cache.files, 'file')} under {cache.folder}"
     versions = {"algosel": algosel.__version__, **status.versions}
@@ -50,11 +54,13 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         yield "No GPU", reason
 
 
-def _model_facts(model: ModelStatus) -> Iterator[tuple[str, str]]:
+def _model_facts(model: ModelStatus, learned: Sequence[str]) -> Iterator[tuple[str, str]]:
     if model.folder is None:
         yield "Model", "none, so the bare estimates choose; `algosel tune` trains one"
     else:
         yield "Model", f"{model.folder} ({_ORIGINS[model.origin]}; trained on {model.trained_on})"
+        if others := [each for each in DIRECTIONS if each not in learned]:
+            yield "", f"the bare estimates choose for {' and '.join(others)}, which it has not learned"
         if model.predates_kernels is None:
             yield "Kernels", "the model does not record which kernels it was trained on"
         elif model.predates_kernels:

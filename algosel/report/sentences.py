@@ -16,15 +16,18 @@ _NEGLIGIBLE_US = 0.01
 
 
 def origin(explained: Sequence[Explanation], *, in_brief: bool = False) -> Iterator[Fact]:
-    device, folder = explained[0].device, explained[0].decision.model_folder
-    stored = any(each.decision.source == "measured" for each in explained)
-    lead = "as measured by `algosel tune`, or else " * stored
+    device, decisions = explained[0].device, [each.decision for each in explained]
+    folder = next((each.model_folder for each in decisions if each.model_folder), None)
+    bare = " and ".join(dict.fromkeys(each.problem.direction for each in decisions if not each.model_folder))
+    lead = "as measured by `algosel tune`, or else " * any(each.source == "measured" for each in decisions)
     if not in_brief:
         yield "Device", f"{device.key} ({device.name})"
     if folder:
-        yield "Times", f"for {device.key}, " * in_brief + f"{lead}from the model in {folder}"
+        rest = f"; bare estimates for {bare}" * bool(bare)
+        yield "Times", f"for {device.key}, " * in_brief + f"{lead}from the model in {folder}{rest}"
     else:
-        yield "Times", f"{lead}bare estimates: there is no model for {device.key}"
+        subject = "" if bare == "forward" else f" of {bare}"
+        yield "Times", f"{lead}bare estimates: there is no model{subject} for {device.key}"
 
 
 def problem(explanation: Explanation) -> str:

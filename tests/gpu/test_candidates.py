@@ -9,7 +9,7 @@ from algosel import reference
 from algosel.algorithms.contract import Candidate
 from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
 from algosel.algorithms.cuda.wgmma.table import Tile
-from algosel.algorithms.registry import ALGORITHMS, candidates
+from algosel.algorithms.registry import candidates, in_direction
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem
@@ -48,7 +48,10 @@ def test_the_random_shapes_reach_every_algorithm():
     device = driver.describe(0)
     reached = {each.algorithm.name for p in seeded_problems() for each in candidates(p, device)[0]}
     absent = set() if device.uses_wgmma else {"implicit_gemm_wgmma"}
-    assert device.arch < 80 or reached == {algorithm.name for algorithm in ALGORITHMS["cuda"]} - absent
+    assert (
+        device.arch < 80
+        or reached == {algorithm.name for algorithm in in_direction("cuda", "forward")} - absent
+    )
 
 
 def in_every_mode(**shape):

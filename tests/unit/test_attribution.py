@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import lightgbm
@@ -21,7 +22,7 @@ from algosel.explanation.account import Explanation
 from algosel.model.choice import features, store
 from algosel.model.explanation import vocabulary
 from algosel.model.training import samples, trainer
-from algosel.problem import Problem
+from algosel.problem import DIRECTIONS, Problem
 from tests.support import toy_gpu
 
 PROBLEM = Problem(n=8, c=64, h=28, w=28, k=64, r=3, s=3, layout="nhwc")
@@ -131,8 +132,9 @@ assert not {"lightgbm", "sklearn", "pandas", "matplotlib"} & set(sys.modules)
 def test_every_feature_of_every_algorithm_has_plain_words():
     wordless, seen = set(), set()
     long_filter = Problem(n=1, c=8, h=1, w=50_000, k=8, r=1, s=5000, groups=8)
+    shapes = long_filter, *(each.problem for each in workloads.load("networks")[::12])
     for device in (H100, selection.resolve_device("cpu")):
-        for problem in (long_filter, *(each.problem for each in workloads.load("networks")[::12])):
+        for problem in (replace(each, direction=to) for each in shapes for to in DIRECTIONS):
             found = registry.candidates(problem, device)[0]
             rows = features.matrix(problem, device, found).tolist()
             for signature, row in dict(zip(features.signatures(problem, found), rows, strict=True)).items():

@@ -7,11 +7,11 @@ import pytest
 
 from algosel.algorithms.cuda import direct
 from algosel.algorithms.cuda.gemm import packing
-from algosel.algorithms.registry import ALGORITHMS
+from algosel.algorithms.registry import ALGORITHMS, in_direction
 from algosel.resources import data_folder
 from tools import behaviour
 
-GPU, CPU = ({f"{kind}/{each.name}" for each in ALGORITHMS[kind]} for kind in ("cuda", "cpu"))
+GPU, CPU = ({f"{kind}/{each.name}" for each in in_direction(kind, "forward")} for kind in ("cuda", "cpu"))
 ELEMENT, EPILOGUE = "kernels/common/element.cuh", "algosel/algorithms/cpu/epilogue.py"
 
 
@@ -65,8 +65,8 @@ def test_comments_layout_and_code_that_no_algorithm_runs_trip_nothing(path, old,
         ),
     ],
 )
-def test_an_edit_trips_the_algorithms_that_use_the_file(path, old, new, expected):
-    assert tripped_by(path, old, new) == expected
+def test_an_edit_trips_the_forward_algorithms_that_use_the_file(path, old, new, expected):
+    assert tripped_by(path, old, new) & (GPU | CPU) == expected
 
 
 def test_what_cpp_tells_apart_stays_apart():

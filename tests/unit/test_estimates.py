@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from algosel import measurements
-from algosel.algorithms.registry import ALGORITHMS, candidates
+from algosel.algorithms.registry import ALGORITHMS, candidates, in_direction
 from algosel.backends.cuda.program import Launch
 from algosel.device import H100
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
@@ -40,7 +40,11 @@ def shipped(kind):
 
 @pytest.mark.parametrize(
     ("kind", "algorithm"),
-    [pytest.param(kind, each, id=f"{kind}/{each.name}") for kind in ALGORITHMS for each in ALGORITHMS[kind]],
+    [
+        pytest.param(kind, each, id=f"{kind}/{each.name}")
+        for kind in ALGORITHMS
+        for each in in_direction(kind, "forward")
+    ],
 )
 def test_estimates_are_near_the_shipped_times_of_the_same_candidates(kind, algorithm):
     errors = refit.log_errors(refit.sample(shipped(kind), algorithm, 150), shipped(kind).device)

@@ -7,6 +7,7 @@ import pytest
 
 from algosel import measurements
 from algosel.algorithms import registry, revisions
+from algosel.algorithms.contract import INPUT_GRAD_2D
 from algosel.device import H100
 from algosel.model.choice import staleness, store
 from algosel.model.choice.novelty import Seen
@@ -118,3 +119,13 @@ def test_a_model_trained_on_measurements_of_older_kernels_predates_them_too(tmp_
     with pytest.warns(RuntimeWarning, match="predate today's winograd;"):
         card = trainer.train([toy_gpu.write(tmp_path / "data", real_rows(winograd="0ld"))], tmp_path)
     assert staleness.changed(store.load(tmp_path).description, H100) == card.outdated == ("winograd",)
+
+
+def test_an_algorithm_of_a_direction_that_the_model_never_learned_does_not_outdate_it(
+    description, monkeypatch
+):
+    class Gradient(toy_gpu.Direct):
+        name, scope = "direct_newer_dgrad", INPUT_GRAD_2D
+
+    monkeypatch.setitem(registry.ALGORITHMS, "cuda", (*registry.ALGORITHMS["cuda"], Gradient()))
+    assert description.directions == ("forward",) and staleness.changed(description, H100) == ()

@@ -7,7 +7,7 @@ import pytest
 
 import algosel
 from algosel import measurements, selection, workloads
-from algosel.algorithms.registry import ALGORITHMS
+from algosel.algorithms.registry import in_direction
 from algosel.model.choice import staleness, store
 from algosel.model.training import evaluation
 from algosel.model.training.samples import collect
@@ -41,9 +41,12 @@ def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
 
 
 @each_model
-def test_the_model_knows_every_algorithm_as_it_is_today(key):
+def test_the_model_knows_every_algorithm_of_its_directions_as_it_is_today(key):
     device, trained = selection.resolve_device(key.partition("-")[0]), store.load(MODELS / key).description
-    assert {each.name for each in trained.algorithms} == {each.name for each in ALGORITHMS[device.kind]}
+    assert "forward" in trained.directions
+    for direction in trained.directions:
+        learned = {each.name for each in trained.of_direction(direction)}
+        assert learned == {each.name for each in in_direction(device.kind, direction)}
     assert staleness.changed(trained, device) == ()
 
 

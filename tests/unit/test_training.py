@@ -287,17 +287,15 @@ def test_each_direction_has_its_own_trees_which_are_read_when_first_needed(tmp_p
                 assert reading.call_count == count
 
 
-def test_a_direction_that_the_model_never_met_is_ranked_by_its_estimates_with_a_caution(trained):
+def test_a_direction_that_the_model_never_met_is_ranked_by_its_bare_estimates(trained):
     with toy_gpu.registered(gradients=True):
         forward, gradient = (
             selection.decide(each, DEVICE, model=trained[1].folder)
             for each in (problems(1, seed=0)[0], gradients(1, seed=0)[0])
         )
-    ratios = [each.predicted_us / each.candidate.cost.time_us for each in gradient.candidates]
-    assert np.log(ratios) == pytest.approx(trained[1].description.default_offset)
-    novel, outdated = gradient.cautions
-    assert "no problem of the direction input_grad" in novel and "predates today's implicit_gemm" in outdated
-    assert not forward.cautions
+    assert all(each.predicted_us == each.candidate.cost.time_us for each in gradient.candidates)
+    assert (gradient.source, gradient.model_folder, gradient.cautions) == ("estimate", None, ())
+    assert (forward.source, forward.cautions) == ("model", ())
 
 
 @pytest.fixture
@@ -327,7 +325,7 @@ def test_a_shipped_model_gains_what_its_base_learns_later(shipped, tmp_path):
     forward, drawn = problems(5, seed=0), gradients(20, seed=19)
     before = predictions(store.read(shipped / "second"), forward)
     with toy_gpu.registered(gradients=True):
-        assert staleness.changed(store.read(shipped / "second").description, DEVICE) == ("implicit_gemm",)
+        assert staleness.changed(store.read(shipped / "second").description, DEVICE) == ()
         data = write(tmp_path / "new", measure(gradients(40, seed=18)))
         alone = trainer.train([data], tmp_path / "alone").validation.groups["all"]
         assert alone.model.median_error < alone.estimate.median_error / 4

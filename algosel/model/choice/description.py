@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from algosel.device import MOST_PROCESSORS
@@ -53,6 +54,11 @@ class Description:
     default_band: Band | None = None  # where no trees apply; None if the model has no intervals
     kernels: Mapping[str, str] = field(default_factory=dict, hash=False)  # by algorithm; see staleness.py
     estimates: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    @cached_property
+    def directions(self) -> tuple[str, ...]:
+        """Those that the model has learned. In any other it is not used."""
+        return tuple(each for each in DIRECTIONS if self.of_direction(each))
 
     def of_direction(self, direction: str) -> list[Learned]:
         """In the order of the ensembles of that direction's forest."""

@@ -32,6 +32,10 @@ class InUse:
     device: Device  # to cost the candidates on
     ignored: tuple[str, ...] = ()  # what is wrong with the files of this machine's folder that were skipped
 
+    def model_for(self, problem: Problem) -> Model | None:
+        """None in a direction that the model has not learned: the bare estimates choose there."""
+        return self.model if self.model and problem.direction in self.model.description.directions else None
+
 
 def find(device: Device, folder: Folder | None = None) -> Model | None:
     return locate(device, folder).model

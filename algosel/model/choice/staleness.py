@@ -41,19 +41,28 @@ def _variant(problem: Problem) -> str:
     return f" {problem.direction}" * (problem.direction != "forward") + " 3-D" * (problem.rank == 3)
 
 
+def _direction(key: str) -> str:
+    return next((word for word in key.split()[1:] if word in DIRECTIONS), "forward")
+
+
 def changed(description: Description, device: Device, problem: Problem | None = None) -> tuple[str, ...]:
     """The algorithms whose kernels or estimates are not what the model learned, or that it never met.
 
-    With a `problem`, only the estimates for its direction and rank count.
+    Only the directions that it has learned count, and with a `problem` only that one's direction and rank.
     A model of format 1 records neither, but every GPU kernel has changed since that format was written.
     """
-    fingerprints = revisions.fingerprints(device.kind)
+    fingerprints = {
+        each.name: revisions.fingerprint(each, device.kind)
+        for each in registry.ALGORITHMS[device.kind]
+        if any(direction in description.directions for direction in each.scope.directions)
+    }
     if not description.kernels:
         return () if backends.of(device).is_host else tuple(fingerprints)
     differing = {
         key
         for key, total in estimates(device.kind).items()
-        if not math.isclose(description.estimates.get(key, math.nan), total, rel_tol=1e-9)
+        if _direction(key) in description.directions
+        and not math.isclose(description.estimates.get(key, math.nan), total, rel_tol=1e-9)
     }
     names = {key.split()[0] for key in differing if not problem or key == key.split()[0] + _variant(problem)}
     return tuple(
