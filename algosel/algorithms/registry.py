@@ -5,6 +5,8 @@ from typing import Any
 from algosel.algorithms.contract import Algorithm, Candidate, Refusal
 from algosel.algorithms.cpu import direct as cpu_direct
 from algosel.algorithms.cpu import direct_depthwise as cpu_direct_depthwise
+from algosel.algorithms.cpu import direct_dgrad as cpu_direct_dgrad
+from algosel.algorithms.cpu import direct_wgrad as cpu_direct_wgrad
 from algosel.algorithms.cpu import fft as cpu_fft
 from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
@@ -45,6 +47,8 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         cpu_implicit_gemm.ImplicitGemmPointwise(),
         cpu_winograd.Winograd(),
         cpu_fft.Fft(),
+        cpu_direct_dgrad.DirectDgrad(),
+        cpu_direct_wgrad.DirectWgrad(),
     ),
 }
 
