@@ -49,9 +49,9 @@ def errors(result: ArrayLike, expected: ArrayLike) -> Errors:
 
 
 def check_supported(problem: Problem) -> None:
-    """The sums that outputs are checked against, here and in kernels/timer.cu, are the forward 2-D ones."""
-    if problem.direction != "forward" or problem.rank != 2 or problem.residual:
-        raise RefusedError(f"cannot check {problem}: the reference is forward and 2-D, with no residual")
+    """The sums that results are checked against, here and in kernels/timer.cu, are the 2-D ones."""
+    if problem.rank != 2 or problem.residual:
+        raise RefusedError(f"cannot check {problem}: the reference is 2-D, with no residual")
 
 
 def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
@@ -59,8 +59,7 @@ def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
 
     All are indexed with the channels second, whatever the problem's layouts.
     """
-    if problem.rank != 2 or problem.residual:
-        raise RefusedError(f"cannot check {problem}: the reference is 2-D, with no residual")
+    check_supported(problem)
     read = [each for each in problem.operands if not each.written]
     first, second, *bias = (
         _checked(each.role, values, each.shape) for each, values in zip(read, arrays, strict=True)
@@ -73,7 +72,8 @@ def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
 
 def convolve(problem: Problem, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None) -> Values:
     """A forward problem's result. `bias` is added whatever the problem says of one."""
-    check_supported(problem)
+    if problem.direction != "forward":
+        raise RefusedError(f"cannot check {problem} as a forward convolution; use `compute`")
     return compute(replace(problem, bias=bias is not None), x, w, *([] if bias is None else [bias]))[0]
 
 

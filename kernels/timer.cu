@@ -6,16 +6,25 @@
 #include "common/indexing.cuh"
 
 constexpr int CLOCK_SLOTS = 15;
+constexpr int MOST_THREADS = 256;  // that share one sum
 
-struct Strides { i64 outer, channel, row, column; };
-struct Position { int n, k, p, q; };
+struct Position { int outer, channel, row, column; };
+
+struct Tensor {
+  const Element* values;
+  i64 outer, channel, row, column;  // strides
+
+  __device__ double at(i64 i, i64 j, i64 y, i64 x) const {
+    return to_float(values[i * outer + j * channel + y * row + x * column]);
+  }
+};
 
 // The host passes structs as 32-bit words.
 struct PackedStrides {
   u32 words[8];
 
   __device__ i64 at(int axis) const { return (i64)words[2 * axis + 1] << 32 | words[2 * axis]; }
-  __device__ Strides unpack() const { return {at(0), at(1), at(2), at(3)}; }
+  __device__ Tensor over(const Element* values) const { return {values, at(0), at(1), at(2), at(3)}; }
 };
 
 __device__ inline i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
@@ -44,32 +53,93 @@ extern "C" __global__ void fill_normal(Element* values, i64 pairs, int seed, flo
   }
 }
 
-// The forward output at each position in float64, before the activation. One warp a position.
-extern "C" __global__ void reference_at(
-    const Element* x, const Element* w, const Element* bias, const Position* positions, double* expected,
-    Shape shape, PackedStrides packed_x, PackedStrides packed_w) {
-  __shared__ double sums[32];
-  const Strides in = packed_x.unpack(), filter = packed_w.unpack();
+// Stores the total of the threads' sums, and `bias`, as the block's expected value.
+__device__ inline void store_total(double sum, float bias, double* expected) {
+  __shared__ double sums[MOST_THREADS];
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (u32 thread = 1; thread < blockDim.x; ++thread) sum += sums[thread];
+  expected[blockIdx.x] = sum + bias;
+}
+
+// The four kernels below give a written operand at each position, in float64 and before the activation.
+// A block takes one position. All have the same parameters, starting with the problem's first two operands.
+
+extern "C" __global__ void expected_output(
+    const Element* first, const Element* second, const Element* bias, const Position* positions,
+    double* expected, Shape shape, PackedStrides first_strides, PackedStrides second_strides) {
+  const Tensor x = first_strides.over(first), w = second_strides.over(second);
   wait_for_inputs();
   const Position at = positions[blockIdx.x];
-  x += at.n * in.outer + (i64)(at.k / shape.group_k) * shape.group_c * in.channel;
-  w += at.k * filter.outer;
-  const i64 top = (i64)at.p * shape.stride_h - shape.pad_h, left = (i64)at.q * shape.stride_w - shape.pad_w;
+  const i64 first_c = (i64)(at.channel / shape.group_k) * shape.group_c;
+  const i64 top = (i64)at.row * shape.stride_h - shape.pad_h;
+  const i64 left = (i64)at.column * shape.stride_w - shape.pad_w;
   const u32 taps = shape.r * shape.s;
   double sum = 0.0;
-  for (i64 term = threadIdx.x; term < (i64)shape.group_c * taps; term += 32) {
+  for (i64 term = threadIdx.x; term < (i64)shape.group_c * taps; term += blockDim.x) {
     const i64 c = term / taps;
     const u32 tap = term - c * taps, r = tap / shape.s, s = tap % shape.s;
     const i64 row = top + (i64)r * shape.dilation_h, column = left + (i64)s * shape.dilation_w;
     if (row < 0 || row >= shape.h || column < 0 || column >= shape.w) continue;
-    sum += (double)to_float(x[c * in.channel + row * in.row + column * in.column]) *
-           to_float(w[c * filter.channel + r * filter.row + s * filter.column]);
+    sum += x.at(at.outer, first_c + c, row, column) * w.at(at.channel, c, r, s);
   }
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  for (int lane = 1; lane < 32; ++lane) sum += sums[lane];
-  expected[blockIdx.x] = sum + load_bias(bias, at.k);
+  store_total(sum, load_bias(bias, at.channel), expected);
+}
+
+extern "C" __global__ void expected_input(
+    const Element* first, const Element* second, const Element* bias, const Position* positions,
+    double* expected, Shape shape, PackedStrides first_strides, PackedStrides second_strides) {
+  const Tensor dy = first_strides.over(first), w = second_strides.over(second);
+  wait_for_inputs();
+  const Position at = positions[blockIdx.x];
+  const i64 first_k = (i64)(at.channel / shape.group_c) * shape.group_k;
+  const u32 taps = shape.r * shape.s;
+  double sum = 0.0;
+  for (i64 term = threadIdx.x; term < (i64)shape.group_k * taps; term += blockDim.x) {
+    const i64 k = term / taps;
+    const u32 tap = term - k * taps, r = tap / shape.s, s = tap % shape.s;
+    // Where a window must start for this tap to meet the pixel.
+    const i64 top = (i64)at.row + shape.pad_h - (i64)r * shape.dilation_h;
+    const i64 left = (i64)at.column + shape.pad_w - (i64)s * shape.dilation_w;
+    if (top < 0 || left < 0 || top % shape.stride_h || left % shape.stride_w) continue;
+    const i64 p = top / shape.stride_h, q = left / shape.stride_w;
+    if (p >= shape.p || q >= shape.q) continue;
+    sum += dy.at(at.outer, first_k + k, p, q) * w.at(first_k + k, at.channel % shape.group_c, r, s);
+  }
+  store_total(sum, load_bias(bias, at.channel), expected);
+}
+
+extern "C" __global__ void expected_weight(
+    const Element* first, const Element* second, const Element*, const Position* positions,
+    double* expected, Shape shape, PackedStrides first_strides, PackedStrides second_strides) {
+  const Tensor x = first_strides.over(first), dy = second_strides.over(second);
+  wait_for_inputs();
+  const Position at = positions[blockIdx.x];
+  const i64 c = (i64)(at.outer / shape.group_k) * shape.group_c + at.channel;
+  const i64 top = (i64)at.row * shape.dilation_h - shape.pad_h;
+  const i64 left = (i64)at.column * shape.dilation_w - shape.pad_w;
+  double sum = 0.0;
+  for (i64 term = threadIdx.x; term < (i64)shape.n * shape.p * shape.q; term += blockDim.x) {
+    const i64 q = term % shape.q, p = term / shape.q % shape.p, n = term / shape.q / shape.p;
+    const i64 row = top + p * shape.stride_h, column = left + q * shape.stride_w;
+    if (row < 0 || row >= shape.h || column < 0 || column >= shape.w) continue;
+    sum += x.at(n, c, row, column) * dy.at(n, at.outer, p, q);
+  }
+  store_total(sum, 0.0f, expected);
+}
+
+extern "C" __global__ void expected_bias(
+    const Element*, const Element* second, const Element*, const Position* positions,
+    double* expected, Shape shape, PackedStrides, PackedStrides second_strides) {
+  const Tensor dy = second_strides.over(second);
+  wait_for_inputs();
+  const int k = positions[blockIdx.x].outer;
+  double sum = 0.0;
+  for (i64 term = threadIdx.x; term < (i64)shape.n * shape.p * shape.q; term += blockDim.x) {
+    sum += dy.at(term / shape.q / shape.p, k, term / shape.q % shape.p, term % shape.q);
+  }
+  store_total(sum, 0.0f, expected);
 }
 
 // `band` is the output with guards on both sides, all of whose bits were set before the candidate ran.

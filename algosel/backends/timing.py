@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from algosel.problem import Operand, Problem
 
 SAMPLED_OUTPUTS = 4096
+# A weight gradient's sums are thousands of times longer, so it gets little more than the bounds need.
+_SAMPLED_GRADIENTS = {"weight": 1280, "bias": 256}
 NOT_FINITE = "left an output unwritten or not finite"
 
 Positions = NDArray[np.int32]  # a row of indices for each
@@ -19,7 +21,7 @@ Positions = NDArray[np.int32]  # a row of indices for each
 @dataclass(frozen=True, slots=True)
 class Trial:
     times_us: list[float]  # of one call, in each round
-    values: NDArray[np.float32]  # the sampled outputs
+    values: NDArray[np.float32]  # the samples of each written operand in turn
     flaw: str  # what a look at the whole output found, or ""
 
 
@@ -59,19 +61,20 @@ def spreads(problem: Problem) -> dict[Operand, float]:
     return {first: 1.0, second: problem.terms**-0.5} | dict.fromkeys(added, 0.5)
 
 
-def sample_positions(shape: tuple[int, ...]) -> Positions:
-    """All outputs of a small problem; else the corners and random ones, many of them on a border."""
-    if np.prod(shape, dtype=float) <= SAMPLED_OUTPUTS:
+def sample_positions(result: Operand) -> Positions:
+    """All of a small array; else the corners and random places, many of them on a border."""
+    shape, most = result.shape, _SAMPLED_GRADIENTS.get(result.role, SAMPLED_OUTPUTS)
+    if np.prod(shape, dtype=float) <= most:
         return np.ascontiguousarray(np.indices(shape, np.int32).reshape(len(shape), -1).T)
-    return (_fractions(len(shape)) * np.array(shape, np.float64)).astype(np.int32)
+    return (_fractions(len(shape), most) * np.array(shape, np.float64)).astype(np.int32)
 
 
 @cache
-def _fractions(axes: int) -> NDArray[np.float64]:
+def _fractions(axes: int, count: int) -> NDArray[np.float64]:
     """Of each axis's length; drawn once, as that takes longer than timing a small kernel."""
     random, last = np.random.default_rng(0), 1 - 2.0**-40
-    fractions = last * random.random((SAMPLED_OUTPUTS, axes))
-    bordering = fractions[: SAMPLED_OUTPUTS // 2]
+    fractions = last * random.random((count, axes))
+    bordering = fractions[: count // 2]
     side = random.integers(0, 8, bordering.shape)
     bordering[:] = np.where(side == 0, 0, np.where(side == 1, last, bordering))
     fractions[: 2**axes] = np.indices((2,) * axes).reshape(axes, -1).T * last

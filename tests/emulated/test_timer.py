@@ -51,7 +51,10 @@ def test_calls_rotate_over_inputs_and_weights(gpu, time_us, copies):
     ],
     ids=str,
 )
-def test_a_right_output_passes(gpu, problem):
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_right_output_passes(gpu, problem, direction):
+    activation = None if direction == "weight_grad" else problem.activation
+    problem = replace(problem, direction=direction, activation=activation)
     assert Meter(DEVICE).measure(problem, [scripted(300.0)])[0].status == "ok"
 
 
@@ -71,6 +74,27 @@ def test_a_wrong_output_is_caught_after_a_right_one(gpu, mistake, note):
     assert (right.status, wrong.status) == ("ok", "wrong")
     assert note in wrong.note
     assert math.isnan(wrong.time_us)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        replace(SAMPLED, direction="input_grad", k=4, c=9, stride=2, bias=True),
+        Problem(n=1, c=12, h=5, w=6, k=9, r=4, s=4, precision="fp16", direction="weight_grad"),
+        replace(SMALL, k=6, direction="weight_grad", bias=True),
+    ],
+    ids=str,
+)
+def test_a_wrong_gradient_is_caught_and_so_is_that_of_the_bias(gpu, problem):
+    notes = {"": "", "corner": "peak", "gap": "unwritten", "underrun": "outside", "overrun": "outside"}
+    results = Meter(DEVICE).measure(problem, [scripted(6000.0, mistake) for mistake in notes])
+    assert statuses(results) == ["ok", *["wrong"] * 4]
+    assert all(note in result.note for note, result in zip(notes.values(), results, strict=True))
+
+
+def test_a_long_sum_is_shared_by_a_block(gpu):
+    problem = Problem(n=3, c=1, h=41, w=40, k=2, r=2, s=1, direction="weight_grad", bias=True)
+    assert statuses(Meter(DEVICE).measure(problem, [scripted(6000.0)])) == ["ok"]
 
 
 def test_operands_are_normal(gpu):
@@ -95,7 +119,7 @@ def test_the_pool_has_room_for_the_operands_of_any_problem(gpu, direction):
     assert len(places) == arena.copies * (2 + problem.residual) + 2
     assert all(one[1] <= other[0] for one, other in pairwise([*sorted(places), (arena.workspace, None)]))
     (result,) = Meter(DEVICE).measure(problem, [scripted(1.0)])
-    assert "the reference is forward and 2-D" in result.note and not gpu.calls
+    assert "the reference is 2-D" in result.note and not gpu.calls
 
 
 def test_a_refused_launch_is_a_result_and_the_rest_goes_on(gpu):

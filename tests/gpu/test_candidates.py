@@ -194,10 +194,10 @@ def test_more_than_two_to_the_31_elements(layout):
     if cupy.cuda.Device().mem_info[0] < 5 * problem.input_bytes:
         pytest.skip("needs 22 GB of GPU memory")
     draw = gpu.draws(replace(problem, n=1))[-1]
-    image, w, _ = gpu.upload(replace(problem, n=1), draw.x, draw.w, None)
+    image, w = gpu.upload(replace(problem, n=1), *draw.read)
     x = gpu.Guarded(problem.input_bytes)
     x.bytes.view(np.uint64).reshape(problem.n, -1)[:] = image.bytes.view(np.uint64)
-    expected = cupy.asarray(gpu.in_memory_order(draw.expected, layout).ravel(), np.float16)
+    expected = cupy.asarray(gpu.in_memory_order(draw.expected[0], layout).ravel(), np.float16)
     for candidate, program in {plan[0].algorithm.name: plan for plan in plans_of(problem)}.values():
         values, intact = gpu.run(Executable(program, 0, problem.operands), problem, x, w, None)
         close = abs(values.reshape(problem.n, -1) - expected) < 0.25  # the true outputs are integers

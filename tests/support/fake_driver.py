@@ -219,29 +219,32 @@ class FakeDriver:
 
     def _act(self, launch):
         problem, script = launch.kernel.defines
-        x, w, bias, y = (low | high << 32 for low, high in launch.arguments)
-        self.calls.append((script, x, w))
+        addresses = (low | high << 32 for low, high in launch.arguments)
+        at = dict(zip(("input", "weight", "bias", "output"), addresses, strict=True))
+        self.calls.append((script, at["input"], at["weight"]))
         self._pass(1000 * script.time_us)
 
-        def values(address, shape, layout):
-            return storage.to_float32(_view(address, shape, layout, problem.precision), problem.precision)
-
-        result = reference.convolve(
-            problem,
-            values(x, problem.input_shape, problem.layout),
-            values(w, problem.weight_shape, problem.weight_layout),
-            values(bias, (1, problem.k, 1, 1), "nchw").ravel() if bias else None,
-        )
-        out = _view(y, problem.output_shape, problem.layout, problem.precision)
-        kept = out[0, 1, 2, 3].copy() if script.mistake == "gap" else None
+        arrays = {
+            each: _view(at[each.role], each.shape, each.layout, each.precision) for each in problem.operands
+        }
+        read = (storage.to_float32(arrays[each], each.precision) for each in arrays if not each.written)
+        written = [each for each in arrays if each.written]
+        results = reference.compute(problem, *read)
+        # The mistake is made in the first: a bias's gradient, where there is one.
+        spoiled, gap = written[0], (0, 1, 2, 3)[-len(written[0].shape) :]
+        kept = arrays[spoiled][gap].copy() if script.mistake == "gap" else None
         is_repeat = sum(call[0] == script for call in self.calls) > 2
         if script.mistake == "corner" or (script.mistake == "race" and is_repeat):
-            result[-1, -1, -1, -1] += 1
-        out[...] = storage.to_storage(result * (1.002 if script.mistake == "scale" else 1), problem.precision)
+            results[0].flat[-1] += 1
+        for each, result in zip(written, results, strict=True):
+            scale = 1.002 if script.mistake == "scale" else 1
+            arrays[each][...] = storage.to_storage(result * scale, problem.precision)
         if kept is not None:
-            out[0, 1, 2, 3] = kept
+            arrays[spoiled][gap] = kept
         if script.mistake in ("underrun", "overrun"):
-            self._bytes(y - 1 if script.mistake == "underrun" else y + problem.output_bytes, 1)[0] = 0
+            self._bytes(at[spoiled.role] + (-1 if script.mistake == "underrun" else spoiled.size_bytes), 1)[
+                0
+            ] = 0
         if script.mistake == "fault":
             self.status = ILLEGAL_ADDRESS
 

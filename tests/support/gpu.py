@@ -10,7 +10,6 @@ from algosel import reference
 from algosel.backends.cpu import storage
 from algosel.backends.cuda import compiler, driver
 from algosel.backends.cuda.launcher import Executable
-from tests.support.emulator import operands
 
 GUARD_BYTES = 4096 + 16  # leaves buffers with no more alignment than a plan may assume
 NAN_BYTE = 0xFF
@@ -51,67 +50,105 @@ class Guarded:
 
 
 def in_memory_order(array, layout):
-    return array.transpose(0, 2, 3, 1) if layout == "nhwc" else array
+    return array.transpose(0, 2, 3, 1) if layout == "nhwc" and array.ndim == 4 else array
 
 
 @dataclass(frozen=True)
 class Draw:
     kind: str
-    x: np.ndarray
-    w: np.ndarray
-    bias: np.ndarray | None
-    expected: np.ndarray
+    read: list[np.ndarray]  # both in the order of the problem's operands
+    expected: tuple[np.ndarray, ...]
+
+    @classmethod
+    def of(cls, kind, problem, read):
+        return cls(kind, read, reference.compute(problem, *read))
+
+
+def random_operands(problem, rng, positive=False):
+    """Those that the problem reads, exact in its precision, and scaled to results where activations bend."""
+    scales = [1.0, 8 / problem.terms if positive else problem.terms**-0.5, 1.0]
+    if problem.direction == "weight_grad":  # one operand alone would be too small for fp16
+        scales = [scales[1] ** 0.5] * 2
+    draw, precision = rng.random if positive else rng.standard_normal, problem.precision
+    read = (each for each in problem.operands if not each.written)
+    drawn = (scale * draw(each.shape) for each, scale in zip(read, scales, strict=False))
+    return [storage.to_float32(storage.to_storage(each, precision), precision) for each in drawn]
 
 
 def draws(problem):
     """Signed and all-positive data for the bounds, and small integers, on which a race shows exactly."""
     rng = np.random.default_rng(0)
-    data = {"signed": operands(problem, rng), "positive": operands(problem, rng, positive=True)}
+    data = {"signed": random_operands(problem, rng), "positive": random_operands(problem, rng, positive=True)}
     if problem.activation not in ("silu", "gelu"):
-        data["integers"] = [each if each is None else np.sign(each) for each in data["signed"]]
-    return [Draw(kind, *arrays, reference.convolve(problem, *arrays)) for kind, arrays in data.items()]
+        data["integers"] = [np.sign(each) for each in data["signed"]]
+    return [Draw.of(kind, problem, arrays) for kind, arrays in data.items()]
 
 
-def run(executable, problem, x, w, bias):
-    """Returns the output's values in memory order and whether the guard bands are intact, on the GPU."""
-    y, workspace = Guarded(problem.output_bytes), Guarded(executable.workspace_bytes, 4096)
-    executable([each.address for each in (x, w, bias, y) if each], workspace.address, 0)
-    return y.values(problem.precision), y.intact() & workspace.intact()
+def upload(problem, *arrays):
+    """The operands that the problem reads. A None, as for an absent bias, is passed on."""
+    return [
+        None if array is None else Guarded.holding(array, operand.precision, operand.layout)
+        for array, operand in zip(arrays, problem.operands, strict=False)
+    ]
 
 
-def upload(problem, x, w, bias):
-    return (
-        Guarded.holding(x, problem.precision, problem.layout),
-        Guarded.holding(w, problem.precision, problem.weight_layout),
-        None if bias is None else Guarded.holding(bias, problem.precision),
-    )
+def run_all(executable, problem, *inputs):
+    """Returns each written operand in memory order, and whether the guard bands are intact, on the GPU."""
+    results = [Guarded(each.size_bytes) for each in problem.operands if each.written]
+    workspace = Guarded(executable.workspace_bytes, 4096)
+    executable([each.address for each in (*inputs, *results) if each], workspace.address, 0)
+    intact = workspace.intact()
+    for each in results:
+        intact &= each.intact()
+    return [each.values(problem.precision) for each in results], intact
+
+
+def run(executable, problem, *inputs):
+    """The same for the last written operand alone."""
+    results, intact = run_all(executable, problem, *inputs)
+    return results[-1], intact
 
 
 def faults(problem, plans, all_draws):
     """A sentence for each failure of `plans`, which are pairs of a candidate and its program."""
-    cupy = driver.require("cupy")
+    cupy, precision = driver.require("cupy"), problem.precision
     executables, found = [Executable(program, 0, problem.operands) for _, program in plans], []
+    written = [each for each in problem.operands if each.written]
     for draw in all_draws:
-        inputs, expected = upload(problem, draw.x, draw.w, draw.bias), draw.expected
+        inputs, expected = upload(problem, *draw.read), draw.expected
         if draw.kind == "integers":
-            expected = storage.to_float32(storage.to_storage(expected, problem.precision), problem.precision)
-        wanted = cupy.asarray(in_memory_order(expected, problem.layout).ravel(), np.float64)
+            expected = [
+                storage.to_float32(storage.to_storage(each, precision), precision) for each in expected
+            ]
+        wanted = [
+            cupy.asarray(in_memory_order(each, operand.layout).ravel(), np.float64)
+            for each, operand in zip(expected, written, strict=True)
+        ]
         figures = []
         for executable in executables:
-            values, intact = run(executable, problem, *inputs)
-            error = abs(values - wanted)
-            figures += [error.dot(error), error.max(), intact.astype(np.float64)]
-        norm, largest = np.linalg.norm(expected) or 1.0, abs(expected).max() or 1.0
-        for (candidate, _), (squares, peak, intact) in zip(
-            plans, cupy.stack(figures).get().reshape(-1, 3), strict=True
-        ):
-            errors = reference.Errors(squares**0.5 / norm, peak / largest)
-            if draw.kind == "integers":
-                right = peak == 0 or (candidate.family in ("winograd", "fft") and np.isfinite(peak))
-            else:
-                right = errors.within(reference.error_bound(problem, candidate.family))
-            if not (right and intact):
-                found.append(
-                    f"{candidate.id} on {problem}, {draw.kind}: {errors}" + ", overran" * (not intact)
-                )
+            results, intact = run_all(executable, problem, *inputs)
+            for values, right in zip(results, wanted, strict=True):
+                error = abs(values - right)
+                figures += [error.dot(error), error.max(), intact.astype(np.float64)]
+        table = cupy.stack(figures).get().reshape(len(plans), len(written), 3)
+        for index, operand in enumerate(written):
+            norm, largest = _scales(problem, expected[index])
+            for (candidate, _), (squares, peak, intact) in zip(plans, table[:, index], strict=True):
+                errors = reference.Errors(squares**0.5 / norm, peak / largest)
+                if draw.kind == "integers":
+                    right = peak == 0 or (candidate.family in ("winograd", "fft") and np.isfinite(peak))
+                else:
+                    right = errors.within(reference.error_bound(problem, candidate.family))
+                if not (right and intact):
+                    where = f"{candidate.id} on {problem}, {draw.kind} {operand.role}"
+                    found.append(f"{where}: {errors}" + ", overran" * (not intact))
     return found
+
+
+def _scales(problem, expected):
+    """What the L2 and the peak error are relative to."""
+    norm, largest = np.linalg.norm(expected) or 1.0, abs(expected).max() or 1.0
+    if problem.direction == "forward" or np.count_nonzero(expected) >= 1024:
+        return norm, largest
+    # Among so few, one cancelling sum would decide. So only the peak counts, against a usual value at least.
+    return np.inf, max(largest, problem.terms**0.25 if expected.ndim == 1 else 1.0)

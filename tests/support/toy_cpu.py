@@ -37,7 +37,6 @@ class Toy(Algorithm):
 
     def plan(self, problem, config, device):
         def run(arrays):
-            x, w, bias, out = map(arrays.get, ("input", "weight", "bias", "output"))
             if config.id == "raises":
                 raise ValueError("no luck")
             if config.id.startswith("dies"):
@@ -45,7 +44,11 @@ class Toy(Algorithm):
             if config.id == "hangs":
                 time.sleep(60)
             if config.id != "idle":
-                out[...] = reference.convolve(problem, x, w, bias) * (1.01 if config.id == "off" else 1)
+                read = [arrays[each.role] for each in problem.operands if not each.written]
+                written = problem.operands[len(read) :]
+                for each, result in zip(written, reference.compute(problem, *read), strict=True):
+                    is_off = config.id in ("off", f"off_{each.role}")
+                    arrays[each.role][...] = result * (1.01 if is_off else 1)
 
         return run
 

@@ -15,7 +15,7 @@ from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.backends.timing import SAMPLED_OUTPUTS, sample_positions
 from algosel.errors import BackendError
-from algosel.problem import Problem
+from algosel.problem import Operand, Problem
 from algosel.sweep import compilers, jobs, sites, triage
 from algosel.sweep import runner as sweep
 from algosel.sweep.meter import Meter
@@ -114,17 +114,17 @@ def test_tiny_outputs_raise_no_false_alarm(precision):
 
 @pytest.mark.parametrize("shape", [(70_000, 9, 1, 300), (3, 9, 40, 1, 300)])
 def test_sampled_outputs_hold_every_corner_and_stay_inside(shape):
-    positions = sample_positions(shape)
+    positions = sample_positions(Operand("output", shape, "nchw", "fp32"))
     assert positions.shape == (SAMPLED_OUTPUTS, len(shape))
     assert ((positions >= 0) & (positions < shape)).all()
     assert set(product(*((0, size - 1) for size in shape))) <= set(map(tuple, positions.tolist()))
 
 
-@pytest.mark.parametrize("changes", [{"direction": "input_grad"}, {"residual": True}, {"d": 4, "t": 3}])
+@pytest.mark.parametrize("changes", [{"residual": True}, {"d": 4, "t": 3}])
 def test_what_the_reference_cannot_check_is_not_timed(changes):
     problem = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3, **changes)
     (result,) = Meter(cpu.describe()).measure(problem, candidates_of(Toy("toy", "right")))
-    assert result.status == "failed" and "the reference is forward and 2-D" in result.note
+    assert result.status == "failed" and "the reference is 2-D" in result.note
 
 
 def test_a_tenth_of_problems_is_timed_in_full():

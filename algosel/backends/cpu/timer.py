@@ -34,20 +34,21 @@ class CpuTimer:
         self._arrays = {
             each.role: storage.empty(each.shape, each.layout, precision) for each in problem.operands
         }
-        self._result = self._arrays[problem.operands[-1].role]
         for operand, spread in spreads(problem).items():
             self._fill(operand, spread)
 
-        # The whole batch in float64 would take longer than its measurements.
-        images = np.unique([0, problem.n - 1])
-        ends = replace(problem, n=len(images))
-        *read, result = ends.operands
-        arrays = ((self._arrays[each.role], each.shape) for each in read)
+        # The whole batch in float64 takes longer than its measurements, so only a sum over it pays for that.
+        images = np.arange(problem.n) if problem.direction == "weight_grad" else np.unique([0, problem.n - 1])
+        part = replace(problem, n=len(images))
+        arrays = ((self._arrays[each.role], each.shape) for each in part.operands if not each.written)
         values = (array if array.shape == shape else array[images] for array, shape in arrays)
-        expected = reference.convolve(ends, *(storage.to_float32(each, precision) for each in values))
-        image, *within = sample_positions(result.shape).T
-        self._sampled = images[image], *within
-        return np.asarray(expected[image, *within])
+        results = reference.compute(part, *(storage.to_float32(each, precision) for each in values))
+        self._sampled, expected = {}, []
+        for operand, result in zip((each for each in part.operands if each.written), results, strict=True):
+            first, *within = sample_positions(operand).T
+            self._sampled[operand.role] = first if part.n == problem.n else images[first], *within
+            expected.append(result[first, *within])
+        return np.concatenate(expected)
 
     def load(self, plan: Plan) -> Plan:
         return plan
@@ -57,10 +58,11 @@ class CpuTimer:
 
     def prepare(self, loaded: Plan, calls: int, rounds: int) -> Run:
         times_us, arrays = [], self._arrays
-        bits = self._result.view(f"u{self._result.itemsize}")
+        written = [arrays[role].view(f"u{arrays[role].itemsize}") for role in self._sampled]
 
         def start() -> None:
-            bits.fill(np.iinfo(bits.dtype).max)  # NaN in every precision
+            for bits in written:
+                bits.fill(np.iinfo(bits.dtype).max)  # NaN in every precision
             for _ in range(rounds):
                 began = time.perf_counter()
                 for _ in range(calls):
@@ -68,9 +70,10 @@ class CpuTimer:
                 times_us.append((time.perf_counter() - began) * 1e6 / calls)
 
         def finish() -> Trial:
-            values = storage.to_float32(self._result[self._sampled], self._precision)
+            stored = np.concatenate([arrays[role][at] for role, at in self._sampled.items()])
+            values = storage.to_float32(stored, self._precision)
             exponent = _EXPONENTS[self._precision]
-            is_finite = np.bitwise_and(bits, exponent, out=bits).max() < exponent
+            is_finite = all(np.bitwise_and(bits, exponent, out=bits).max() < exponent for bits in written)
             return Trial(times_us, values, "" if is_finite else NOT_FINITE)
 
         return Run(start, finish)

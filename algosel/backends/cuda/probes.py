@@ -3,11 +3,13 @@
 These programs take the pool as their scratch, and need no other address.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from algosel.backends.cuda.program import NULL, SCRATCH, Argument, Int64, Kernel, Launch, Program, aligned
+from algosel.backends.cuda.structs import shape_argument
 from algosel.backends.timing import SAMPLED_OUTPUTS, spreads
 from algosel.device import Device
 from algosel.problem import PRECISIONS, Operand, Problem
@@ -32,40 +34,53 @@ AT = {name: int(field[1]) for name, field in (REPORT.fields or {}).items()}
 
 _THREADS = 256
 _BLOCKS_PER_PROCESSOR = 8
+_WARP, _TERMS_FOR_A_WARP = 32, 4096  # a longer sum gets a whole block
+
+Samples = Mapping[Operand, slice]  # which of the report's samples are of each written operand
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Arena:
-    """Offsets in bytes. The band is the result between its guards; the workspace follows it directly."""
+    """Offsets in bytes. A band is a written operand between its guards; the workspace follows the last."""
 
     problem: Problem
     copies: int
-    places: dict[str, range]  # by role, where each copy starts; the result is not among them
-    band: int
+    places: dict[str, range]  # by role, where each copy of an operand that is read starts
+    bands: dict[Operand, range]
+    written: int  # where the first band starts
     workspace: int
     size_bytes: int
 
     @classmethod
     def of(cls, problem: Problem, workspace_bytes: int, device: Device) -> "Arena":
-        *others, result = problem.operands
-        rotating = [each for each in others if each.role != "bias"]
+        read = [each for each in problem.operands if not each.written]
+        rotating = [each for each in read if each.role != "bias"]
         # Enough copies that the cache has lost one before its next turn, where 16 can do that.
         to_flush = -(-2 * device.cache_bytes // sum(aligned(each.size_bytes) for each in rotating))
         copies = max(FEWEST_CALLS, min(MOST_CALLS, to_flush))
         places, end = {}, aligned(REPORT.itemsize)
-        for each in others:
+        for each in read:
             start, step = end, aligned(each.size_bytes)
             end += step * (copies if each in rotating else 1)
             places[each.role] = range(start, end, step)
-        workspace = end + aligned(result.size_bytes) + 2 * GUARD_BYTES
-        size = workspace + aligned(workspace_bytes)
+        bands, written = {}, end
+        for each in problem.operands[len(read) :]:
+            bands[each] = range(end, end + aligned(each.size_bytes) + 2 * GUARD_BYTES)
+            end = bands[each].stop
         return cls(
-            problem=problem, copies=copies, places=places, band=end, workspace=workspace, size_bytes=size
+            problem=problem,
+            copies=copies,
+            places=places,
+            bands=bands,
+            written=written,
+            workspace=end,
+            size_bytes=end + aligned(workspace_bytes),
         )
 
     def offsets(self, copy: int) -> list[int]:
         """Of the problem's operands, in their order."""
-        return [*(place[copy % len(place)] for place in self.places.values()), self.band + GUARD_BYTES]
+        read = [place[copy % len(place)] for place in self.places.values()]
+        return read + [band.start + GUARD_BYTES for band in self.bands.values()]
 
 
 def _kernel(entry: str, precision: str) -> Kernel:
@@ -86,38 +101,40 @@ def clock() -> Program:
     return Program(steps=(Launch(_kernel("read_clock", "fp32"), (1, 1, 1), 1, (SCRATCH,)),))
 
 
-def setup(arena: Arena, positions: int, device: Device) -> Program:
-    """Draws the operands, and computes the expected outputs of their first copy."""
+def setup(arena: Arena, samples: Samples, device: Device) -> Program:
+    """Draws the operands, and computes the expected results of their first copy."""
     problem = arena.problem
     steps = []
     for seed, (operand, spread) in enumerate(spreads(problem).items(), 1):
         place, fill = arena.places[operand.role], _kernel("fill_normal", operand.precision)
         pairs = (place.stop - place.start) // (2 * problem.element_bytes)
         steps.append(_spread(fill, pairs, device, SCRATCH + place.start, Int64(pairs), seed, spread))
-    return Program(steps=(*steps, _forward_sums(arena, positions)))
+    return Program(steps=(*steps, *(_sums(arena, result, own) for result, own in samples.items())))
 
 
-def _forward_sums(arena: Arena, positions: int) -> Launch:
+def _entry_at(field: str, sample: int) -> Argument:
+    return SCRATCH + (AT[field] + sample * REPORT[field].itemsize // SAMPLED_OUTPUTS)
+
+
+def _sums(arena: Arena, result: Operand, own: slice) -> Launch:
     problem, at = arena.problem, {role: SCRATCH + place.start for role, place in arena.places.items()}
-    arrays = (
-        at["input"],
-        at["weight"],
-        at.get("bias", NULL),
-        SCRATCH + AT["positions"],
-        SCRATCH + AT["expected"],
-    )
-    sizes = *problem.input_shape, problem.k, problem.r, problem.s, problem.p, problem.q
-    shape = *sizes, *problem.stride, *problem.pad, *problem.dilation, problem.group_c, problem.group_k
-    arguments = *arrays, shape, *map(_strides, problem.operands[:2])
-    return Launch(_kernel("reference_at", problem.precision), (positions, 1, 1), 32, arguments)
+    first, second = problem.operands[:2]
+    arrays = at[first.role], at[second.role], at.get("bias", NULL)
+    report = _entry_at("positions", own.start), _entry_at("expected", own.start)
+    arguments = *arrays, *report, shape_argument(problem), _strides(first), _strides(second)
+    kernel = _kernel(f"expected_{result.role}", problem.precision)
+    threads = _WARP if problem.terms <= _TERMS_FOR_A_WARP else _THREADS
+    return Launch(kernel, (own.stop - own.start, 1, 1), threads, arguments)
 
 
-def inspection(arena: Arena, positions: int, device: Device) -> Program:
-    """Fills the report's flags and values from the result."""
-    result, element_bytes = arena.problem.operands[-1], arena.problem.element_bytes
-    vectors = (arena.workspace - arena.band) // 16
-    band = SCRATCH + arena.band, Int64(vectors)
-    inside = Int64(GUARD_BYTES // element_bytes), Int64(result.size_bytes // element_bytes)
-    report = SCRATCH + AT["offsets"], positions, SCRATCH + AT["values"], SCRATCH + AT["not_finite"]
-    kernel = _kernel("inspect", result.precision)
-    return Program(steps=(_spread(kernel, vectors, device, *band, *inside, *report),))
+def inspection(arena: Arena, samples: Samples, device: Device) -> Program:
+    """Fills the report's flags and values from the written operands."""
+    element_bytes, steps = arena.problem.element_bytes, []
+    for result, own in samples.items():
+        vectors = len(arena.bands[result]) // 16
+        band = SCRATCH + arena.bands[result].start, Int64(vectors)
+        inside = Int64(GUARD_BYTES // element_bytes), Int64(result.size_bytes // element_bytes)
+        report = _entry_at("offsets", own.start), own.stop - own.start, _entry_at("values", own.start)
+        kernel = _kernel("inspect", result.precision)
+        steps.append(_spread(kernel, vectors, device, *band, *inside, *report, SCRATCH + AT["not_finite"]))
+    return Program(steps=tuple(steps))

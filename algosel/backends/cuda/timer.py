@@ -59,18 +59,20 @@ class GpuTimer:
         reference.check_supported(problem)
         self._arena = arena = Arena.of(problem, workspace_bytes, self._device)
         self._reserve(arena.size_bytes)
-        result = problem.operands[-1]
-        positions = sample_positions(result.shape)
-        self._samples = len(positions)
-        self._report["offsets"][0, : self._samples] = positions @ np.array(result.strides, np.int64)
-        self._report["positions"][0, : self._samples] = positions
+        samples, self._samples = {}, 0
+        for result in arena.bands:
+            positions = sample_positions(result)
+            samples[result] = own = slice(self._samples, self._samples + len(positions))
+            self._report["offsets"][0, own] = positions @ np.array(result.strides, np.int64)
+            self._report["positions"][0, own, : len(result.shape)] = positions
+            self._samples = own.stop
         at, size_bytes = AT["offsets"], probes.REPORT.itemsize - AT["offsets"]
         sent = self._api.cuMemcpyHtoDAsync(
             self._pool + at, self._report.ctypes.data + at, size_bytes, self._stream
         )
         check(sent, "copying to the GPU")
-        self._probe(Executable(probes.setup(arena, self._samples, self._device), _GPU))
-        self._inspection = Executable(probes.inspection(arena, self._samples, self._device), _GPU)
+        self._probe(Executable(probes.setup(arena, samples, self._device), _GPU))
+        self._inspection = Executable(probes.inspection(arena, samples, self._device), _GPU)
         sums = self._read_report(AT["offsets"])["expected"][: self._samples]
         return reference.activate(np.array(sums), problem.activation)
 
@@ -91,7 +93,7 @@ class GpuTimer:
 
         def start() -> None:
             # The workspace too, or a candidate could pass on what the one before left there.
-            self._set_bytes(arena.band, arena.workspace + loaded.workspace_bytes, _NAN_BYTE)
+            self._set_bytes(arena.written, arena.workspace + loaded.workspace_bytes, _NAN_BYTE)
             self._replay(graph, rounds)
             self._probe(self._inspection)
 
