@@ -29,6 +29,9 @@ def command(
     padding: problems.Padding = None,
     dilation: problems.Dilation = None,
     groups: problems.Groups = None,
+    transposed: problems.Transposed = False,
+    output_padding: problems.OutputPadding = None,
+    direction: flags.Direction = None,
     precision: flags.Precision = None,
     layout: flags.Layout = None,
     bias: problems.Bias = False,
@@ -57,18 +60,31 @@ def command(
     Examples:
       algosel explain --input 8x64x56x56 --weight 64x64x3x3 --padding 1 --device h100
       algosel explain --input 1x64x56x56 --weight 64x64x3x3 --vary n=1..32 --measure
+      algosel explain --input 8x64x56x56 --weight 64x64x3x3 --direction weight_grad --device h100
+      algosel explain --input 8x64x28x28 --weight 64x32x2x2 --stride 2 --transposed
       algosel explain --gemm 4096 1024 512 --precision fp16 --device h100
       algosel explain --workload layers.csv --precision fp16 --html layers.html
       algosel explain "MIOpenDriver convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3"
     """
     geometry = flags.given(
-        input=input_shape, weight=weight, stride=stride, padding=padding, dilation=dilation, groups=groups
+        input=input_shape,
+        weight=weight,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        transposed=transposed or None,
+        output_padding=output_padding,
     )
-    mode = flags.given(precision=precision, layout=layout, bias=bias or None, activation=activation)
+    mode = flags.given(
+        precision=precision, layout=layout, direction=direction, bias=bias or None, activation=activation
+    )
     if gemm is None:
         layers = problems.layers(pasted, workload, geometry, mode)
     elif pasted is not None or workload is not None or geometry:
         raise ArgumentError("--gemm gives the shapes, so it cannot go with others or with a workload")
+    elif direction is not None:
+        raise ArgumentError("--gemm is a plain product, and takes no --direction")
     else:
         layers = [Layer("", "pointwise", 1, matrix_product.as_problem(*gemm, mode))]
     title = workload or ("Pasted lines" if len(layers) > 1 else None)
@@ -87,6 +103,8 @@ def command(
     def change(problem: Problem, changes: Changes) -> Problem:
         if gemm:
             return matrix_product.changed(problem, changes)
+        if transposed:  # the names are the layer's own, as the flags are
+            return grid.built(problems.stated(geometry, mode) | dict(changes))
         # A problem keeps "same" as numbers, which would not follow a filter that grows.
         return grid.changed(problem, {"padding": "same", **changes} if padding == "same" else dict(changes))
 

@@ -8,7 +8,7 @@ import typer
 
 from algosel.backends import BY_KIND
 from algosel.errors import ArgumentError
-from algosel.problem import check_choice
+from algosel.problem import DIRECTIONS, check_choice
 
 
 def option(metavar: str, text: str, *names: str, **more: Any) -> Any:
@@ -19,6 +19,12 @@ def _of_this_machine(device: str | None) -> str | None:
     if device is not None:
         check_choice("--device", device, BY_KIND)
     return device
+
+
+def _known_directions(directions: list[str] | None) -> list[str] | None:
+    for each in directions or ():
+        check_choice("--direction", each, DIRECTIONS)
+    return directions
 
 
 def given(**flags: Any) -> dict[str, Any]:
@@ -42,6 +48,15 @@ Algorithm = Annotated[list[str] | None, option("FAMILY|ID", "Choose only among t
 Model = Annotated[Path | None, option("DIR", "Choose with this model, from `algosel train`.")]
 Precision = Annotated[str | None, option("fp32|tf32|fp16|bf16", "Default: the workload's, or fp32.")]
 Layout = Annotated[str | None, option("nchw|nhwc", "Of all arrays. Default: the workload's, or nchw.")]
+Direction = Annotated[
+    str | None, option("|".join(DIRECTIONS), "Which array is computed. Default: the workload's, or forward.")
+]
+Directions = Annotated[
+    list[str] | None,
+    option(
+        "|".join(DIRECTIONS), "Default: the workload's, or forward. Repeatable.", callback=_known_directions
+    ),
+]
 Vary = Annotated[
     list[str] | None, option("NAME=VALUES", "n=1..512, n=8..32:8, layout=nchw,nhwc; repeat for a grid.")
 ]

@@ -11,9 +11,9 @@ from algosel import workloads
 from algosel.cli.flags import given, option
 from algosel.device import Device
 from algosel.errors import ArgumentError
-from algosel.problem import Problem, as_integer
+from algosel.problem import as_integer
 from algosel.problem.fields import PAIRS
-from algosel.workloads import Layer, fields, grid
+from algosel.workloads import Layer, fields, grid, transposed
 from algosel.workloads.layer import kind_of
 
 Pasted = Annotated[
@@ -25,6 +25,10 @@ Stride = Annotated[str | None, option("N|HxW", "Default: 1.")]
 Padding = Annotated[str | None, option("N|HxW|same|valid", "Default: 0.")]
 Dilation = Annotated[str | None, option("N|HxW", "Default: 1.")]
 Groups = Annotated[int | None, option("N", "Default: 1.")]
+Transposed = Annotated[
+    bool, typer.Option("--transposed", help="A transposed layer, whose --weight is CxKxRxS with K per group.")
+]
+OutputPadding = Annotated[str | None, option("N|HxW", "Of a transposed layer. Default: 0.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
 Activation = Annotated[str | None, option("relu|relu6|silu|gelu", "Default: none.")]
 Workload = Annotated[str | None, option("FILE|NAME", "Every layer of a table, a model or a log.")]
@@ -39,20 +43,24 @@ def layers(
 ) -> list[Layer]:
     """From one of the three sources.
 
-    `geometry` holds the given ones of input, weight, stride, padding, dilation and groups. `mode` holds those
-    of precision, layout, bias and activation, which override a workload's.
+    `geometry` holds the given ones of input, weight, stride, padding, dilation, groups, transposed and
+    output_padding. `mode` holds those of precision, layout, direction, bias and activation, which
+    override a workload's.
     """
     if pasted is not None:
         found = workloads.read_pasted(pasted)
         if other := next(iter(given(workload=workload) | geometry), None):
-            raise ArgumentError(f"--{other} cannot go with pasted text, which gives the shapes")
+            raise ArgumentError(f"--{_flag(other)} cannot go with pasted text, which gives the shapes")
     elif workload is not None:
         if geometry:
-            raise ArgumentError(f"--{next(iter(geometry))} cannot go with --workload, which gives the shapes")
+            raise ArgumentError(
+                f"--{_flag(next(iter(geometry)))} cannot go with --workload, which gives the shapes"
+            )
         found = workloads.load(workload)
     else:
-        problem = _from_flags(geometry, mode)
-        return [Layer("", kind_of(problem), 1, problem)]
+        problem = grid.built(stated(geometry, mode))
+        kind = transposed.kind_of(problem) if "transposed" in geometry else kind_of(problem)
+        return [Layer("", kind, 1, problem)]
     return [replace(each, problem=grid.changed(each.problem, mode)) for each in found]
 
 
@@ -71,7 +79,8 @@ def limited(device: Device, workspace_limit: str | None) -> Device:
     return replace(device, workspace_limit=number << shift)
 
 
-def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
+def stated(geometry: dict[str, Any], mode: dict[str, Any]) -> dict[str, Any]:
+    """The layer that the flags give, for `grid.built`."""
     if "input" not in geometry or "weight" not in geometry:
         raise ArgumentError(
             "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
@@ -79,19 +88,26 @@ def _from_flags(geometry: dict[str, Any], mode: dict[str, Any]) -> Problem:
     n, c, h, w = _integers("input", geometry["input"], (4,), "NxCxHxW, such as 8x64x56x56")
     k, group_c, r, s = _integers("weight", geometry["weight"], (4,), "KxCxRxS, such as 64x64x3x3")
     groups = as_integer("groups", fields.integer("--groups", geometry.get("groups", 1)), 1)
-    if group_c * groups != c:
+    taken = group_c * groups
+    if is_transposed := "transposed" in geometry:
+        k, taken = taken, k
+    if taken != c:
         raise ArgumentError(
-            f"--weight {geometry['weight']} with --groups {groups} takes {group_c * groups} channels, "
+            f"--weight {geometry['weight']} with --groups {groups} takes {taken} channels, "
             f"but --input {geometry['input']} has {c}"
         )
-    window = {name: _pair(name, geometry[name]) for name in PAIRS if name in geometry}
-    return Problem(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, **window, **mode)
+    window = {name: _pair(name, geometry[name]) for name in (*PAIRS, "output_padding") if name in geometry}
+    return dict(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, transposed=is_transposed, **window, **mode)
+
+
+def _flag(name: str) -> str:
+    return name.replace("_", "-")
 
 
 def _pair(flag: str, text: str) -> Any:
     if flag == "padding" and text in ("same", "valid"):
         return text
-    return _integers(flag, text, (1, 2), "one integer or two, such as 2 or 2x1")
+    return _integers(_flag(flag), text, (1, 2), "one integer or two, such as 2 or 2x1")
 
 
 def _integers(flag: str, text: str, counts: tuple[int, ...], form: str) -> list[int]:

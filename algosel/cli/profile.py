@@ -15,6 +15,9 @@ def command(
     padding: problems.Padding = None,
     dilation: problems.Dilation = None,
     groups: problems.Groups = None,
+    transposed: problems.Transposed = False,
+    output_padding: problems.OutputPadding = None,
+    direction: flags.Direction = None,
     precision: flags.Precision = None,
     layout: flags.Layout = None,
     bias: problems.Bias = False,
@@ -38,9 +41,18 @@ def command(
     from algosel.report.profile import profile_report
 
     geometry = flags.given(
-        input=input_shape, weight=weight, stride=stride, padding=padding, dilation=dilation, groups=groups
+        input=input_shape,
+        weight=weight,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        transposed=transposed or None,
+        output_padding=output_padding,
     )
-    mode = flags.given(precision=precision, layout=layout, bias=bias or None, activation=activation)
+    mode = flags.given(
+        precision=precision, layout=layout, direction=direction, bias=bias or None, activation=activation
+    )
     layers = problems.layers(pasted, workload, geometry, mode)
     one_offs = OneOffs()
     target = problems.limited(runner.open_device(device, one_offs), workspace_limit)

@@ -46,10 +46,11 @@ def command(
         str | None,
         option(
             "FILE|NAME",
-            "A CSV, TSV or JSON file, `networks` or `scoreboard`. Default: a sample around `networks`.",
+            "A CSV, TSV or JSON file, or one that ships. Default: a sample around `networks`.",
         ),
     ] = None,
     vary: flags.Vary = None,
+    direction: flags.Directions = None,
     exclude: Annotated[
         list[str] | None,
         option("FILE|NAME", "Leave out this workload's layers, at any batch size. Repeatable."),
@@ -69,8 +70,9 @@ def command(
     """Time and check candidates, into a dataset for `train`.
 
     \b
-    Example:
+    Examples:
       algosel sweep --workload layers.csv --vary n=1..512 --budget 60 --out timings
+      algosel sweep --direction input_grad --direction weight_grad --out timings
     """
     from algosel.sweep import cluster, runner
 
@@ -85,6 +87,7 @@ def command(
             target,
             workload=workload,
             vary=vary or (),
+            directions=direction or (),
             exclude=exclude or (),
             budget_s=budget,
             progress=progress,

@@ -24,6 +24,7 @@ def command(
     workload: Annotated[
         str | None, option("FILE|NAME", "Time these exact problems first, and store their winners.")
     ] = None,
+    direction: flags.Directions = None,
     device: flags.LocalDevice = None,
     reset: Annotated[bool, typer.Option("--reset", help="Undo all tuning of the device.")] = False,
     as_json: JsonFlag = False,
@@ -37,6 +38,8 @@ def command(
     began = time.monotonic()
     if reset and (budget is not None or workload is not None):
         raise ArgumentError("--reset only undoes tuning, and takes neither --budget nor --workload")
+    if reset and direction:
+        raise ArgumentError("--reset undoes the tuning of all directions, and takes no --direction")
     target = selection.resolve_device(device)
     result: Outcome | home.Reset
     if reset:
@@ -45,7 +48,14 @@ def command(
         from algosel.tuning import runner
 
         budget_s = _BUDGET_S if budget is None else budget
-        result = runner.run(target, budget_s=budget_s, workload=workload, began=began, progress=note)
+        result = runner.run(
+            target,
+            budget_s=budget_s,
+            workload=workload,
+            directions=direction or (),
+            began=began,
+            progress=note,
+        )
     if as_json:
         print_json(asdict(result))
     else:

@@ -17,6 +17,7 @@ def command(
     vary: flags.Vary = None,
     precision: flags.Precision = None,
     layout: flags.Layout = None,
+    direction: flags.Directions = None,
     device: flags.AnyDevice = None,
     model: flags.Model = None,
     everything: Annotated[bool, typer.Option("--all", help="Every candidate, not only the chosen.")] = False,
@@ -31,7 +32,7 @@ def command(
     mode = flags.given(precision=precision, layout=layout)
     target = selection.resolve_device(device)
     layers = [grid.changed(layer.problem, mode) for layer in workloads.load(workload)]
-    problems = list(grid.expand(layers, vary or ()))
+    problems = list(grid.expand(grid.in_directions(layers, direction or ()), vary or ()))
     kernels = {
         kernel
         for problem in problems

@@ -25,18 +25,29 @@ def describe(candidate: Candidate, problem: Problem, device: Device) -> str:
 
 
 def _product(problem: Problem) -> str:
-    shape = f"{problem.n * problem.p * problem.q:,} x {problem.group_k:,} x {problem.terms:,}"
+    pixels, taps = problem.n * problem.p * problem.q, problem.r * problem.s
+    # A strided input gradient is counted without the taps that meet no output.
+    sizes = {
+        "forward": (pixels, problem.group_k, problem.terms),
+        "input_grad": (pixels, problem.group_c * taps, problem.group_k)
+        if max(problem.stride) > 1
+        else (problem.n * problem.h * problem.w, problem.group_c, problem.terms),
+        "weight_grad": (problem.group_k, problem.group_c * taps, pixels),
+    }
+    shape = " x ".join(f"{each:,}" for each in sizes[problem.direction])
     return f"a product of {shape}" if problem.groups == 1 else f"{problem.groups:,} products of {shape}"
 
 
 def _direct(candidate: Candidate, problem: Problem, device: Device) -> str:
     units = ", without tensor cores" if device.tensor_flops_per_us else ""
-    return f"{counted(problem.terms, 'multiplication')} for each output{units}"
+    result = {"forward": "output", "input_grad": "input", "weight_grad": "weight"}[problem.direction]
+    bound = "at most " * (problem.direction == "input_grad" and max(problem.stride) > 1)
+    return f"{bound}{counted(problem.terms, 'multiplication')} for each {result}{units}"
 
 
 def _unroll_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
     element_bytes = 4 if backends.of(device).is_host else problem.element_bytes  # NumPy works in float32
-    copy_bytes = problem.n * problem.p * problem.q * problem.groups * problem.terms * element_bytes
+    copy_bytes = problem.n * problem.p * problem.q * problem.c * problem.r * problem.s * element_bytes
     share = copy_bytes / problem.input_bytes
     return f"an unrolled copy of {size(copy_bytes)}, {share:,.1f}x the input, then a product"
 

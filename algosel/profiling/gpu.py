@@ -63,14 +63,15 @@ class GpuCall:
         api, problem, timing = driver.api(), self._problem, self._one_offs.timing
         loaded = backends.of(self._device).load(self._program, problem)
         whole = nvtx.ranged(f"algosel {self._candidate.id} {problem}", loaded)
-        *sizes, result_bytes = (each.size_bytes for each in problem.operands)
-        sizes_bytes = *sizes, result_bytes, self._program.workspace_bytes
+        sizes = [each.size_bytes for each in problem.operands if not each.written]
+        results = [each.size_bytes for each in problem.operands if each.written]
+        sizes_bytes = *sizes, *results, self._program.workspace_bytes
         with ExitStack() as stack:
             stream = stack.enter_context(_stream())
             with timing("allocate", sum(sizes_bytes)):
                 addresses = [stack.enter_context(_memory(size)) for size in sizes_bytes]
             # Filled, so that its pages exist. The bytes make a small number in every precision.
-            host = np.full(max(*sizes, result_bytes), 0x30, np.uint8)
+            host = np.full(max(*sizes, *results), 0x30, np.uint8)
             with timing("copy_in", sum(sizes)):
                 for address, size in zip(addresses, sizes, strict=False):
                     check(
@@ -81,8 +82,9 @@ class GpuCall:
             with timing("first_call"):
                 whole(operands, workspace, stream)
                 check(api.cuStreamSynchronize(stream), f"running {self._candidate.id}")
-            with timing("copy_out", result_bytes):
-                check(api.cuMemcpyDtoH(host.ctypes.data, operands[-1], result_bytes), "copying from the GPU")
+            with timing("copy_out", sum(results)):
+                for address, size in zip(operands[len(sizes) :], results, strict=True):
+                    check(api.cuMemcpyDtoH(host.ctypes.data, address, size), "copying from the GPU")
             for first, *_ in self._repeats.values():
                 enqueue = partial(self._loaded[first], operands, workspace, stream)
                 self._kernels[first] = kernels_of(enqueue, stream, self._device)

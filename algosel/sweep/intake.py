@@ -1,6 +1,6 @@
 """Turns problems into jobs: what the folder lacks, and of that what a guide finds worth timing."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -26,6 +26,7 @@ class Wanted:
     novelty: triage.Novelty | None = None
     seed: int = 0
     excluded: Collection[LayerKey] = ()
+    directions: Sequence[str] = ()  # of the folder's own problems and of the sampler's
 
 
 class JobSource:
@@ -38,9 +39,13 @@ class JobSource:
         self._earlier: Iterator[Problem | None] = iter(())
         if problems is None:
             self._earlier = stored.outdated(device) if guide else stored.problems()
+            if directions := wanted.directions:
+                self._earlier = (
+                    each if each and each.direction in directions else None for each in self._earlier
+                )
             # A guided sweep draws from a new stream, rather than through all that earlier ones have seen.
             seed = wanted.seed + (_SEED_STRIDE * len(stored) if guide else 0)
-            drawn = sampler.sample(device, seed=seed, excluded=excluded)
+            drawn = sampler.sample(device, seed=seed, excluded=excluded, directions=wanted.directions)
             problems = (problem for problem in drawn if problem not in stored)
         self._problems = iter(problems)
 

@@ -43,6 +43,7 @@ def run(
     *,
     workload: Source | Sequence[Problem] | None = None,
     vary: Sequence[str] = (),
+    directions: Sequence[str] = (),
     exclude: Sequence[Source] = (),
     budget_s: float | None = None,
     seed: int = 0,
@@ -56,7 +57,8 @@ def run(
 
     `device` is the CPU, the first GPU, or that of `site`. Without `workload` and `vary`, problems come from
     the sampler. With a `guide`, most candidates that it predicts to lose are skipped. With `retries`, stored
-    failures that may have passed count as lacking.
+    failures that may have passed count as lacking. `directions` replace the workload's, or the sampler's
+    "forward".
     """
     began = time.monotonic()
     if budget_s is not None and not budget_s > 0:
@@ -66,7 +68,9 @@ def run(
     if workload is None and not vary:
         budget_s = budget_s or SAMPLER_BUDGET_S
     else:
-        problems = grid.expand(_problems_of(workload), vary, seed=seed, excluded=excluded)
+        problems = grid.expand(
+            grid.in_directions(_problems_of(workload), directions), vary, seed=seed, excluded=excluded
+        )
 
     folder, site = Path(out), site or ThisMachine(device)
     summary = Summary(device.key, device.name, str(folder))
@@ -76,7 +80,14 @@ def run(
         workers = [stack.enter_context(closing(worker)) for worker in site.workers()]
         compilers = stack.enter_context(closing(Compilers(device.arch, len(workers))))
         backlog = Backlog(compilers if site.compiles_ahead else None, whole=guide is not None)
-        wanted = Wanted(problems=problems, guide=guide, novelty=novelty, seed=seed, excluded=excluded)
+        wanted = Wanted(
+            problems=problems,
+            guide=guide,
+            novelty=novelty,
+            seed=seed,
+            excluded=excluded,
+            directions=directions,
+        )
         source = JobSource(device, wanted, StoredRows(folder, retries=retries), summary)
         sweep = _Sweep(device, summary, source, backlog, workers, began)
         stack.callback(sweep.save)

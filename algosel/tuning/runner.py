@@ -25,6 +25,7 @@ from algosel.sweep.sites import manifest_of
 from algosel.sweep.summary import Summary
 from algosel.tuning import contests, home
 from algosel.tuning.outcome import FEWEST_PROBLEMS, Outcome, Verdict, compare
+from algosel.workloads import grid
 
 # Seconds on a slow core: to start, save and exit, for a problem's features and predictions, and to fit a row.
 _FIXED_S, _PROBLEM_S, _ROW_S = 5.5, 5e-3, 1e-3
@@ -69,6 +70,7 @@ def run(
     *,
     budget_s: float,
     workload: str | None = None,
+    directions: Sequence[str] = (),
     exclude: Sequence[str] = (),
     bare: bool = False,
     began: float | None = None,
@@ -77,6 +79,7 @@ def run(
     """As `algosel tune` does. The budget counts from `began`, a reading of `time.monotonic`.
 
     The sample holds no layer of the workloads `exclude`. With `bare`, it is as if no model shipped.
+    `directions` replace the workload's. Without any, the sample has the workload's, or is forward.
     """
     began = time.monotonic() if began is None else began
     if not 0 < budget_s < math.inf:
@@ -84,7 +87,8 @@ def run(
     if device.portable_only:
         raise ArgumentError("ALGOSEL_PORTABLE=1 hides kernels that a tuned model must know; unset it to tune")
     layers = [] if workload is None else workloads.load(workload)
-    problems = list(dict.fromkeys(layer.problem for layer in layers))
+    problems = list(dict.fromkeys(grid.in_directions([layer.problem for layer in layers], directions)))
+    directions = directions or sorted({each.direction for each in problems})
     if named := os.environ.get("ALGOSEL_MODEL"):
         warn(f"ALGOSEL_MODEL names {named}; what is tuned here takes effect only where that is unset")
     with home.exclusive(device):
@@ -93,7 +97,7 @@ def run(
             if problems:
                 tuning.find_winners(problems)
             if not tuning.outcome.interrupted:
-                tuning.sample(exclude)
+                tuning.sample(exclude, directions)
             if not tuning.outcome.interrupted:
                 tuning.learn()
         except KeyboardInterrupt:  # between sweeps, which catch it themselves
@@ -122,11 +126,12 @@ class _Tuning:
         self.outcome.workload_problems = len(problems)
         self.outcome.winners = contests.store(self._dataset, problems, self._device)
 
-    def sample(self, exclude: Sequence[str]) -> None:
-        """A guide that does not know the device times more contenders, and is replaced as soon as can be."""
-        run = partial(self._sweep, "Timing a sample", exclude=exclude, seed=_SEED)
+    def sample(self, exclude: Sequence[str], directions: Sequence[str]) -> None:
+        """A guide that is new to the device or a direction times more contenders, and is soon replaced."""
+        run = partial(self._sweep, "Timing a sample", exclude=exclude, directions=directions, seed=_SEED)
         guide = self._in_use
-        if guide is None or guide.description.device_key != self._device.key:
+        knows_device = guide is not None and guide.description.device_key == self._device.key
+        if not (guide and knows_device and set(directions) <= set(guide.description.directions)):
             left_s = self._clock.left_s
             first_s = _FIRST_ROUND_SHARE * left_s if left_s > _TWO_ROUNDS_S else math.inf
             run(first_s, guide=guide.predict_us if guide else _estimates_us, novelty=lambda problem: True)

@@ -39,8 +39,12 @@ _OTHER_NAMES = {
     "bias": "has_bias use_bias",
     "activation": "",
     "direction": "",
+    "transposed": "transpose is_transposed is_transpose deconv is_deconv",
+    "output_padding": "output_pad out_padding out_pad",
+    "output_padding_h": "output_pad_h out_padding_h out_pad_h",
+    "output_padding_w": "output_pad_w out_padding_w out_pad_w",
 }
-HALVES = {"kernel_size": ("r", "s"), **PAIRS}
+HALVES = {"kernel_size": ("r", "s"), **PAIRS, "output_padding": ("output_padding_h", "output_padding_w")}
 # These give sizes that have fields of their own.
 SHAPES = {"input": ("n", "c", "h", "w"), "weight": ("k", "group_c", "r", "s"), "image_size": ("h", "w")}
 # These may mean other things too, so they count only where no other column gives the field.
@@ -65,7 +69,10 @@ _HINTS = {
     "dilation": "dilat",
     "groups": "group(?!norm)",
     "activation": "^act$|activation",
+    "transposed": "^(is)?tran?sp[os]",
 }
+# Many harmless names come near to these, as "output_path" does.
+_NEVER_MISTYPED = ("name", "family", "transposed", "output_padding", *HALVES["output_padding"])
 # Under such a name, a cell like "fp16" or "wgrad" is about the layer itself.
 _DESCRIBING = re.compile(
     "(in|input|activation|filter|wei|weight|out|output|conv|layer|op|operation|tensor|data|element|memory)?"
@@ -124,7 +131,7 @@ def recognise(names: tuple[str, ...]) -> tuple[str | None, ...]:
 @lru_cache(maxsize=1024)
 def _near_field(name: str) -> str | None:
     near = difflib.get_close_matches(squeezed(name), _FIELDS, n=1, cutoff=0.82)
-    return next((_FIELDS[each] for each in near if _FIELDS[each] not in ("name", "family")), None)
+    return next((_FIELDS[each] for each in near if _FIELDS[each] not in _NEVER_MISTYPED), None)
 
 
 @lru_cache(maxsize=16)

@@ -8,7 +8,7 @@ from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import LARGEST_SIZE, Problem, as_integer
-from algosel.workloads import words
+from algosel.workloads import transposed, words
 from algosel.workloads.columns import HALVES, SHAPES, missing_from
 
 LARGEST_COUNT = 10**18
@@ -73,12 +73,14 @@ def parse(field: str, value: Any) -> Any:
     if field == "activation":
         word = re.sub(r"^torch\.|[- ](?=\d)", "", word)
         return _ACTIVATIONS.get(word, word)
-    if field == "bias":
+    if field in ("bias", "transposed"):
         if word not in (*words.TRUE, *words.FALSE):
-            raise ArgumentError(f"bias must be true or false, got {reprlib.repr(value)}")
+            raise ArgumentError(f"{field} must be true or false, got {reprlib.repr(value)}")
         return word in words.TRUE
     if field == "padding" and word in ("same", "valid"):
         return word
+    if field.startswith("output_padding") and not re.search("[1-9]", word):  # however a tool writes none
+        return (0, 0) if field in HALVES else 0
     if field == "count":
         return as_integer(field, integer(field, value, LARGEST_COUNT), 1)
     if field in HALVES or field == "image_size":
@@ -92,6 +94,12 @@ def make_problem(values: Mapping[str, Any]) -> Problem:
     for whole in SHAPES.keys() & values.keys():
         arguments.update(zip(SHAPES[whole], arguments.pop(whole), strict=True))
     group_c = arguments.pop("group_c", None)
+    if group_c is not None and arguments.get("transposed"):  # its weight is C x K / groups x R x S
+        if arguments.setdefault("c", arguments["k"]) != arguments["k"]:
+            raise ArgumentError(
+                f"the weight takes {arguments['k']} channels, and the input has {arguments['c']}"
+            )
+        arguments["k"] = group_c * as_integer("groups", arguments.get("groups", 1), 1)
     for whole, halves in HALVES.items():
         given = [half for half in halves if half in arguments]
         if whole in arguments and given:
@@ -104,7 +112,7 @@ def make_problem(values: Mapping[str, Any]) -> Problem:
         arguments["r"], arguments["s"] = arguments.pop("kernel_size")
     if missing := missing_from(arguments):
         raise ArgumentError(f"no value for {', '.join(missing)}")
-    problem = Problem(**arguments)
+    problem = transposed.problem_of(**arguments)
     if group_c not in (None, problem.group_c):
         raise ArgumentError(f"the weight has {group_c} channels, and a group of the input {problem.group_c}")
     return problem

@@ -26,13 +26,11 @@ def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
 
     One that cannot be read or run is left out with a warning. If none is left, that is a FileError.
     """
-    reading = read(file_or_name)
-    reading.keep(lambda problem: problem.direction == "forward", "algosel runs no gradients yet")
-    return reading.layers()
+    return read(file_or_name).layers()
 
 
 def read(file_or_name: str | os.PathLike[str]) -> Reading:
-    """All that the source holds, gradients too."""
+    """The same, before any warning."""
     is_text = isinstance(file_or_name, str) and not os.path.exists(file_or_name)
     if is_text and miopen.holds_command(str(file_or_name)):
         return miopen.read("pasted text", str(file_or_name))

@@ -9,16 +9,22 @@ from itertools import accumulate, chain
 from typing import Any
 
 from algosel.errors import ArgumentError
-from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem, check_choice
+from algosel.problem import ACTIVATIONS, DIRECTIONS, LAYOUTS, PRECISIONS, Problem, check_choice
 from algosel.problem.fields import FIELDS
-from algosel.workloads import columns, fields
+from algosel.workloads import columns, fields, transposed
 from algosel.workloads.layer import LayerKey, layer_key
 
 LARGEST_GRID = 1_000_000
 
-_CHOICES = {"precision": PRECISIONS, "layout": LAYOUTS, "weight_layout": LAYOUTS, "activation": ACTIVATIONS}
-_FIELDS = [each for each in FIELDS if columns.field_named(each.column) and each.column != "direction"]
-_NAMES = (*dict.fromkeys(each.argument for each in _FIELDS), "kernel_size")
+_CHOICES = {
+    "precision": PRECISIONS,
+    "layout": LAYOUTS,
+    "weight_layout": LAYOUTS,
+    "activation": ACTIVATIONS,
+    "direction": DIRECTIONS,
+}
+_FIELDS = [each for each in FIELDS if columns.field_named(each.column)]
+_NAMES = (*dict.fromkeys(each.argument for each in _FIELDS), "kernel_size", "transposed", "output_padding")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?::(\d+))?")
 
 
@@ -109,10 +115,30 @@ def _walk(
 
 
 def changed(problem: Problem, changes: dict[str, Any]) -> Problem:
+    """With `transposed` among the changes, the problem's numbers are read as those of a transposed layer."""
     values = problem.to_dict()
     if "layout" in changes:
         values["weight_layout"] = None  # a new layout is that of all arrays
+    if (direction := changes.get("direction", problem.direction)) != problem.direction:
+        # The activation is no part of a layer's gradients, and the bias's comes with the weight's.
+        values.update(
+            activation=None, bias=problem.bias and "input_grad" not in (direction, problem.direction)
+        )
     values |= changes
+    if "output_padding" in values and not values.get("transposed"):
+        output_padding = values.pop("output_padding")
+        return transposed.with_output_padding(built(values), output_padding)
+    return built(values)
+
+
+def built(values: dict[str, Any]) -> Problem:
+    """From values under the names that `--vary` takes."""
+    values = dict(values)
     if "kernel_size" in values:
         values["r"], values["s"] = values.pop("kernel_size")
-    return Problem(**values)
+    return transposed.problem_of(**values)
+
+
+def in_directions(problems: Sequence[Problem], directions: Sequence[str]) -> list[Problem]:
+    """Each problem in each direction, or as it is if none is named."""
+    return [changed(each, {"direction": to}) for each in problems for to in directions] or list(problems)

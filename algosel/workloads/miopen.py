@@ -2,13 +2,12 @@
 
 import difflib
 import re
-from dataclasses import replace
 from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import Problem, as_integer, check_choice
 from algosel.problem.fields import FIELDS, REQUIRED
-from algosel.workloads import fields
+from algosel.workloads import fields, transposed
 from algosel.workloads.reading import Place, Reading
 
 # The program's name may be left out where the line starts with the command.
@@ -40,6 +39,8 @@ _FLAGS = {
     "weight_layout": ("-f", "--fil_layout"),
     "out_layout": ("-O", "--out_layout"),
     "mode": ("-m", "--mode"),
+    "output_padding_h": ("-Y", "--trans_output_pad_h"),
+    "output_padding_w": ("-X", "--trans_output_pad_w"),
     "pad_mode": ("-z", "--pad_mode"),
     "passes": ("-F", "--forw"),
     "dimensions": ("-_", "--spatial_dim"),
@@ -51,14 +52,20 @@ _FLAGS = {
 }
 # The one value of each of these that algosel runs, and what another stands for.
 _ONLY = {
-    "mode": ("conv", "a transposed convolution"),
     "dimensions": ("2", "a 3-D convolution"),
     "vectors": ("0", "a vectorised layout"),
     "vector_length": ("1", "a vectorised layout"),
     **dict.fromkeys(("in_cast", "weight_cast", "out_cast"), ("-1", "a cast to another type")),
 }
 _NAMES = {flag: name for name, flags in _FLAGS.items() for flag in flags}
-_DEPTH_FLAGS = ("--in_d", "--fil_d", "--pad_d", "--conv_stride_d", "--dilation_d")  # logged for 2-D too
+_DEPTH_FLAGS = (
+    "--in_d",
+    "--fil_d",
+    "--pad_d",
+    "--conv_stride_d",
+    "--dilation_d",
+    "--trans_output_pad_d",
+)  # logged for 2-D too
 _WINDOW = {field.column: field.default for field in FIELDS if field.column in _FLAGS and field.part_of}
 
 
@@ -68,7 +75,7 @@ def holds_command(text: str) -> bool:
 
 def read(source: str, text: str) -> Reading:
     reading = Reading(source)
-    searched: dict[Problem, Place] = {}
+    searched: dict[Problem, tuple[Place, str]] = {}
     for number, line in enumerate(_joined(text).split("\n"), start=1):
         if line.lstrip().startswith("#") or not (command := _COMMAND.search(line)):
             continue
@@ -77,10 +84,11 @@ def read(source: str, text: str) -> Reading:
             check_choice("MIOpenDriver's command", command[1], _PRECISIONS)
             given, ignored = _read_flags(_COMMAND_END.split(line[command.end() :], maxsplit=1)[0].split())
             for problem in _problems(_PRECISIONS[command[1]], dict(given)):
+                kind = transposed.kind_of(problem) if given.get("mode") == "trans" else ""
                 if _SEARCH in line:
-                    searched.setdefault(problem, place)
+                    searched.setdefault(problem, (place, kind))
                 else:
-                    reading.tally(place, problem)
+                    reading.tally(place, problem, kind)
             for flag in ignored:
                 if re.search("type|layout|format|precision|direction", flag):
                     reading.remark(place, f"{flag} is not known, and is ignored")
@@ -89,9 +97,9 @@ def read(source: str, text: str) -> Reading:
                     place, "the output is read as NHWC like the input; without -O the driver's is NCHW"
                 )
     called = {layer.problem for _, layer in reading.found}
-    for problem, place in searched.items():
+    for problem, (place, kind) in searched.items():
         if problem not in called:
-            reading.add(place, problem)
+            reading.add(place, problem, kind=kind)
     return reading
 
 
@@ -117,13 +125,20 @@ def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
     layout = given.get("layout", "nchw")
     if given.pop("out_layout", layout) != layout:
         raise ArgumentError("--out_layout must be the same as --in_layout")
-    pad_mode = given.pop("pad_mode", "default")
-    values: dict[str, Any] = {**_WINDOW, "weight_layout": "nchw", "precision": precision}
+    mode, pad_mode = given.pop("mode", "conv"), given.pop("pad_mode", "default")
+    check_choice("--mode", mode, ("conv", "trans"))
+    extra = tuple(
+        fields.parse(name, given.pop(name, "0")) for name in ("output_padding_h", "output_padding_w")
+    )
+    values: dict[str, Any] = {**_WINDOW, "weight_layout": "nchw", "precision": precision, "bias": False}
     values |= {name: fields.parse(name, text) for name, text in given.items()}
-    problem = fields.make_problem(values | _padding(pad_mode, values))
+    if mode == "trans":
+        check_choice("--pad_mode of a transposed convolution", pad_mode, ("default",))
+        values.update(transposed=True, output_padding=extra)
+    values |= _padding(pad_mode, values)
     return [
-        replace(problem, direction=direction, bias=problem.bias and direction != "input_grad")
-        for bit, direction in _PASSES.items()
+        fields.make_problem(values | {"direction": to, "bias": values["bias"] and to != "input_grad"})
+        for bit, to in _PASSES.items()
         if passes & bit
     ]
 

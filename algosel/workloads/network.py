@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from algosel.errors import ArgumentError
 from algosel.problem import LARGEST_SIZE, Problem
+from algosel.workloads import transposed
 from algosel.workloads.reading import Place, Reading
 
 Shape = tuple[int, ...]
@@ -35,11 +36,7 @@ class Window(NamedTuple):
 
 def add(reading: Reading, place: Place, x: Shape, w: Shape, window: Window, groups: int, **mode: Any) -> None:
     """Counts one call. `mode` holds more arguments of Problem. A 1-D convolution becomes one of height 1."""
-    if len(x) == len(w) == 3:
-        x, w = (*x[:2], 1, x[2]), (*w[:2], 1, w[2])
-        window = Window((1, *window.stride), (0, *window.before), (0, *window.after), (1, *window.dilation))
-    if len(x) != 4 or len(w) != 4 or any(len(each) != 2 for each in window):
-        raise ArgumentError(f"its attributes do not fit an input of {x} and weights of {w}")
+    x, w, window = _planar(x, w, window)
     if w[1] * groups != x[1]:
         raise ArgumentError(f"its weights take {w[1] * groups} channels, but its input has {x[1]}")
     sizes, padding = _evened(x[2:], w[2:], window)
@@ -47,6 +44,44 @@ def add(reading: Reading, place: Place, x: Shape, w: Shape, window: Window, grou
     reading.tally(place, Problem(n=x[0], c=x[1], h=sizes[0], w=sizes[1], k=w[0], r=w[2], s=w[3], **mode))
     if sizes != x[2:]:
         reading.remark(place, "uneven padding is counted as part of the input")
+
+
+def add_transposed(
+    reading: Reading,
+    place: Place,
+    x: Shape,
+    w: Shape,
+    window: Window,
+    extra: Sequence[int],
+    groups: int,
+    **mode: Any,
+) -> None:
+    """The same for a transposed layer, whose output padding is `extra`."""
+    extra = (0, *extra) if len(x) == 3 else extra
+    x, w, window = _planar(x, w, window)
+    if w[0] != x[1]:
+        raise ArgumentError(f"its weights take {w[0]} channels, but its input has {x[1]}")
+    padding, output_padding, is_exact = [], [], True
+    for step, low, high, more in zip(window.stride, window.before, window.after, extra, strict=True):
+        fits = low == high or 0 <= more + low - high < step
+        padding.append(low if fits else min(low, high))
+        output_padding.append(more + low - high if fits else more)
+        is_exact &= fits
+    mode.update(stride=window.stride, padding=padding, dilation=window.dilation, groups=groups)
+    mode.update(n=x[0], c=x[1], h=x[2], w=x[3], k=w[1] * groups, r=w[2], s=w[3])
+    problem = transposed.problem_of(transposed=True, output_padding=output_padding, **mode)
+    reading.tally(place, problem, transposed.kind_of(problem))
+    if not is_exact:
+        reading.remark(place, "what uneven padding cuts off is counted as part of the output")
+
+
+def _planar(x: Shape, w: Shape, window: Window) -> tuple[Shape, Shape, Window]:
+    if len(x) == len(w) == 3:
+        x, w = (*x[:2], 1, x[2]), (*w[:2], 1, w[2])
+        window = Window((1, *window.stride), (0, *window.before), (0, *window.after), (1, *window.dilation))
+    if len(x) != 4 or len(w) != 4 or any(len(each) != 2 for each in window):
+        raise ArgumentError(f"its attributes do not fit an input of {x} and weights of {w}")
+    return x, w, window
 
 
 def _evened(sizes: Shape, taps: Shape, window: Window) -> tuple[Shape, Shape | str]:

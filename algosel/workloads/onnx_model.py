@@ -15,8 +15,7 @@ from algosel.workloads.reading import Place, Reading
 LARGEST_MODEL_BYTES = 2 << 30  # protobuf's own; a larger model keeps its weights in other files
 _PRECISIONS = {"FLOAT": "fp32", "FLOAT16": "fp16", "BFLOAT16": "bf16"}
 _CONVOLUTIONS = {
-    ("", "Conv"),
-    ("ai.onnx", "Conv"),
+    *((domain, kind) for domain in ("", "ai.onnx") for kind in ("Conv", "ConvTranspose")),
     *((onnx_shapes.RUNTIME, kind) for kind in ("FusedConv", "NhwcConv")),
 }
 _ATTRIBUTES = (
@@ -26,6 +25,8 @@ _ATTRIBUTES = (
     "auto_pad",
     "group",
     "kernel_shape",
+    "output_padding",
+    "output_shape",
     "activation",
     "activation_params",
 )
@@ -141,9 +142,9 @@ def _add(reading: Reading, place: Place, node: Any, graph: _Graph) -> None:
     if (node.domain, node.op_type) not in _CONVOLUTIONS:
         raise ArgumentError(f"algosel does not run {f'{node.domain}.{node.op_type}'.lstrip('.')}")
     if len(node.input) < 2:
-        raise ArgumentError("a Conv needs an input and weights")
+        raise ArgumentError(f"a {node.op_type} needs an input and weights")
     if len(w := graph.shape(node.input[1])) > 4:
-        raise ArgumentError(f"algosel does not run a {len(w) - 2}-D Conv")
+        raise ArgumentError(f"algosel does not run a {len(w) - 2}-D {node.op_type}")
     x, element = graph.shape(node.input[0]), graph.element(node.input[0])
     if element not in _PRECISIONS:
         raise ArgumentError(f"algosel does not run the type {element.lower()}")
@@ -155,7 +156,11 @@ def _add(reading: Reading, place: Place, node: Any, graph: _Graph) -> None:
     fused = _text(attributes, "activation")
     is_relu6 = fused == "Clip" and attributes.get("activation_params") == [0, 6]
     mode["activation"] = "relu6" if is_relu6 else "relu" if fused == "Relu" else None
-    network.add(reading, place, x, w, _window(x, w, attributes), attributes.get("group", 1), **mode)
+    window, groups = _window(x, w, attributes), attributes.get("group", 1)
+    if node.op_type == "ConvTranspose":
+        network.add_transposed(reading, place, x, w, *_transposed(x, w, window, attributes), groups, **mode)
+    else:
+        network.add(reading, place, x, w, window, groups, **mode)
 
     if narrow := graph.quantized_to(node.input[1]) or graph.quantized_to(node.input[0]):
         reading.remark(
@@ -192,3 +197,25 @@ def _window(x: Shape, w: Shape, attributes: dict[str, Any]) -> Window:
         if mode == "SAME_LOWER":
             before, after = after, before
     return Window(stride, before, after, dilation)
+
+
+def _transposed(x: Shape, w: Shape, window: Window, attributes: dict[str, Any]) -> tuple[Window, list[int]]:
+    """The window and the output padding. A stated size of the output, or a "SAME", decides the padding."""
+    axes, mode = len(w) - 2, _text(attributes, "auto_pad")
+    extra, wanted = attributes.get("output_padding") or [0] * axes, attributes.get("output_shape", [])[-axes:]
+    if not wanted and mode.startswith("SAME"):
+        wanted = [size * step for size, step in zip(x[2:], window.stride, strict=False)]
+    if len(extra) != axes or len(wanted) not in (0, axes):
+        raise ArgumentError(f"its attributes do not fit an input of {x} and weights of {w}")
+    if not wanted:
+        return window, extra
+    totals = [
+        (size - 1) * step + (taps - 1) * gap + 1 + more - output
+        for size, taps, step, gap, more, output in zip(
+            x[2:], w[2:], window.stride, window.dilation, extra, wanted, strict=True
+        )
+    ]
+    small, large = ([(max(total, 0) + odd) // 2 for total in totals] for odd in (0, 1))
+    before, after = (small, large) if mode == "SAME_UPPER" else (large, small)
+    extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
+    return window._replace(before=before, after=after), extra

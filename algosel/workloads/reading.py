@@ -1,7 +1,7 @@
 """What every reader fills in: the layers of one source, those left out, and those not read as stated."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -42,11 +42,11 @@ class Reading:
         layer = Layer(place.name or str(place), kind or kind_of(problem), count, problem)
         self.found.append((place, layer))
 
-    def tally(self, place: Place, problem: Problem) -> None:
+    def tally(self, place: Place, problem: Problem, kind: str = "") -> None:
         """One call. Equal calls make one layer, under the name of the first."""
         index = self._index.setdefault(problem, len(self.found))
         if index == len(self.found):
-            self.add(place, problem)
+            self.add(place, problem, kind=kind)
         else:
             first, layer = self.found[index]
             self.found[index] = first, replace(layer, count=layer.count + 1)
@@ -65,13 +65,6 @@ class Reading:
             yield
         except (ArgumentError, ArgumentTypeError) as error:
             self.leave_out(place, str(error))
-
-    def keep(self, wanted: Callable[[Problem], bool], cause: str) -> None:
-        """Leaves out the others, once all are read."""
-        for place, layer in self.found:
-            if not wanted(layer.problem):
-                self.leave_out(place, cause)
-        self.found = [(place, layer) for place, layer in self.found if wanted(layer.problem)]
 
     def layers(self) -> list[Layer]:
         if not self.found:

@@ -11,7 +11,7 @@ from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import Problem
-from algosel.workloads import columns, fields, words
+from algosel.workloads import columns, fields, transposed, words
 from algosel.workloads.reading import Place, Reading
 
 Cell = tuple[str, Any]  # after the name of its column
@@ -22,8 +22,11 @@ _HINTS = {
     "layout": "layout|format$",
     "direction": "direction|^(dir|forw)$",
 }
+_TRANSPOSED = re.compile(
+    r"(aten|nn|torchnn)?(conv(2d)?transposed?|transposed?conv(olution)?|deconv(olution)?)(2d)?|trans(posed)?"
+)
 _OTHER_OPERATORS = re.compile(
-    r"\w*(transpos|deconv|conv3d)\w*|trans|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?"
+    r"\w*(transpos|deconv|conv3d)\w*|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?"
 )
 _INPUT_DEPTHS = {"d", "ind", "inputd"}
 _FILTER_DEPTHS = {"t", "kd", "kerneld", "kerneldepth", "filterd", "fild"}
@@ -46,17 +49,22 @@ def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Ce
                 given[field] = cell
         if "n" in named and "n" not in given:  # as under a merged cell, where the default would be a misread
             raise ArgumentError("no value for n")
+        if naming := [each for each in others if _names_transposed(*each)]:
+            others = [each for each in others if each not in naming]
+            given.setdefault("transposed", True)
         _check_operator(others)
         others += context
         values = _described(others) | fields.parse_row(given)
         name, kind, count = values.pop("name", place.name), values.pop("family", ""), values.pop("count", 1)
         problem, place = fields.make_problem(values), Place(name, line)
+        if values.get("transposed"):
+            kind = kind or transposed.kind_of(problem)
         reading.add(place, problem, count, kind)
         for name, cell in others:
             if field := _contradicted(name, cell, problem, values):
                 said = f"{name!r} says {reprlib.repr(cell)}"
                 reading.remark(
-                    place, f"{said}, which is ignored; {field} is read as {getattr(problem, field)}"
+                    place, f"{said}, which is ignored; {field} is read as {_read(field, problem, values)}"
                 )
 
 
@@ -64,27 +72,25 @@ def _is_filled(cell: Any) -> bool:
     return cell not in (None, "")
 
 
+def _names_transposed(name: str, cell: Any) -> bool:
+    return columns.is_describing(name) and bool(_TRANSPOSED.fullmatch(words.squeezed(str(cell))))
+
+
 def _check_operator(cells: Sequence[Cell]) -> None:
-    """Refuses a row that says it is no plain 2-D convolution."""
+    """Refuses a row that says it is no 2-D convolution."""
     bare = [words.squeezed(name) for name, _ in cells]
     depths = _FILTER_DEPTHS - {"t"}  # alone, "t" may be a time, "d" a dilation and "ind" an index
     if _INPUT_DEPTHS.intersection(bare) and _FILTER_DEPTHS.intersection(bare):
         depths = _INPUT_DEPTHS | _FILTER_DEPTHS
     for column, (name, cell) in zip(bare, cells, strict=True):
         is_other = False
-        if re.fullmatch("(is)?(transposed?|deconv)", column):
-            is_other = str(cell).lower() not in words.FALSE
-        elif re.fullmatch("out(put)?pad(ding)?[hw]?", column):  # only a transposed convolution has one
-            is_other = bool(re.search("[1-9]", str(cell)))
-        elif column in depths:
+        if column in depths:
             with suppress(ArgumentError):
                 is_other = fields.integer(name, cell) > 1
         elif columns.is_describing(name):
             is_other = bool(_OTHER_OPERATORS.fullmatch(words.squeezed(str(cell))))
         if is_other:
-            raise ArgumentError(
-                f"{name!r} says {reprlib.repr(cell)}, and algosel runs plain 2-D convolutions"
-            )
+            raise ArgumentError(f"{name!r} says {reprlib.repr(cell)}, and algosel runs 2-D convolutions")
 
 
 def _stated(name: str, cell: Any) -> dict[str, str]:
@@ -103,6 +109,11 @@ def _described(cells: Sequence[Cell]) -> dict[str, Any]:
     return values
 
 
+def _read(field: str, problem: Problem, values: dict[str, Any]) -> Any:
+    """In the row's terms: a transposed layer's direction is not its problem's."""
+    return values.get(field, "forward") if field == "direction" else getattr(problem, field)
+
+
 def _contradicted(name: str, cell: Any, problem: Problem, values: dict[str, Any]) -> str | None:
     """The field of which this cell says, or may say, something else than was read."""
     column = words.squeezed(name)
@@ -113,4 +124,4 @@ def _contradicted(name: str, cell: Any, problem: Problem, values: dict[str, Any]
         return next((field for field in hinted if field not in values), None)
     if found.get("precision") == "fp32" and (problem.precision == "tf32" or column.startswith("acc")):
         del found["precision"]  # tf32 is stored in float32, and every sum is kept in that
-    return next((field for field, value in found.items() if getattr(problem, field) != value), None)
+    return next((field for field, value in found.items() if _read(field, problem, values) != value), None)

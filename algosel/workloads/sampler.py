@@ -6,7 +6,7 @@ in, so those come from short lists, while batch, image size and channels vary fr
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from typing import TypeVar
@@ -14,6 +14,7 @@ from typing import TypeVar
 from algosel.device import Device
 from algosel.errors import ArgumentError
 from algosel.problem import Problem
+from algosel.workloads import transposed
 from algosel.workloads.files import load
 from algosel.workloads.layer import LayerKey, layer_key
 
@@ -27,6 +28,19 @@ _ORIGINS = {"network": 26, "around": 42, "beyond": 12, "contested": 20}
 _LARGE_SHARES = {"contested": 0.25}  # of the draws that may take `large_us`
 _USUAL_LARGE_SHARE = 0.1
 _MOST_VAIN_DRAWS = 10_000
+# Gradients are for training, which seldom runs one image and on a GPU favours bf16 and tf32.
+_TRAINING_BATCHES = {1: 15, 8: 20, 16: 10, 32: 15, 64: 30, 128: 10}
+_GPU_TRAINING_MODES = {
+    ("bf16", "nhwc"): 22,
+    ("bf16", "nchw"): 18,
+    ("tf32", "nchw"): 20,
+    ("tf32", "nhwc"): 10,
+    ("fp16", "nhwc"): 8,
+    ("fp16", "nchw"): 6,
+    ("fp32", "nchw"): 11,
+    ("fp32", "nhwc"): 5,
+}
+_TRANSPOSED_SHARE = 0.12  # of the input gradients
 
 
 @dataclass(frozen=True)
@@ -55,9 +69,16 @@ _LIMITS = {
 }  # fmt: skip
 
 
-def sample(device: Device, *, seed: int = 0, excluded: Collection[LayerKey] = ()) -> Iterator[Problem]:
-    """Distinct problems that the device runs in a short time, none of them an `excluded` layer."""
+def sample(
+    device: Device, *, seed: int = 0, excluded: Collection[LayerKey] = (), directions: Sequence[str] = ()
+) -> Iterator[Problem]:
+    """Distinct problems that the device runs in a short time, none of them an `excluded` layer.
+
+    The `directions` take turns. Without any, all problems are forward.
+    """
     random, limits = Random(seed), _LIMITS[device.kind]
+    directions = tuple(dict.fromkeys(directions)) or ("forward",)
+    training = replace(limits, modes=_GPU_TRAINING_MODES) if device.kind == "cuda" else limits
     by_kind: defaultdict[str, dict[LayerKey, Problem]] = defaultdict(dict)
     for layer in load("networks"):
         by_kind[layer.kind][layer_key(layer.problem)] = layer.problem
@@ -71,7 +92,11 @@ def sample(device: Device, *, seed: int = 0, excluded: Collection[LayerKey] = ()
         except ArgumentError:  # a filter larger than its image
             continue
         is_large = random.random() < _LARGE_SHARES.get(origin, _USUAL_LARGE_SHARE)
-        problem = _fit(_draw_mode(random, shape, limits), device, limits, is_large)
+        if (direction := directions[len(seen) % len(directions)]) == "forward":
+            drawn = _draw_mode(random, shape, limits)
+        else:
+            drawn = _draw_gradient(random, shape, direction, training)
+        problem = _fit(drawn, device, limits, is_large)
         if problem and problem not in seen and layer_key(problem) not in excluded:
             seen.add(problem)
             vain_draws = 0
@@ -110,6 +135,27 @@ def _draw_mode(random: Random, shape: Problem, limits: _Limits) -> Problem:
     weight_layout = layout if random.random() < 0.96 else "nhwc" if layout == "nchw" else "nchw"
     bias = random.random() < 0.2
     return replace(shape, precision=precision, layout=layout, weight_layout=weight_layout, bias=bias)
+
+
+def _draw_gradient(random: Random, shape: Problem, direction: str, limits: _Limits) -> Problem:
+    if direction == "input_grad" and random.random() < _TRANSPOSED_SHARE:
+        return replace(_draw_mode(random, _upsampling(random), limits), bias=random.random() < 0.5)
+    n = _weighted(random, _TRAINING_BATCHES) if shape.n == 1 else shape.n
+    problem = _draw_mode(random, shape, limits)
+    return replace(problem, n=n, direction=direction, bias=problem.bias and direction == "weight_grad")
+
+
+def _upsampling(random: Random) -> Problem:
+    """The transposed layers of decoders and generators."""
+    r, stride, padding, extra = random.choice(
+        ((2, 2, 0, 0), (4, 2, 1, 0), (3, 2, 1, 1), (5, 2, 2, 1), (4, 4, 0, 0))
+    )
+    c, side = _channels(random, random.choice((64, 256))), _between(random, 4, 128)
+    k, groups = random.choice(((c, 1), (max(1, c // 2), 1), (max(1, c // 2), 1), (3, 1), (c, c)))
+    window = {"r": r, "s": r, "stride": stride, "padding": padding, "groups": groups}
+    return transposed.problem_of(
+        transposed=True, output_padding=extra, n=_batch(random), c=c, h=side, w=side, k=k, **window
+    )
 
 
 def _fit(problem: Problem, device: Device, limits: _Limits, is_large: bool) -> Problem | None:

@@ -53,16 +53,22 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _note(self, place: Place, x: torch.Tensor, w: torch.Tensor, bias: Any, *geometry: Any) -> None:
-        stride, padding, dilation, transposed, _, groups = geometry
+        stride, padding, dilation, transposed, extra, groups = geometry
         axes = w.ndim - 2
-        if transposed or axes > 2:
+        if axes > 2:
             raise ArgumentError(f"algosel does not run Conv{'Transpose' * transposed}{axes}d")
         if x.dtype not in _PRECISIONS:
             raise ArgumentError(f"algosel does not run the type {x.dtype}")
-        stride, padding, dilation = ((each * axes)[:axes] for each in (stride, padding, dilation))
+        stride, padding, dilation, extra = (
+            (each * axes)[:axes] for each in (stride, padding, dilation, extra)
+        )
         window = network.Window(stride, padding, padding, dilation)
         mode = {"precision": _PRECISIONS[x.dtype], "bias": bias is not None}
-        network.add(self._reading, place, tuple(x.shape), tuple(w.shape), window, groups, **mode)
+        x_shape, w_shape = tuple(x.shape), tuple(w.shape)
+        if transposed:
+            network.add_transposed(self._reading, place, x_shape, w_shape, window, extra, groups, **mode)
+        else:
+            network.add(self._reading, place, x_shape, w_shape, window, groups, **mode)
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:

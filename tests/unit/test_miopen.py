@@ -88,19 +88,19 @@ def test_a_layer_that_was_only_searched_for_counts_once():
 
 def test_a_bad_line_costs_only_itself():
     with pytest.warns(RuntimeWarning) as caught:
-        (layer,) = workloads.load(f"convint8 {SIZES}\n{LINE}\n{LINE} -m trans\n{LINE}\n{LINE[:-2]}")
+        (layer,) = workloads.load(f"convint8 {SIZES}\n{LINE}\n{LINE} -_ 3\n{LINE}\n{LINE[:-2]}")
     assert (layer.count, layer.problem) == (2, PLAIN)
-    expected = {"line 1": "convint8", "line 3": "transposed", "line 5": "-x has no value"}
+    expected = {"line 1": "convint8", "line 3": "3-D", "line 5": "-x has no value"}
     for (line, cause), warning in zip(expected.items(), caught, strict=True):
         assert f"left out {line}: " in str(warning.message)
         assert cause in str(warning.message)
 
 
-def test_a_log_yields_its_forward_convolutions_and_a_table_may_quote_commands(tmp_path):
+def test_a_log_yields_its_convolutions_and_a_table_may_quote_commands(tmp_path):
     path = tmp_path / "layers.txt"
     path.write_text(f"starting, please wait\n{LINE} \\\n -F 2\n# {LINE}\n{LINE} -F 1\n")
-    with pytest.warns(RuntimeWarning, match="left out line 2: algosel runs no gradients"):
-        assert [(layer.name, layer.problem) for layer in workloads.load(path)] == [("line 5", PLAIN)]
+    found = [(layer.name, layer.problem) for layer in workloads.load(path)]
+    assert found == [("line 2", replace(PLAIN, direction="input_grad")), ("line 5", PLAIN)]
     path.write_text(f"c,h,w,k,r,s,source\n1,1,1,1,1,1,{LINE}\n")
     assert workloads.load(path)[0].problem.c == 1
 
@@ -111,9 +111,9 @@ def test_a_log_yields_its_forward_convolutions_and_a_table_may_quote_commands(tm
         ("resnet", "not a line such as"),
         (f"MIOpenDriver convint8 {SIZES}", "convint8"),
         ("MIOpenDriver conv -n 1 -c 1 -H 9 -W 9 -k 1 -r 3 -s 3", "pasted text:1: no value for -y, -x"),
-        (f"{LINE} -m trans", "transposed"),
+        (f"{LINE} -m turned", "--mode must be one of"),
         (f"{LINE} --spatial_dim 3", "spatial_dim"),
-        (f"{LINE} -F 4", "pasted text:1: algosel runs no gradients"),
+        (f"{LINE} -m trans -X 1", "must be smaller than the stride"),
         (f"{LINE} -F 8", "-F must be from 0 to 7"),
         (f"{LINE} -U fp8", "--in_cast_type fp8 is a cast"),
         (f"{LINE} -Z 1 -L 4", "vectorised layout"),

@@ -143,7 +143,10 @@ QUANTIZED = {
 @pytest.mark.parametrize(
     ("others", "message"),
     [
-        ([node("ConvTranspose", ["x", "w"], ["up"])], "'node 1': algosel does not run ConvTranspose"),
+        (
+            [node("ConvTranspose", ["x", "w"], ["up"], output_padding=[1])],
+            "'node 1': its attributes do not fit",
+        ),
         ([node("If", ["flag"], ["a"], then_branch=BRANCH, else_branch=BRANCH)], "'to_z': it is inside If"),
         ([conv("x", "a", group=2)], "'to_a': its weights take 8 channels"),
         ([conv("x", "a", strides="two")], "'to_a': "),
@@ -268,3 +271,28 @@ def test_without_onnx_the_message_says_what_to_install(save, monkeypatch):
     monkeypatch.delattr(workloads, "onnx_model", raising=False)
     with pytest.raises(FileError, match="pip install onnx"):
         workloads.load(path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("attributes", "output", "padding"),
+    [
+        ({}, (17, 17), 0),
+        ({"pads": [1, 0, 1, 0], "output_padding": [1, 0]}, (16, 17), (1, 0)),
+        ({"pads": [1, 1, 0, 0]}, (16, 16), 1),
+        ({"auto_pad": "SAME_LOWER"}, (16, 16), 1),
+        ({"output_shape": [18, 15]}, (18, 15), (0, 1)),
+    ],
+)
+def test_a_transposed_layer_is_the_input_gradient_with_its_output(save, attributes, output, padding):
+    up = node("ConvTranspose", ["x", "w", "b"], ["y"], strides=[2, 2], group=2, **attributes)
+    (layer,) = workloads.load(save([up], w=(4, 3, 3, 3), b=np.zeros(6, np.float32)))
+    sizes = {"c": 6, "h": output[0], "w": output[1], "padding": padding}
+    assert layer.problem == problem(**sizes, stride=2, groups=2, bias=True, direction="input_grad")
+    assert (layer.kind, layer.problem.output_shape) == ("transposed", (1, 4, 8, 8))
+
+
+def test_an_uneven_crop_of_a_transposed_layer_is_named(save):
+    up = node("ConvTranspose", ["x", "w"], ["y"], strides=[2, 2], auto_pad="SAME_UPPER")
+    with pytest.warns(RuntimeWarning, match="counted as part of the output"):
+        assert problems(save([up])) == [problem(h=17, w=17, stride=2, direction="input_grad")]

@@ -176,7 +176,7 @@ def test_a_grid_crosses_axes_and_passes_over_what_is_no_convolution():
         (["n=1..2000:1", "c=1..2000:1"], "over the limit"),
         (["n=1..2000000000:1"], "2,000,000,000 values, over the limit"),
         ([f"n=1..{10**400}"], "beyond the limit"),
-        (["direction=wgrad"], "the name before"),
+        (["direction=back"], "direction must be one of"),
     ],
 )
 def test_a_bad_grid_is_refused(vary, message):

@@ -16,7 +16,7 @@ PLAIN = Problem(n=1, **SIZES)
 
 
 def read(source):
-    """With the gradients, and no warning."""
+    """With no warning."""
     layers, messages = warned(lambda: files.read(source).layers())
     assert not messages
     return layers
@@ -82,13 +82,11 @@ def test_a_model_that_onnxruntime_optimised():
     ]
 
 
-@pytest.mark.filterwarnings("default")
-def test_commands_get_no_gradients(save, capsys):
+def test_commands_get_the_gradients_too(save, capsys):
     path = save({"name": "back", "direction": "dgrad", "k": 8}, {"name": "ahead"})
-    assert cli.run(["explain", "--workload", str(path), "--device", "h100", "--json"]) == 0
+    assert cli.run(["explain", "--workload", str(path), "--device", "cpu", "--json"]) == 0
     printed = capsys.readouterr()
-    assert [each["name"] for each in json.loads(printed.out)] == ["ahead"]
-    assert printed.err == f"warning: {path}: left out 'back' (line 2): algosel runs no gradients yet\n"
+    assert ([each["name"] for each in json.loads(printed.out)], printed.err) == (["back", "ahead"], "")
 
 
 @pytest.mark.parametrize(
@@ -163,9 +161,9 @@ def test_what_stands_around_a_layer_in_json_counts(write):
         ({"Activation": "s8:nhwc"}, "got 's8'"),
         ({"format": "NCHW_VECT_C"}, "layout must be one of"),
         ({"direction": "backward"}, "direction must be one of"),
-        ({"transposed": 1}, "'transposed' says"),
-        ({"padding": 1, "output_padding": 1}, "'output_padding' says"),
-        ({"layer_type": "ConvTranspose2d"}, "'layer_type' says 'ConvTranspose2d'"),
+        ({"transposed": "maybe"}, "transposed must be true or false"),
+        ({"padding": 1, "output_padding": 1}, "only a transposed layer"),
+        ({"layer_type": "ConvTranspose3d"}, "'layer_type' says 'ConvTranspose3d'"),
         ({"op": "MaxPool2d"}, "'op' says 'MaxPool2d'"),
         ({"d": 16, "t": 3}, "'d' says"),
     ],

@@ -93,18 +93,16 @@ def test_the_input_is_the_models_own_unless_given(built, source, shape):
 def test_a_model_that_needs_values_runs_on_the_cpu(built):
     state = torch.get_rng_state()
     with pytest.warns(RuntimeWarning) as caught:
-        assert [each.name for each in workloads.load("detector")] == ["0", "last"]
+        assert [each.name for each in workloads.load("detector")] == ["0", "1", "last"]
     assert [str(each.message) for each in caught] == [
-        "timm:detector: left out '1': algosel does not run ConvTranspose2d",
         "timm:detector: left out 'head': its size depends on the data",
     ]
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.filterwarnings("ignore:.*ConvTranspose2d")
 def test_a_model_that_fails_midway_keeps_its_earlier_layers(built):
     with pytest.warns(RuntimeWarning, match="'the rest of the model': it cannot run on an input of 8x3x"):
-        assert [each.name for each in workloads.load("detector@8x3x4000x4000")] == ["0"]
+        assert [each.name for each in workloads.load("detector@8x3x4000x4000")] == ["0", "1"]
 
 
 def test_a_file_comes_before_a_model(built, tmp_path, monkeypatch):

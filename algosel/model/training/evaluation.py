@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from algosel.model.choice.predictor import Intervals, Model, Times
 from algosel.model.training.samples import Sample
+from algosel.problem import DIRECTIONS
 from algosel.workloads.layer import kind_of
 
 ALL, EXHAUSTIVE, IN_FULL = "all", "timed exhaustively", "timed in full"
@@ -57,7 +58,7 @@ class Evaluation:
     or too few.
     """
 
-    groups: dict[str, Comparison]  # ALL, then EXHAUSTIVE, IN_FULL and the kinds of layer, where they occur
+    groups: dict[str, Comparison]  # ALL, then where they occur EXHAUSTIVE, IN_FULL, kinds and directions
     worst_cases: tuple[Miss, ...]
     headline: str = ALL
     partly_timed: int = 0  # problems
@@ -108,6 +109,11 @@ def evaluate(
     members[IN_FULL] = in_full
     for each in sorted(members[headline], key=lambda each: kind_of(each[0].problem)):
         members.setdefault(kind_of(each[0].problem), []).append(each)
+    if any(each[0].problem.direction != "forward" for each in scored):
+        for direction in DIRECTIONS:
+            members[direction] = [
+                each for each in members[headline] if each[0].problem.direction == direction
+            ]
     groups = {name: _compare(*zip(*group, strict=True)) for name, group in members.items() if group}
     misses = [
         Miss(str(sample.problem), sample.ids[choice.index], sample.ids[sample.best], choice.share)
