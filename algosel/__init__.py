@@ -3,8 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
+from algosel import grad
 from algosel.decision import Decision
-from algosel.dispatch import conv2d, explain, options, prepare
+from algosel.dispatch import conv2d, conv_transpose2d, explain, options, prepare
 from algosel.errors import (
     AlgoselError,
     ArgumentError,
@@ -28,7 +29,9 @@ __all__ = [
     "RefusedError",
     "__version__",
     "conv2d",
+    "conv_transpose2d",
     "explain",
+    "grad",
     "options",
     "prepare",
 ]

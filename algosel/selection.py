@@ -17,6 +17,9 @@ from algosel.model.choice import features, lookup, staleness, winners
 from algosel.model.choice.predictor import Model, Times
 from algosel.problem import Problem, check_choice
 
+# `winograd` and `fft` turn exact zeros into noise of either sign, and spread a NaN over a whole tile.
+WITHOUT_TRANSFORMS = ("direct", "unroll_gemm", "implicit_gemm")
+
 
 def resolve_device(name: str | None) -> Device:
     """From "cpu", "cuda" or a known GPU, which need not be present. None is the GPU if there is one."""
@@ -38,6 +41,17 @@ def algorithm_names(algorithm: str | Sequence[str] | None) -> tuple[str, ...] | 
     for name in names:
         family_of(name)
     return tuple(dict.fromkeys(map(str, names)))
+
+
+def inherited(names: Sequence[str], problem: Problem, device: Device) -> tuple[str, ...]:
+    """What `names`, which were meant for a forward pass, allow a step of its backward pass.
+
+    An id that is not offered here stands for its family. If nothing is left, the step must still run.
+    """
+    accepted, _ = registry.candidates(problem, device)
+    offered = {each.id for each in accepted} | {each.family for each in accepted}
+    nearest = dict.fromkeys(name if name in offered else family_of(name) for name in names)
+    return tuple(name for name in nearest if name in offered) or WITHOUT_TRANSFORMS
 
 
 def choose(

@@ -3,6 +3,7 @@
     python examples/lenet.py [FOLDER]
     python examples/lenet.py --train-images 6000 --test-images 1000   # about a minute on a CPU
 
+Training runs under `algosel.torch.enable()`, and prints which convolutions that took over.
 The peer is cuDNN on a GPU, and PyTorch's own convolution on the CPU. The script fails unless every way to
 convolve gives the peer's accuracy. It needs PyTorch, and the data: `apt install dataset-fashion-mnist`.
 """
@@ -14,6 +15,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -165,6 +167,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--precision", choices=DTYPES, default="fp32", help="of the classification; default: fp32")
     add("--batches", type=positive, nargs="+", default=(100, 1000, 10_000), metavar="N")
     add("--epochs", type=positive, default=2, metavar="N", help="default: 2")
+    add("--train-with", choices=("algosel", "pytorch"), default="algosel", help="default: algosel")
     add("--train-images", type=positive, metavar="N", help="train on the first N only")
     add("--test-images", type=positive, metavar="N", help="classify the first N only")
     options = parser.parse_args(arguments)
@@ -181,8 +184,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     print(f"training on {len(training[0]):,} images", file=sys.stderr)
     start = time.perf_counter()
-    network = train(*training, options.epochs).to(DTYPES[options.precision])
+    with algosel.torch.enable() if options.train_with == "algosel" else nullcontext() as routing:
+        network = train(*training, options.epochs).to(DTYPES[options.precision])
     print(f"trained in {time.perf_counter() - start:.1f} s", file=sys.stderr)
+    if routing is not None:
+        print(routing, file=sys.stderr)
 
     where = torch.cuda.get_device_name() if images.is_cuda else "the CPU"
     print(f"Times for all {len(images):,} test images in {options.precision} on {where}\n")

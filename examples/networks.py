@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import truediv
@@ -84,20 +84,30 @@ def make_cases(name: str, model: nn.Module, images: Tensor, batches: Sequence[in
             yield Case(name, setting, converted, images[:batch].to(**conversion))
 
 
-def warm_up(cases: Iterator[Case]) -> dict[Case, Tensor]:
-    """Returns stock PyTorch's results. Meanwhile threads compile the kernels that algosel will choose."""
+@contextmanager
+def compiling_ahead() -> Iterator[Callable[[algosel.Decision], None]]:
+    """Yields a function that has threads compile a decision's kernels, and ends by waiting for them."""
     compiling = {}
 
-    def compile_ahead(arguments: tuple[Any, ...], y: Tensor) -> None:
-        decision = algosel.explain(*arguments)
-        if y.is_cuda:
+    def compile_for(decision: algosel.Decision) -> None:
+        if decision.device != "cpu":
             device = selection.resolve_device("cuda")
             for kernel in decision.candidates[0].candidate.plan(decision.problem, device).kernels:
                 if kernel not in compiling:
                     compiling[kernel] = pool.submit(compiler.cubin, kernel, device.arch)
 
     with ThreadPoolExecutor(cpu_count()) as pool:
-        return {case: case.visit_convolutions(compile_ahead) for case in cases}
+        yield compile_for
+
+
+def warm_up(cases: Iterator[Case]) -> dict[Case, Tensor]:
+    """Returns stock PyTorch's results. Meanwhile threads compile the kernels that algosel will choose."""
+    with compiling_ahead() as compile_for:
+
+        def visit(arguments: tuple[Any, ...], y: Tensor) -> None:
+            compile_for(algosel.explain(*arguments))
+
+        return {case: case.visit_convolutions(visit) for case in cases}
 
 
 def difference(actual: Tensor, expected: Tensor) -> float:
@@ -168,13 +178,17 @@ def captured(work: Work) -> tuple[Work, Tensor]:
     return graph.replay, result
 
 
+def print_what_stayed(routing: Any) -> None:
+    for route in routing.routes:
+        if not route.chosen:
+            print(f"left to PyTorch: {route.call}: {route.reason}", file=sys.stderr)
+
+
 def modes(case: Case) -> Iterator[tuple[str, list[Side], Tensor]]:
     """Each way to run: its name, the stock and the algosel side, and algosel's result."""
     with algosel.torch.enable() as routing:
         result = case.forward()
-    for route in routing.routes:
-        if not route.chosen:
-            print(f"left to PyTorch: {route.call}: {route.reason}", file=sys.stderr)
+    print_what_stayed(routing)
     yield "eager", [(nullcontext, case.forward), (algosel.torch.enable, case.forward)], result
     if case.images.is_cuda:
         stock, _ = captured(case.forward)
@@ -243,14 +257,18 @@ def run(builders: Mapping[str, Callable[[], nn.Module]], images: Tensor, batches
     return faults
 
 
-def main() -> None:
+def print_machine() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU and a CUDA build of PyTorch")
+    versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    print(f"{torch.cuda.get_device_name()}, {versions}\n")
+
+
+def main() -> None:
+    print_machine()
     from torchvision.models import get_model
 
     torch.manual_seed(0)
-    versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    print(f"{torch.cuda.get_device_name()}, {versions}\n")
     builders = {name: partial(get_model, key) for name, key in NETWORKS.items()}
     if faults := run(builders, torch.randn(max(BATCHES), 3, 224, 224, device="cuda"), BATCHES):
         sys.exit("\n".join(["algosel and PyTorch disagree:", *faults]))

@@ -1,4 +1,4 @@
-"""`conv2d`, `prepare` and `explain`: arrays -> Problem -> cached plan -> launch. See docs/api.md."""
+"""The convolutions, `prepare` and `explain`: arrays -> Problem -> cached plan -> launch. See docs/api.md."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,27 +8,21 @@ from algosel import selection
 from algosel.backends.arrays import dlpack
 from algosel.backends.arrays.library import Library
 from algosel.decision import Decision
+from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call
 from algosel.dispatch.dispatcher import Dispatcher
 from algosel.dispatch.prepared import Prepared
-from algosel.dispatch.request import (
-    Arguments,
-    Request,
-    decide,
-    library_for,
-    limited,
-    read_request,
-)
-from algosel.dispatch.settings import ACTIVE, Algorithms, options
+from algosel.dispatch.request import Request, decide, library_for, limited, read_request
+from algosel.dispatch.settings import ACTIVE, Algorithms, Settings, options
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
-__all__ = ["conv2d", "explain", "options", "prepare"]
+__all__ = ["conv2d", "conv_transpose2d", "explain", "options", "prepare"]
 
 ArrayT = TypeVar("ArrayT")
 Sizes = SupportsIndex | Sequence[SupportsIndex]
 
-_CALLS = 4096  # kinds of call that conv2d remembers
+_CALLS = 4096  # kinds of call that are remembered
 
 _shared = Dispatcher(_CALLS)
 _options = ACTIVE.get
@@ -63,21 +57,59 @@ def conv2d(
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
     if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-        from algosel.dispatch import torch_bridge
-
-        if out is None and (result := torch_bridge.in_graph(input, weight, bias, arguments)) is not None:
-            return result  # type: ignore[no-any-return]
-        return _untraced(_shared.run, input, weight, bias, arguments, _options(), out)  # type: ignore[no-any-return]
+        return _compiled(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
     return _shared.run(input, weight, bias, arguments, _options(), out)  # type: ignore[no-any-return]
 
 
-def _untraced(run: Callable[..., Any], *arguments: Any) -> Any:
+def conv_transpose2d(
+    input: ArrayT,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: SupportsIndex = 1,
+    dilation: Sizes = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """A transposed convolution: the arguments of PyTorch's `conv_transpose2d`, then `conv2d`'s keywords."""
+    form = "conv_transpose2d", output_padding
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
+    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+
+
+def run(first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any = None) -> Any:
+    """Any of the functions, from `Arguments.bare()`. `conv2d` repeats this, to spare itself the frame."""
+    if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+        return _compiled(first, second, bias, arguments, out)
+    return _shared.run(first, second, bias, arguments, _options(), out)
+
+
+def run_under(settings: Settings, first: Any, second: Any, bias: Any, arguments: Arguments) -> Any:
+    """For a backward pass, which may run in another thread, and after the caller's options have changed."""
+    return _shared.run(first, second, bias, arguments.bare(), settings)
+
+
+def _compiled(first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any) -> Any:
+    from algosel.dispatch import torch_bridge
+
+    if out is None and (result := torch_bridge.in_graph(first, second, bias, arguments)) is not None:
+        return result
+    return _untraced(_shared.run, first, second, bias, arguments, _options(), out)
+
+
+def _untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     """A compiler that traced the call would free the arrays whose addresses it passes on."""
-    return sys.modules["torch"].compiler.disable(run)(*arguments)
+    return sys.modules["torch"].compiler.disable(function)(*arguments)
 
 
 def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
-    """What `conv2d` runs for arrays that the library has admitted, for a caller with a lookup of its own."""
+    """What runs for arrays that the library has admitted, for a caller with a lookup of its own."""
     call = _shared.find(library, x, w, bias, arguments, ACTIVE.get())
     if not isinstance(call, Call):
         raise _without_kernels(call.request)
@@ -103,12 +135,12 @@ def prepare(
     now stay with `f`.
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
-    run = Prepared(weight, bias, arguments).run
+    convolve = Prepared(weight, bias, arguments).run
 
     def prepared(input: Any) -> Any:
         if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-            return _untraced(run, input)
-        return run(input)
+            return _untraced(convolve, input)
+        return convolve(input)
 
     return prepared
 
@@ -152,8 +184,8 @@ def explain(
 
 def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Request:
     x, w, bias = dlpack.borrow("input", x), dlpack.borrow("weight", w), dlpack.borrow("bias", bias)
-    library = library_for(x, w, bias, out)
-    request = read_request(library, *library.admit(x, w, bias), arguments, ACTIVE.get())
+    library = library_for(arguments.names, x, w, bias, out)
+    request = read_request(library, *library.admit(arguments.names, x, w, bias), arguments, ACTIVE.get())
     if out is not None:
         request.check_out(library, out)
     if request.is_empty:

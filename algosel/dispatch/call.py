@@ -20,6 +20,20 @@ def dense_copy(library: Library, array: Array, shape: Shape, layout: str) -> Arr
     return copy
 
 
+def zeros(library: Library, like: Array, shape: Shape, layout: str = "nchw") -> Array:
+    array = library.empty(like, shape, dense_strides(shape, layout))
+    with library.computing(like):
+        array[...] = 0
+    return array
+
+
+def extended(library: Library, images: Array, sides: Shape, layout: str) -> Array:
+    """With zeros below and to the right. An `output_padding` of a stride or more asks for such pixels."""
+    whole = zeros(library, images, (*images.shape[:-2], *sides), layout)
+    library.copy(whole[..., : images.shape[-2], : images.shape[-1]], images)
+    return whole
+
+
 class Call:
     """Serves every call whose arrays have the request's views, wherever they lie in memory."""
 
@@ -32,7 +46,8 @@ class Call:
         self._new_result = library.allocator(request.x, shape, dense_strides(shape, self._result.layout))
         self._low_bits = (request.problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
         self._dense = list(map(is_dense, request.views, (each.layout for each in self._read)))
-        self._all_dense = all(self._dense)
+        self._is_short = request.x.shape[-2:] != self._read[0].shape[-2:]
+        self._all_dense = all(self._dense) and not self._is_short
         self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
         self._runner: runners.Runner = _nothing
@@ -50,8 +65,9 @@ class Call:
         address, low = self._address, self._doubtful_below
         first_at, second_at, bias_at = address(like), address(second), 0 if bias is None else address(bias)
         if first_at < low or second_at < low or (bias is not None and bias_at < low):
-            for operand, array in zip(self._read, (like, second, bias), strict=False):
-                self._library.check_memory(operand.role, array)
+            for name, array in zip(self.request.names, (like, second, bias), strict=True):
+                if array is not None:
+                    self._library.check_memory(name, array)
         if (first_at | second_at | bias_at) & self._low_bits or not self._all_dense:
             like, second, bias = self._staged(like, second, bias)
             first_at, second_at = address(like), address(second)
@@ -100,14 +116,16 @@ class Call:
 
     def _staged(self, *arrays: Array | None) -> list[Array]:
         staged = list(arrays)
-        for index, (view, operand) in enumerate(zip(self.request.views, self._read, strict=True)):
-            if not self._dense[index] or self._address(arrays[index]) & self._low_bits:
+        for index, (view, operand) in enumerate(zip(self.request.views, self._read, strict=False)):
+            if index == 0 and self._is_short:
+                staged[0] = extended(self._library, arrays[0], operand.shape[2:], operand.layout)
+            elif not self._dense[index] or self._address(arrays[index]) & self._low_bits:
                 staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout)
         return staged
 
     def _can_write_to(self, out: Array, like: Array, addresses: Sequence[int]) -> bool:
         """Checks `out`. If it is not what a plan assumes, the result reaches it through a temporary."""
-        view = self.request.check_out(common_library(input=like, out=out), out)
+        view = self.request.check_out(common_library(**{self.request.names[0]: like}, out=out), out)
         self._library.claim(out)
         start = self._address(out)
         end = start + self._result.size_bytes
@@ -132,6 +150,20 @@ class Call:
                 )
                 return
         raise error
+
+
+class WeightGradientCall(Call):
+    """Its bias is a second result, and an empty batch leaves it zeros to write."""
+
+    def run(self, like: Array, second: Array, bias: Array | None, out: Array | None = None) -> Array:
+        problem, library = self.request.problem, self._library
+        sums = library.empty(like, (problem.k,), (1,)) if problem.bias else None
+        dw = Call.run(self, like, second, sums, out)
+        if self.chosen is None:
+            with library.computing(like):
+                for each in (dw,) if sums is None else (dw, sums):
+                    each[...] = 0
+        return dw if sums is None else (dw, sums)
 
 
 def _nothing(like: Array, addresses: Sequence[int]) -> None:

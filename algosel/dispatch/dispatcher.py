@@ -4,16 +4,15 @@ import marshal
 import operator
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from algosel import selection
 from algosel.backends.arrays import LIBRARY_BY_TYPE, dlpack
 from algosel.backends.arrays.library import Array, Library
 from algosel.bounded import Bounded
 from algosel.decision import Decision
-from algosel.dispatch.call import Call
-from algosel.dispatch.request import Arguments, library_for, read_request
+from algosel.dispatch.arguments import Arguments
+from algosel.dispatch.call import Call, WeightGradientCall
+from algosel.dispatch.request import library_for, read_request
 from algosel.dispatch.runners import FilterStore
 from algosel.dispatch.settings import UNSET, Settings
 from algosel.dispatch.taps import TapCall
@@ -40,7 +39,10 @@ class Dispatcher:
         active: Settings,
         out: Array | None = None,
     ) -> Array:
-        """`arguments` is a bare tuple of the fields of Arguments, which is quicker to build."""
+        """`x` and `w` are the two arrays that the function reads, whatever their roles.
+
+        `arguments` is `Arguments.bare()`, which is quicker to build.
+        """
         call = None
         try:
             if signature := LIBRARY_BY_TYPE[type(x)].plain_signature(x, w, bias):
@@ -67,39 +69,39 @@ class Dispatcher:
         active: Settings,
         out: Array | None,
     ) -> Array:
+        names = arguments.names
         if dlpack.is_foreign(x) or dlpack.is_foreign(w) or dlpack.is_foreign(bias):
-            borrowed = dlpack.borrow("input", x), dlpack.borrow("weight", w), dlpack.borrow("bias", bias)
-            y = self.run(*borrowed, tuple(arguments), active, out)
+            first, second, third = map(dlpack.borrow, names, (x, w, bias))
+            y = self.run(first, second, third, arguments.bare(), active, out)
             return dlpack.hand_back(y, x if out is None else out)
-        library = library_for(x, w, bias, out)
-        x, w, bias = library.admit(x, w, bias)
+        library = library_for(names, x, w, bias, out)
+        x, w, bias = library.admit(names, x, w, bias)
         call = self.find(library, x, w, bias, arguments, active)
         if not library.wants_gradient(x, w, bias):
             return call.run(x, w, bias, out)
         if out is not None:
-            raise ArgumentError("out cannot be used when input, weight or bias requires a gradient")
+            raise ArgumentError(f"out cannot be used when {names[0]}, {names[1]} or bias requires a gradient")
         if isinstance(call, TapCall):  # made of the library's own operations, which record themselves
             return call.run(x, w, bias)
         from algosel.dispatch import torch_bridge
 
-        # The backward pass may run in another thread, and after the caller's settings have changed.
-        # Its problems are others, which need not offer the same ids.
-        names, precision = call.request.settings.algorithm, call.request.problem.precision
-        families = names and tuple(map(selection.family_of, names))
-        settings = call.request.settings._replace(precision=precision, algorithm=families)
-        again = partial(self.run, active=settings)
-        return torch_bridge.with_gradient(x, w, bias, call.run, call.request.arguments, again)
+        return torch_bridge.with_gradient(x, w, bias, call)
 
     def find(
         self, library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, active: Settings
     ) -> Call | TapCall:
         key: Hashable = None
         with suppress(TypeError, ValueError):  # whatever has no plain form fails the checks below
-            key = library.signature(x, w, bias), marshal.dumps(_plain(arguments), _MARSHAL_VERSION), active
+            key = (
+                library.signature(x, w, bias),
+                marshal.dumps(_plain(arguments.bare()), _MARSHAL_VERSION),
+                active,
+            )
         call = self.calls.get(key)
         if call is None:
             request = read_request(library, x, w, bias, arguments, self._fixed.over(active))
-            call = Call(library, request, self._filters) if request.has_kernels else TapCall(library, request)
+            kind = WeightGradientCall if request.problem.direction == "weight_grad" else Call
+            call = kind(library, request, self._filters) if request.has_kernels else TapCall(library, request)
             if key is not None:
                 self.calls.put(key, call)
         return call

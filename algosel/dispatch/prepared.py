@@ -8,10 +8,11 @@ from weakref import WeakValueDictionary
 from algosel.backends.arrays import common_library, dlpack
 from algosel.backends.arrays.library import Array
 from algosel.bounded import Bounded
+from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import dense_copy
 from algosel.dispatch.dispatcher import Dispatcher
 from algosel.dispatch.layouts import suggested_layout
-from algosel.dispatch.request import Arguments, check_without_input, read_filters
+from algosel.dispatch.request import check_without_input, read_filters
 from algosel.dispatch.runners import queue_of
 from algosel.dispatch.settings import ACTIVE
 

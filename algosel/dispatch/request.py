@@ -1,7 +1,8 @@
 """From arrays and arguments to a Problem, or to an error that names what is wrong with them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from algosel import selection
 from algosel.algorithms.contract import Candidate
@@ -11,7 +12,8 @@ from algosel.backends.arrays.library import Array, Library, Shape, View
 from algosel.backends.cuda import driver
 from algosel.decision import Decision
 from algosel.device import Device
-from algosel.dispatch.layouts import stored_layout, suggested_layout
+from algosel.dispatch import shapes
+from algosel.dispatch.arguments import FUNCTIONS, Arguments
 from algosel.dispatch.settings import Settings
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError
 from algosel.problem import ACTIVATIONS, LARGEST_SIZE, Problem, as_integer, check_choice
@@ -25,22 +27,6 @@ _WITHOUT_KERNELS: dict[str, tuple[str | None, ...]] = {
 }
 
 
-class Arguments(NamedTuple):
-    """Those of `conv2d` that are not arrays, as the caller gave them."""
-
-    stride: Any = 1
-    padding: Any = 0
-    dilation: Any = 1
-    groups: Any = 1
-    activation: Any = None
-    precision: Any = None
-    algorithm: Any = None
-    workspace_limit: Any = None
-
-    def settings(self) -> Settings:
-        return Settings.checked(self.precision, self.algorithm, self.workspace_limit)
-
-
 @dataclass(frozen=True, slots=True)
 class Request:
     """A checked call, without its data. For an empty batch, `problem` has one image."""
@@ -48,6 +34,7 @@ class Request:
     problem: Problem
     settings: Settings
     views: tuple[View, ...]  # of the operands that the problem reads, in its order
+    function: str = "conv2d"
 
     @property
     def x(self) -> View:
@@ -55,12 +42,14 @@ class Request:
         return self.views[0]
 
     @property
-    def arguments(self) -> Arguments:
-        """Those that describe the problem, in their plain form."""
-        return Arguments(**_geometry(self.problem))
+    def names(self) -> tuple[str, str, str]:
+        """What the caller knows those operands as."""
+        return FUNCTIONS[self.function].names
 
     @property
     def result_shape(self) -> Shape:
+        if self.problem.direction == "weight_grad":
+            return self.problem.weight_shape
         return *self.x.shape[:-3], *self.problem.operands[-1].shape[1:]
 
     @property
@@ -84,11 +73,11 @@ class Request:
 
     def check_out(self, library: Library, out: Array) -> View:
         view = library.view("out", out)
-        _check_alike("input", self.x, "out", view)
+        _check_alike(self.names[0], self.x, "out", view)
         if view.shape != self.result_shape:
             raise ArgumentError(f"out has shape {view.shape}, but the result has shape {self.result_shape}")
         steps = (stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1)
-        if not self.is_empty and 0 in steps:
+        if 0 not in view.shape and 0 in steps:
             raise ArgumentError(f"out, of shape {view.shape}, is broadcast: its elements share memory")
         return view
 
@@ -102,47 +91,49 @@ def decide(problem: Problem, device: Device, settings: Settings) -> Decision:
     return selection.decide(problem, device, algorithm=settings.algorithm, model=settings.model)
 
 
-def library_for(x: Array, w: Array, bias: Array | None, out: Array | None) -> Library:
-    optional = {name: array for name, array in (("bias", bias), ("out", out)) if array is not None}
-    return common_library(input=x, weight=w, **optional)
+def library_for(names: Sequence[str], *arrays: Array | None) -> Library:
+    """Of the two arrays that a function reads, its bias and `out`."""
+    named = list(zip((*names, "out"), arrays, strict=True))
+    return common_library(**dict(named[:2]), **{name: each for name, each in named[2:] if each is not None})
 
 
 def read_request(
-    library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, defaults: Settings
+    library: Library,
+    first: Array,
+    second: Array,
+    bias: Array | None,
+    arguments: Arguments,
+    defaults: Settings,
 ) -> Request:
     """`defaults` fill in the settings that `arguments` leave open."""
-    x_view = library.view("input", x)
-    w_view, bias_view = read_filters(library, w, bias)
-    _check_alike("input", x_view, "weight", w_view)
-    if len(x_view.shape) not in (3, 4) or 0 in x_view.shape[-3:]:
-        raise ArgumentError(
-            f"input must have shape (N, C, H, W) or (C, H, W), with no zero but N; got {x_view.shape}"
-        )
+    arrays, names, form = (
+        (first, second) if bias is None else (first, second, bias),
+        arguments.names,
+        arguments.form,
+    )
+    views = tuple(map(library.view, names, arrays))
+    _check_dtype(names[1], views[1])
+    for index in range(1, len(views)):
+        _check_alike(names[index - 1], views[index - 1], names[index], views[index])
     settings = arguments.settings().over(defaults)
-    precision = _precision(library, x_view, arguments.precision, settings.precision)
-    _check_without_kernels(x_view, arguments.activation, settings)
-    problem = _problem(x_view, w_view, bias is not None, arguments, precision)
-    return Request(problem, settings, (x_view, w_view, bias_view) if bias_view else (x_view, w_view))
+    precision = _precision(library, views[0], arguments.precision, settings.precision)
+    _check_without_kernels(views[0], arguments.activation, settings)
+    request = Request(shapes.problem_of(views, arguments, precision), settings, views, form.function)
+    if form.layout and settings.algorithm and request.has_kernels:
+        names_here = selection.inherited(settings.algorithm, request.problem, request.device)
+        return replace(request, settings=settings._replace(algorithm=names_here))
+    return request
 
 
 def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, View | None]:
     w_view = library.view("weight", w)
-    if w_view.dtype not in _PRECISIONS and w_view.dtype not in _WITHOUT_KERNELS:
-        raise ArgumentTypeError(
-            f"weight has dtype {w_view.dtype}; algosel takes {', '.join(_PRECISIONS)}, float64, complex64, "
-            "complex128 and integers, in the machine's byte order"
-        )
-    if len(w_view.shape) != 4 or 0 in w_view.shape:
-        raise ArgumentError(f"weight must have shape (K, C / groups, R, S), with no zero; got {w_view.shape}")
+    _check_dtype("weight", w_view)
+    shapes.check_filters("weight", w_view.shape)
     if bias is None:
         return w_view, None
     bias_view = library.view("bias", bias)
     _check_alike("weight", w_view, "bias", bias_view)
-    if bias_view.shape != w_view.shape[:1]:
-        raise ArgumentError(
-            f"bias must have shape {w_view.shape[:1]} for weight of shape {w_view.shape}, "
-            f"got {bias_view.shape}"
-        )
+    shapes.check_bias(bias_view.shape, w_view.shape[0], w_view.shape)
     return w_view, bias_view
 
 
@@ -153,7 +144,15 @@ def check_without_input(library: Library, w_view: View, arguments: Arguments) ->
     k, _, r, s = w_view.shape
     side = LARGEST_SIZE // 2  # large enough for any filter, and leaves room for padding
     channels = as_integer("groups", arguments.groups, 1)
-    Problem(n=1, c=channels, h=side, w=side, k=k, r=r, s=s, **_geometry(arguments))
+    Problem(n=1, c=channels, h=side, w=side, k=k, r=r, s=s, **shapes.geometry(arguments))
+
+
+def _check_dtype(name: str, view: View) -> None:
+    if view.dtype not in _PRECISIONS and view.dtype not in _WITHOUT_KERNELS:
+        raise ArgumentTypeError(
+            f"{name} has dtype {view.dtype}; algosel takes {', '.join(_PRECISIONS)}, float64, complex64, "
+            "complex128 and integers, in the machine's byte order"
+        )
 
 
 def _check_alike(first: str, first_view: View, second: str, second_view: View) -> None:
@@ -189,25 +188,3 @@ def _precision(library: Library, data: View, argument: str | None, setting: str 
     if not possible:
         return "fp32"  # a Problem must have one; nothing reads it
     return possible[-1] if data.gpu is not None and library.allows_tf32() else possible[0]
-
-
-def _geometry(source: Arguments | Problem) -> dict[str, Any]:
-    return {name: getattr(source, name) for name in ("stride", "padding", "dilation", "groups", "activation")}
-
-
-def _problem(x: View, w: View, bias: bool, arguments: Arguments, precision: str) -> Problem:
-    n, c, height, width = (1, *x.shape)[-4:]
-    k, group_c, r, s = w.shape
-    layout = "nhwc" if "nhwc" in (suggested_layout(x), suggested_layout(w)) else "nchw"
-    form = _geometry(arguments)
-    form.update(bias=bias, layout=layout, weight_layout=stored_layout(w, layout))
-    try:
-        problem = Problem(n=max(n, 1), c=c, h=height, w=width, k=k, r=r, s=s, precision=precision, **form)
-    except ArgumentError as error:
-        raise ArgumentError(f"{error} (input of shape {x.shape}, weight of shape {w.shape})") from None
-    if problem.group_c != group_c:
-        raise ArgumentError(
-            f"input of shape {x.shape} has {c} channels, but weight of shape {w.shape} with "
-            f"groups={problem.groups} needs {group_c * problem.groups}"
-        )
-    return problem

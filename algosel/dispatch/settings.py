@@ -65,11 +65,11 @@ def options(
     settings = Settings.checked(precision, algorithm, workspace_limit, model)
     if "torch" in sys.modules:
         import_module("algosel.dispatch.backward")
-    return _activate(settings)
+    return activate(settings)
 
 
 @contextmanager
-def _activate(settings: Settings) -> Iterator[None]:
+def activate(settings: Settings) -> Iterator[None]:
     token = ACTIVE.set(settings.over(ACTIVE.get()))
     try:
         yield

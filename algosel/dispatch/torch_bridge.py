@@ -6,4 +6,4 @@ A module of its own, because Dynamo runs an import statement but cannot trace `i
 from importlib import import_module
 
 with_gradient = import_module("algosel.torch.autograd").Convolution.apply
-in_graph = import_module("algosel.torch.operators").conv2d
+in_graph = import_module("algosel.torch.operators").call

@@ -10,8 +10,9 @@ from typing import Any
 from algosel import files
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import Problem, check_choice
+from algosel.torch.kinds import Policy, Route
 from algosel.torch.override import Override
-from algosel.torch.router import Policy, Route, Router
+from algosel.torch.router import Router
 from algosel.torch.shortcut import Shortcut
 
 __all__ = ["disable", "enable"]
@@ -19,7 +20,8 @@ __all__ = ["disable", "enable"]
 _DEVICES = ("cuda", "cpu")
 
 _lock = threading.Lock()
-_override = Override()
+_forward = Override("aten::convolution")
+_backward = Override("aten::convolution_backward")
 _shortcut = Shortcut()
 _router: Router | None = None
 
@@ -34,7 +36,7 @@ class Routing:
 
     @property
     def routes(self) -> tuple[Route, ...]:
-        """One for each kind of call so far, in the order of their first appearance."""
+        """One for each kind of call so far, in the order of their first appearance; gradients last."""
         return self._router.routes()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -54,7 +56,12 @@ class Routing:
             for number, (problem, count) in enumerate(counts.items(), start=1)
         ]
         with files.writing(os.fspath(path)), open(path, "w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
+            # A forward problem leaves its direction out.
+            writer = csv.DictWriter(
+                file, list({name: None for row in rows for name in row}), restval="forward"
+            )
+            writer.writeheader()
+            writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
 
     def __enter__(self) -> "Routing":
         return self
@@ -81,7 +88,9 @@ class Routing:
 
 
 def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False) -> Routing:
-    """Routes 2-D convolutions, in every thread, to algosel until `disable`. Also a context manager.
+    """Routes 2-D convolutions and their gradients to algosel, in every thread, until `disable`.
+
+    It is also a context manager.
 
     Args:
         devices: "cuda", "cpu" or both. Convolutions elsewhere stay with PyTorch.
@@ -94,8 +103,9 @@ def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False)
             routing = Routing(_router, _router.policy)
             _follow(_router, policy)
             return routing
-        router = Router(_override.stock, policy)
-        _override.install(router.convolution)
+        router = Router(_forward.stock, _backward.stock, policy)
+        _forward.install(router.convolution)
+        _backward.install(router.convolution_backward)
         _shortcut.install(router)
         _router = router
         return Routing(router, None)
@@ -106,7 +116,8 @@ def disable() -> None:
     global _router
     with _lock:
         _shortcut.remove()
-        _override.remove()
+        _backward.remove()
+        _forward.remove()
         _router = None
 
 

@@ -1,45 +1,71 @@
-"""The backward pass of a direct call, whether it ran eagerly or as the operator in a compiled graph."""
+"""The backward pass of a direct call, whether it ran eagerly or as an operator in a compiled graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
+from algosel import dispatch
 from algosel.backends.arrays.library import Array
-from algosel.dispatch.request import Arguments
-
-Convolve = Callable[..., Array]
+from algosel.dispatch import shapes
+from algosel.dispatch.arguments import Arguments
+from algosel.dispatch.call import Call
+from algosel.torch import losses, steps
 
 _aten = torch.ops.aten
 _CLAMPS = {"relu": float("inf"), "relu6": 6.0}  # the output alone tells where these pass a gradient
 
 
-def save(ctx: Any, operands: Sequence[Array], y: Array, arguments: Arguments, convolve: Convolve) -> None:
-    """`arguments` have a number for each side, or "same". `convolve(x, w, bias, arguments)` gave `y`."""
-    ctx.arguments, ctx.convolve = arguments, convolve
-    ctx.save_for_backward(*operands, y if arguments.activation in _CLAMPS else None)
+class Record(NamedTuple):
+    """What a backward pass needs to know of a call."""
+
+    arguments: Arguments  # with a number for each side, or "same"
+    layout: str
+    run: Callable[[Array, Array, Array | None, Arguments], Array]  # any function, differentiably
+    fuses_bias: bool  # whether `run` takes `Form.sums_bias`
 
 
-def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
-    """For a function whose first three arguments are the input, the weight and the bias."""
-    (x, w, bias, y), arguments, needed = ctx.saved_tensors, ctx.arguments, ctx.needs_input_grad
-    with torch.autocast(x.device.type, enabled=False):
+def save(ctx: Any, operands: Sequence[Array], result: Array, record: Record) -> None:
+    ctx.record = record
+    ctx.save_for_backward(*operands, result if record.arguments.activation in _CLAMPS else None)
+
+
+def backward(ctx: Any, gradient: Array, of_bias_sums: Array | None = None) -> tuple[Array | None, ...]:
+    """For a function whose first three arguments are the two arrays that it reads and the bias."""
+    (first, second, bias, result), record, needed = ctx.saved_tensors, ctx.record, ctx.needs_input_grad
+    arguments, form = record.arguments, record.arguments.form
+    with torch.autocast(first.device.type, enabled=False):
         if arguments.activation in _CLAMPS:
-            gradient = _aten.hardtanh_backward(gradient, y, 0.0, _CLAMPS[arguments.activation])
+            gradient = _aten.hardtanh_backward(gradient, result, 0.0, _CLAMPS[arguments.activation])
         elif arguments.activation:  # the fused kernel never stored the activation's argument
-            sums = ctx.convolve(x, w, bias, tuple(arguments._replace(activation=None)))
+            linear = arguments._replace(
+                activation=None, form_fields=(form.function, form.size, record.layout)
+            )
+            sums = record.run(first, second, bias, linear)
             gradient = _through_smooth_activation(arguments.activation, gradient, sums)
-        gradients = _linear_gradients(gradient, x, w, arguments, needed[:3])
+        if form.function == "conv2d" and losses.keeps_backward(first):
+            gradients = _pytorchs_gradients(gradient, first, second, arguments, needed[:3])
+        else:
+            gradients = _gradients(record, (first, second, gradient), of_bias_sums, needed[:3])
     return *gradients, *[None] * len(needed[3:])
 
 
 class Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Array, w: Array, bias: Array | None, run: Convolve, *rest: Any) -> Array:
-        """`run` takes the three arrays. The rest are the last two arguments of `save`."""
-        y = run(x, w, bias)
-        save(ctx, (x, w, bias), y, *rest)
-        return y
+    def forward(ctx: Any, first: Array, second: Array, bias: Array | None, call: Call) -> Array:
+        request, problem = call.request, call.request.problem
+        # Only a transposed layer is computed again, and it needs its own `output_padding` for that.
+        extra = None
+        if request.function == "conv_transpose2d":
+            window = problem.stride, problem.pad, problem.dilation, (0, 0)
+            least = shapes.transposed_sides(first.shape, second.shape, *window)
+            extra = problem.h - least[0], problem.w - least[1]
+        arguments = Arguments(**shapes.geometry(problem), form_fields=(request.function, extra))
+        run = partial(dispatch.run_under, request.settings._replace(precision=problem.precision))
+        result = call.run(first, second, bias)
+        save(ctx, (first, second, bias), result, Record(arguments, problem.layout, run, fuses_bias=True))
+        return result
 
     backward = staticmethod(backward)
 
@@ -51,10 +77,39 @@ def _through_smooth_activation(activation: str, gradient: Array, sums: Array) ->
     return (gradient * sigmoid * (1 + sums * (1 - sigmoid))).to(gradient.dtype)
 
 
-def _linear_gradients(
+def _gradients(
+    record: Record, given: Sequence[Array], of_bias_sums: Array | None, needed: Sequence[bool]
+) -> list[Array | None]:
+    """`given` are the two arrays that the call read, then the gradient of its result."""
+    arguments, (function, extra, *_) = record.arguments, record.arguments.form
+    roles, sides = steps.ROLES[function], given[0].shape[-2:]
+    arrays = dict(zip(roles, given, strict=True))
+    # With an `output_padding` of a stride or more, the convolution has outputs that the layer never read.
+    rows, columns = (0, 0)
+    if function == "conv_transpose2d":
+        rows, columns = extra[0] // arguments.stride[0], extra[1] // arguments.stride[1]
+    if rows or columns:
+        arrays["output"] = torch.nn.functional.pad(given[0], (0, columns, 0, rows))
+
+    fused = record.fuses_bias and function == "conv2d" and needed[1] and needed[2]
+    gradients: list[Array] = [None, None, None]
+    for index, role in enumerate(roles[:2]):
+        if needed[index]:
+            step = steps.step(role, arrays[role].shape, arguments, record.layout, fused and role == "weight")
+            bias = of_bias_sums if role == "output" else None
+            gradients[index] = record.run(arrays[step.first], arrays[step.second], bias, step.arguments)
+    if fused:
+        gradients[1:] = gradients[1]
+    elif needed[2]:
+        gradients[2] = steps.channel_sums(given[2])
+    if needed[0] and (rows or columns):
+        gradients[0] = gradients[0][..., : sides[0], : sides[1]]
+    return gradients
+
+
+def _pytorchs_gradients(
     gradient: Array, x: Array, w: Array, arguments: Arguments, needed: Sequence[bool]
 ) -> list[Array | None]:
-    """The gradients of input, weight and bias. This is the one place that computes any of them."""
     unbatched, (height, width), padding = x.ndim == 3, x.shape[-2:], arguments.padding
     if unbatched:
         x, gradient = x[None], gradient[None]

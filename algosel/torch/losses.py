@@ -1,10 +1,21 @@
-"""The calls that PyTorch is known to run faster. docs/torch.md gives the reasons."""
+"""The calls that stay with PyTorch although algosel could run them. docs/torch.md gives the reasons."""
 
+from algosel.backends.arrays.library import Array
 from algosel.dispatch.request import Request
 
 _TENSOR_CORE_ARCH = 80  # the oldest that algosel's tensor-core kernels run on
 _NARROW_GROUP = 64  # channels times filters, up to which tensor cores have too little to do
 _LARGE_FILTER = 11 * 11  # taps, from which an FFT makes up for the rest
+
+
+def untried(x: Array) -> str | None:
+    """Why a gradient or a transposed convolution on this tensor's device runs in algosel only by name."""
+    return "algosel's gradient kernels have not been tested on a GPU" if x.is_cuda else None
+
+
+def keeps_backward(x: Array) -> bool:
+    """Whether the backward pass of a direct `conv2d` is PyTorch's operator, which is faster on the CPU."""
+    return bool(x.is_cpu or untried(x))
 
 
 def reason(request: Request, in_onednn: bool) -> str | None:

@@ -19,7 +19,8 @@ from algosel.backends.arrays.torch_guards import PLAIN_TYPES, Guard, guard_of, g
 from algosel.backends.arrays.torch_library import LIBRARY
 from algosel.bounded import Bounded
 from algosel.dispatch.settings import ACTIVE
-from algosel.torch.router import Kind, Router
+from algosel.torch.kinds import Kind
+from algosel.torch.router import Router
 
 _LAYERS = 16384  # pairs of a layer and an input shape that are remembered
 

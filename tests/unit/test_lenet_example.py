@@ -53,6 +53,16 @@ def test_it_learns_and_every_way_agrees(example, folder, capsys):
     assert "winograd does not apply" in printed
 
 
+def test_training_in_algosel_reaches_pytorchs_accuracy(example, folder, capsys, no_known_losses):
+    accuracies = []
+    for library in ("pytorch", "algosel"):
+        example["main"]([str(folder), *OPTIONS, "--train-with", library])
+        printed = capsys.readouterr()
+        accuracies.append({line.split(" | ")[2] for line in printed.out.splitlines() if "%" in line})
+    assert accuracies == [{"100.00%"}] * 2
+    assert "40 convolutions ran in algosel and 0 in PyTorch" in printed.err
+
+
 def test_it_fails_if_a_family_is_wrong(example, folder, monkeypatch):
     right = algosel.conv2d
 

@@ -1,4 +1,4 @@
-"""PyTorch's own samples and error inputs for `nn.functional.conv2d`, from the installed package."""
+"""PyTorch's own samples and error inputs for `conv2d` and `conv_transpose2d`, from the installed package."""
 
 from functools import partial
 
@@ -12,20 +12,25 @@ pytest.importorskip("expecttest")
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3, "complex64": 1e-5}
 
 
+@pytest.fixture(scope="module", params=["conv2d", "conv_transpose2d"])
+def function(request):
+    return getattr(algosel, request.param)
+
+
 @pytest.fixture(scope="module")
-def opinfo():
+def opinfo(function):
     # PyTorch's test package forbids, from its import on, what other tests do with `torch.backends`.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends, "disable_global_flags", lambda: None)
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return next(each for each in op_db if each.name == "nn.functional.conv2d")
+    return next(each for each in op_db if each.name == f"nn.functional.{function.__name__}")
 
 
 @pytest.mark.filterwarnings("ignore:Using padding=")
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("name", [*BOUNDS, "float64", "complex128", "int64"])
-def test_samples(opinfo, name, channels_last):
+def test_samples(function, opinfo, name, channels_last):
     dtype = getattr(torch, name)
     wide = torch.complex128 if dtype.is_complex else torch.float64
     samples = list(opinfo.sample_inputs("cpu", dtype))
@@ -34,7 +39,7 @@ def test_samples(opinfo, name, channels_last):
         x, (w, bias) = sample.input, sample.args
         if channels_last and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
-        y = algosel.conv2d(x, w, bias, **sample.kwargs)
+        y = function(x, w, bias, **sample.kwargs)
         expected = opinfo.op(x.to(wide), w.to(wide), None if bias is None else bias.to(wide), **sample.kwargs)
         assert (y.shape, y.dtype) == (expected.shape, dtype)
         assert (y.to(wide) - expected).abs().max() <= 4 * BOUNDS.get(name, 1e-14) * expected.abs().max()
@@ -42,6 +47,7 @@ def test_samples(opinfo, name, channels_last):
             assert y.is_contiguous(memory_format=layout) == expected.is_contiguous(memory_format=layout)
 
 
+@pytest.mark.parametrize("function", ["conv2d"], indirect=True)  # PyTorch lists none for the other
 def test_error_inputs(opinfo):
     cases = list(opinfo.error_inputs("cpu"))
     assert cases

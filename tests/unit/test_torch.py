@@ -306,7 +306,7 @@ def test_a_direct_call_compiles_whole(gradient):
 @pytest.mark.parametrize("channels_last", ["", "x", "w"])
 @pytest.mark.parametrize("side", [1, 3])
 def test_the_custom_operator_tells_the_compiler_the_truth(channels_last, side):
-    from algosel.torch.operators import _operator
+    from algosel.torch.operators import _conv2d
 
     x, w, bias = operands()
     x, w = (
@@ -314,7 +314,7 @@ def test_the_custom_operator_tells_the_compiler_the_truth(channels_last, side):
         for name, each in (("x", x), ("w", w[..., :side, :side]))
     )
     arguments = x, w, bias, [2, 1], [1, 0], [1, 2], 1, None, None, None, None
-    checks = torch.library.opcheck(_operator, arguments, test_utils=("test_schema", "test_faketensor"))
+    checks = torch.library.opcheck(_conv2d, arguments, test_utils=("test_schema", "test_faketensor"))
     assert set(checks.values()) == {"SUCCESS"}
 
 
@@ -341,8 +341,8 @@ assert torch.compile(lambda: algosel.conv2d(x, w), fullgraph=True, backend="eage
 def test_the_operator_differentiates_a_fused_activation(activation):
     """As in a program that was exported without gradients."""
     leaves = operands(requires_grad=True)
-    from algosel.torch.operators import _operator
+    from algosel.torch.operators import _conv2d
 
-    actual = _operator(*leaves, [1, 1], [], [1, 2], 1, activation, None, None, None)
+    actual = _conv2d(*leaves, [1, 1], [], [1, 2], 1, activation, None, None, None)
     expected = getattr(F, activation)(F.conv2d(*leaves, padding="same", dilation=(1, 2)))
     assert_close(*(torch.autograd.grad(y.sum(), leaves) for y in (actual, expected)))

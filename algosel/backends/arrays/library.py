@@ -1,14 +1,16 @@
 """What dispatch needs of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 Array = Any
 Shape = tuple[int, ...]
-Operands = tuple[Array, Array, Array | None]  # input, weight, bias
+Operands = tuple[
+    Array, Array, Array | None
+]  # those that a call reads: for `conv2d` the input, weight and bias
 Allocator = Callable[[Array], Array]
 
 
@@ -94,7 +96,7 @@ class Library(ABC):
         """`signature`, or None unless `admit` would do nothing and `wants_gradient` is false."""
         return self.signature(x, w, bias)
 
-    def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
+    def admit(self, names: Sequence[str], x: Array, w: Array, bias: Array | None) -> Operands:
         """The operands as the library's own convolution would see them. Refuses what cannot be served."""
         return x, w, bias
 

@@ -104,6 +104,13 @@ destroy_library = _find("library.Library._destroy")
 _FrameAction = _find("_C._dynamo.eval_frame._FrameAction")
 _FrameStrategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _set_frame_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_is_stashed = _find("_C._is_key_in_tls", lambda key: False)
+_stashed = _find("_C._get_obj_in_tls", lambda key: None)
+
+
+def context_of_backward() -> Any:
+    """The `contextvars.Context` in which the running backward pass was started, if PyTorch tells."""
+    return _stashed("context") if _is_stashed("context") else None
 
 
 def hide_from_dynamo(function: Any) -> None:

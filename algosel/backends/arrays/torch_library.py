@@ -1,7 +1,7 @@
 """Torch tensors, on the CPU and on CUDA devices."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from algosel.errors import ArgumentError, ArgumentTypeError
 _forward_ad: Any = torch.autograd.forward_ad
 _grad_enabled = torch.is_grad_enabled
 _FLOAT32 = torch.float32
-_OPERANDS = ("input", "weight", "bias")
 _MOST_REMEMBERED = 4096
 _MOST_GUARDS = 8  # for tensors of the same counts; each miss costs time
 
@@ -123,12 +122,12 @@ class TorchLibrary(Library):
         self.check_memory("out", out)
         torch.autograd.graph.increment_version(out)  # so that a graph that saved it notices the change
 
-    def admit(self, x: Array, w: Array, bias: Array | None) -> Operands:
+    def admit(self, names: Sequence[str], x: Array, w: Array, bias: Array | None) -> Operands:
         if internals.jit_tracing():
             raise ArgumentTypeError("torch.jit.trace cannot record algosel's kernels")
         if internals.dispatch_mode(internals.ModeKey.PROXY) is not None:
             raise ArgumentTypeError("make_fx cannot record algosel's kernels")
-        for name, tensor in zip(_OPERANDS, (x, w, bias), strict=True):
+        for name, tensor in zip(names, (x, w, bias), strict=True):
             if tensor is not None:
                 _check_plain(name, tensor)
                 if tensor.is_neg() or internals.any_autocast():  # it is read here already

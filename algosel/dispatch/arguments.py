@@ -1,0 +1,55 @@
+"""The arguments of a call that are not arrays, as the caller gave them."""
+
+from typing import Any, NamedTuple
+
+from algosel.dispatch.settings import Settings
+
+
+class Function(NamedTuple):
+    direction: str
+    names: tuple[str, str, str]  # of the arrays that it reads, in the order of the problem's operands
+
+
+FUNCTIONS = {
+    "conv2d": Function("forward", ("input", "weight", "bias")),
+    "conv_transpose2d": Function("input_grad", ("input", "weight", "bias")),
+    "conv2d_input": Function("input_grad", ("grad_output", "weight", "bias")),
+    "conv2d_weight": Function("weight_grad", ("input", "grad_output", "bias")),
+}
+
+
+class Form(NamedTuple):
+    """What sets a call apart from a plain `conv2d`."""
+
+    function: str = "conv2d"
+    size: Any = None  # that function's `output_padding`, `input_size` or `weight_size`
+    # Only the steps of a backward pass have these. They inherit `algorithm`, and use what applies of it.
+    layout: str | None = None  # that of the forward pass
+    sums_bias: bool = False  # the result is a pair: the weight's gradient, then the bias's
+
+
+class Arguments(NamedTuple):
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    activation: Any = None
+    precision: Any = None
+    algorithm: Any = None
+    workspace_limit: Any = None
+    form_fields: tuple[Any, ...] = ()
+
+    @property
+    def form(self) -> Form:
+        return Form(*self.form_fields)
+
+    @property
+    def names(self) -> tuple[str, str, str]:
+        return FUNCTIONS[self.form.function].names
+
+    def bare(self) -> tuple[Any, ...]:
+        """As the public functions build them: plain tuples, and no form for `conv2d`."""
+        return (*self[:-1], tuple(self.form_fields)) if self.form_fields else self[:-1]
+
+    def settings(self) -> Settings:
+        return Settings.checked(self.precision, self.algorithm, self.workspace_limit)
