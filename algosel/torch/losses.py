@@ -22,8 +22,8 @@ def reason(request: Request, in_onednn: bool) -> str | None:
     """`in_onednn` says whether PyTorch would use its library of CPU kernels."""
     problem = request.problem
     if request.x.gpu is None:
-        # Without oneDNN, PyTorch's 16-bit kernels are plain loops.
-        loses = problem.element_bytes == 4 or in_onednn
+        # Without oneDNN, PyTorch's 16-bit kernels are plain loops, which our forward algorithms beat.
+        loses = problem.element_bytes == 4 or in_onednn or problem.direction != "forward"
         words = "faster on the CPU"
     else:
         dense = problem.group_c * problem.group_k > _NARROW_GROUP

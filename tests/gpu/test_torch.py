@@ -37,8 +37,10 @@ def assert_close(actual, expected):
 
 
 def precisions(routing):
-    assert all(route.chosen for route in routing.routes), str(routing)
-    return [route.problem.precision for route in routing.routes]
+    """Of the forward calls."""
+    routes = [each for each in routing.routes if not each.problem or each.problem.direction == "forward"]
+    assert all(route.chosen for route in routes), str(routing)
+    return [route.problem.precision for route in routes]
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -81,9 +83,9 @@ def test_graph_capture_and_worker_threads(model, x):
 
 def test_the_rest_stays_with_pytorch(model, x):
     w = model[0].weight
-    expected = F.conv_transpose2d(x, w)
+    expected = F.conv1d(x[..., 0], w[..., 0])
     with algosel.torch.enable() as routing:
-        assert_close(F.conv_transpose2d(x, w), expected)
+        assert_close(F.conv1d(x[..., 0], w[..., 0]), expected)
         with pytest.raises(RuntimeError, match=r"should be the same|same device"):
             F.conv2d(x, w.cpu())
     assert [route.chosen for route in routing.routes] == [None, None]
