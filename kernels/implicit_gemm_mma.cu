@@ -13,6 +13,7 @@
 
 #include "common/gemm_output.cuh"
 #include "common/long_sums.cuh"
+#include "common/mma.cuh"
 #include "common/split_tf32.cuh"
 
 struct Work {
@@ -32,19 +33,6 @@ static_assert(BM % 64 == 0 && COLUMNS % 16 == 0 && BN % ROWS_AT_ONCE == 0 && BN 
 static_assert(STAGES * STAGE_BYTES >= TEAMS * STAGING_BYTES, "the results are staged where the operands were");
 
 __device__ inline u32 swizzled(int row, int vector) { return row * ROW_BYTES + (vector ^ row % 8) * 16; }
-
-// Tensor cores truncate. Growing a value by about half a TF32 step first makes that a rounding, in one
-// instruction where an exact rounding takes three; values that TF32 holds exactly stay as they are.
-__device__ inline void round_operands(u32 (&values)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4 && PRECISION == TF32; ++i) values[i] = __float_as_uint(__uint_as_float(values[i]) * 1.00034f);
-}
-
-__device__ inline void mma(float* d, const u32* a, const u32* b) {
-  if (PRECISION == FP16) mma_fp16(d, a, b);
-  else if (PRECISION == BF16) mma_bf16(d, a, b);
-  else mma_tf32(d, a, b);
-}
 
 __device__ inline void multiply_stage(float (&sums)[SLABS][COLUMNS / 2], u32 stage) {
   const int lane = threadIdx.x % 32;

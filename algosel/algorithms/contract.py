@@ -72,11 +72,11 @@ PlanT = TypeVar("PlanT")
 class Algorithm(ABC, Generic[ConfigT, PlanT]):
     """Stateless. A plan may assume dense arrays in the problem's layouts, 16-byte aligned on a GPU."""
 
-    name: ClassVar[str]
-    family: ClassVar[str]
+    name: str
+    family: str
     scope: ClassVar[Scope]  # each algorithm states its own, so that none takes a new kind by inheritance
-    revision: ClassVar[int] = 1  # raised when a change makes stored times untrue; see CONTRIBUTING.md
-    detail_names: ClassVar[tuple[str, ...]] = ()  # at most 24; the model sees them as features
+    revision: int = 1  # raised when a change makes stored times untrue; see CONTRIBUTING.md
+    detail_names: tuple[str, ...] = ()  # at most 24; the model sees them as features
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:

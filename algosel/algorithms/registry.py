@@ -15,6 +15,9 @@ from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
 from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.direct_long import DirectLong
 from algosel.algorithms.cuda.fft.algorithm import Fft
+from algosel.algorithms.cuda.gradients.direct import DirectDgrad, DirectWgrad
+from algosel.algorithms.cuda.gradients.turned import Turned
+from algosel.algorithms.cuda.gradients.weight_gemm import ImplicitGemmMmaWgrad
 from algosel.algorithms.cuda.implicit_gemm_fma import ImplicitGemmFma
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
 from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
@@ -38,6 +41,17 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         ImplicitGemmThin(),
         ImplicitGemmFma(),
         Winograd(),
+        DirectDgrad(),
+        Turned(Fft()),
+        Turned(DirectTiled()),
+        Turned(DirectLong()),
+        Turned(ImplicitGemmWgmma()),
+        Turned(ImplicitGemmMma()),
+        Turned(ImplicitGemmThin()),
+        Turned(ImplicitGemmFma()),
+        Turned(Winograd()),
+        DirectWgrad(),
+        ImplicitGemmMmaWgrad(),
     ),
     "cpu": (
         cpu_direct.Direct(),

@@ -115,6 +115,12 @@ __device__ inline void load_matrices(u32 (&r)[4], u32 address) {
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
 }
 
+// The same, with each matrix transposed.
+__device__ inline void load_matrices_turned(u32 (&r)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+}
+
 // d (16 x 8) += a (16 x 32 bytes) * b (32 bytes x 8), across a warp.
 #define DEFINE_MMA(name, shape_and_types)                                                       \
   __device__ inline void name(float* d, const u32* a, const u32* b) {                           \

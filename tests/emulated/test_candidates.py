@@ -56,6 +56,8 @@ def test_positive_data_with_prepared_weights_is_within_the_bound(cases):
 
 def test_nan_and_infinity_stay_in_their_sample(cases):
     for problem, first_choice, _ in cases[:3]:
+        if problem.direction == "weight_grad":
+            pytest.skip("a weight gradient adds up all samples")
         problem = replace(problem, n=max(3, problem.n))
         offered = emulated(first_choice.algorithm, problem)
         candidate, device = max(offered, key=lambda pair: pair[0].id == first_choice.id)

@@ -60,11 +60,14 @@ def candidates_of(algorithm, problem, device=H100):
 
 
 @cache
-def _pool():
-    return random_problems(seed=2, count=2000, most_flops=8e6)
+def _pool(direction):
+    drawn = random_problems(seed=2, count=2000, most_flops=8e6)
+    epilogue = {"activation": None} if direction == "weight_grad" else {}
+    return [replace(each, direction=direction, **epilogue) for each in drawn]
 
 
 @cache
 def accepted_problems(algorithm, device=H100):
     """Small seeded problems that the algorithm runs on the device."""
-    return [problem for problem in _pool() if not algorithm.refusal(problem, device)]
+    (direction,) = algorithm.scope.directions
+    return [problem for problem in _pool(direction) if not algorithm.refusal(problem, device)]

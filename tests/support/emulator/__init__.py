@@ -13,7 +13,7 @@ from algosel.device import H100
 from tests.support.emulator import build, machine
 from tests.support.emulator.build import EmulationError, missing
 
-__all__ = ["EmulationError", "can_run", "check", "check_exactly", "missing", "operands", "run"]
+__all__ = ["EmulationError", "can_run", "check", "check_exactly", "missing", "operands", "results", "run"]
 
 _MEMORY_ORDER = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 
@@ -29,83 +29,100 @@ def can_run(program):
     )
 
 
-def _upload(array, precision):
-    stored = np.ascontiguousarray(storage.to_storage(array, precision)).reshape(-1).view(np.uint8)
-    buffer = machine.allocate(stored.size)
-    buffer[:] = stored
+def _order(operand):
+    return _MEMORY_ORDER[operand.layout][: len(operand.shape)]
+
+
+def _upload(array, operand):
+    stored = storage.to_storage(array.transpose(_order(operand)), operand.precision)
+    buffer = machine.allocate(operand.size_bytes)
+    buffer[:] = np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
     return buffer
 
 
-def _run_steps(steps, memory, arch):
+def _download(buffer, operand):
+    order = _order(operand)
+    stored = buffer.view(storage.dtype_of(operand.precision)).reshape([operand.shape[axis] for axis in order])
+    return storage.to_float32(stored, operand.precision).transpose(np.argsort(order))
+
+
+def _run_steps(steps, memory, arch, read_only):
     for step in steps:
         if isinstance(step, Launch):
-            machine.execute(build.compile_kernel(step.kernel, arch), step, memory)
+            machine.execute(build.compile_kernel(step.kernel, arch), step, memory, read_only=read_only)
         else:
             machine.transform(step, memory)
 
 
-def run(program, problem, x, w, bias=None, *, arch=90, prepared=False):
-    """Takes NCHW and KCRS float arrays, whatever the problem's layouts, and returns NCHW float32.
+def results(program, problem, *arrays, arch=90, prepared=False):
+    """The operands that the problem writes, as float32, from those that it reads; a None is left out.
 
-    `prepared` runs the filter steps apart from the others, as `algosel.prepare` does.
+    Arrays are indexed as NCHW and KCRS, whatever the problem's layouts. `prepared` runs the filter steps apart
+    from the others, as `algosel.prepare` does.
     """
     if not can_run(program):
         raise EmulationError("the program uses features of Hopper that are not emulated")
-    order = _MEMORY_ORDER[problem.layout]
-    memory = {
-        Slot.INPUT: _upload(x.transpose(order), problem.precision),
-        Slot.WEIGHT: _upload(w.transpose(_MEMORY_ORDER[problem.weight_layout]), problem.precision),
-        Slot.OUTPUT: machine.allocate(problem.output_bytes),
-        Slot.SCRATCH: machine.allocate(program.scratch_bytes),
-        Slot.FILTERS: machine.allocate(program.filter_bytes),
-    }
-    if bias is not None:
-        memory[Slot.BIAS] = _upload(bias, problem.precision)
+    slots = {Slot[each.role.upper()]: each for each in problem.operands}
+    read_only = [slot for slot, each in slots.items() if not each.written]
+    given = zip(read_only, (each for each in arrays if each is not None), strict=True)
+    memory = {slot: _upload(array, slots[slot]) for slot, array in given}
+    memory |= {slot: machine.allocate(each.size_bytes) for slot, each in slots.items() if each.written}
+    memory[Slot.SCRATCH] = machine.allocate(program.scratch_bytes)
+    memory[Slot.FILTERS] = machine.allocate(program.filter_bytes)
     if prepared:
         visible = Slot.WEIGHT, Slot.SCRATCH, Slot.FILTERS
-        _run_steps(program.filter_steps, {slot: memory[slot] for slot in visible}, arch)
+        _run_steps(program.filter_steps, {slot: memory[slot] for slot in visible}, arch, read_only)
         memory[Slot.SCRATCH][:] = machine.GARBAGE
-    _run_steps(program.steps if prepared else program.all_steps, memory, arch)
-    stored = memory[Slot.OUTPUT].view(storage.dtype_of(problem.precision))
-    stored = stored.reshape([problem.output_shape[axis] for axis in order])
-    return storage.to_float32(stored, problem.precision).transpose(np.argsort(order))
+    _run_steps(program.steps if prepared else program.all_steps, memory, arch, read_only)
+    return [_download(memory[slot], each) for slot, each in slots.items() if each.written]
+
+
+def run(program, problem, *arrays, **how):
+    """The large one of the `results`."""
+    return results(program, problem, *arrays, **how)[-1]
 
 
 def operands(problem, rng, positive=False):
-    """Random input, weights and bias (or None) that the problem's precision holds exactly."""
+    """The two large arrays that the problem reads and its bias (or None), exact in its precision."""
 
     def draw(shape, scale=1.0):
         values = scale * (rng.random(shape) if positive else rng.standard_normal(shape))
         return storage.to_float32(storage.to_storage(values, problem.precision), problem.precision)
 
     scale = 8 / problem.terms if positive else problem.terms**-0.5  # outputs where activations bend
-    bias = draw(problem.k) if problem.bias else None
-    return draw(problem.input_shape), draw(problem.weight_shape, scale), bias
+    first, second, *others = (each.shape for each in problem.operands if not each.written)
+    bias = draw(others[0]) if others else None
+    return draw(first), draw(second, scale), bias
+
+
+def _expected(problem, arrays):
+    return reference.compute(problem, *(each for each in arrays if each is not None))
 
 
 def check(problem, candidate, device=H100, *, seed=0, positive=False, prepared=False):
     """Asserts that the candidate is within its error bound on random data, and returns the errors."""
     program, rng = candidate.plan(problem, device), np.random.default_rng(seed)
-    results, expected = [], []
+    found, expected = [], []
     # The bounds hold over 1,024 outputs or more, so draws of a smaller problem are pooled.
-    for _ in range(-(-1024 * problem.element_bytes // problem.output_bytes)):
-        x, w, bias = operands(problem, rng, positive)
-        results.append(run(program, problem, x, w, bias, arch=device.arch, prepared=prepared))
-        expected.append(reference.convolve(problem, x, w, bias))
-    errors = reference.errors(np.concatenate(results), np.concatenate(expected))
+    for _ in range(-(-1024 * problem.element_bytes // problem.operands[-1].size_bytes)):
+        arrays = operands(problem, rng, positive)
+        found += results(program, problem, *arrays, arch=device.arch, prepared=prepared)
+        expected += _expected(problem, arrays)
+    errors = reference.errors(*(np.concatenate(each, axis=None) for each in (found, expected)))
     bound = reference.error_bound(problem, candidate.family)
     if not errors.within(bound):
-        wrong = np.argwhere(~(abs(results[0] - expected[0]) <= 4 * bound * abs(expected[0]).max()))
+        wrong = np.argwhere(~(abs(found[-1] - expected[-1]) <= 4 * bound * abs(expected[-1]).max()))
         raise AssertionError(
-            f"{candidate.id} on {problem}: {errors}, bound {bound:g}; {len(wrong)} of {results[0].size} "
-            f"outputs are off, first at (n, k, p, q) = {wrong[:6].tolist()}"
+            f"{candidate.id} on {problem}: {errors}, bound {bound:g}; {len(wrong)} of {found[-1].size} "
+            f"results are off, first at {wrong[:6].tolist()}"
         )
     return errors
 
 
 def check_exactly(problem, candidate, device=H100):
     """On -1 and 1 every sum is exact, so that a single missing term shows, however few the outputs are."""
-    drawn = operands(problem, np.random.default_rng(0))
-    x, w, bias = (each if each is None else np.sign(each) for each in drawn)
-    result = run(candidate.plan(problem, device), problem, x, w, bias, arch=device.arch)
-    np.testing.assert_array_equal(result, reference.convolve(problem, x, w, bias), candidate.id)
+    arrays = [each if each is None else np.sign(each) for each in operands(problem, np.random.default_rng(0))]
+    found = results(candidate.plan(problem, device), problem, *arrays, arch=device.arch)
+    for result, exact in zip(found, _expected(problem, arrays), strict=True):
+        rounded = storage.to_float32(storage.to_storage(exact, problem.precision), problem.precision)
+        np.testing.assert_array_equal(result, rounded, f"{candidate.id} on {problem}")

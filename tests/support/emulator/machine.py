@@ -60,7 +60,7 @@ def _pack(argument, memory):
     return ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_int32(argument)
 
 
-def execute(library, launch, memory, blocks=None):
+def execute(library, launch, memory, blocks=None, read_only=(Slot.INPUT, Slot.WEIGHT, Slot.BIAS)):
     """Runs a launch, or a range of its blocks, on `memory`, which maps slots to arrays of bytes."""
     packed = [_pack(argument, memory) for argument in launch.arguments]
     given, expected = [ctypes.sizeof(each) for each in packed], []
@@ -72,7 +72,7 @@ def execute(library, launch, memory, blocks=None):
         raise EmulationError(f"no GPU runs {launch}")
     blocks = blocks or range(math.prod(launch.grid))
     buffers = [
-        _Buffer(slot.name.encode(), array.ctypes.data, array.nbytes, slot >= Slot.OUTPUT)
+        _Buffer(slot.name.encode(), array.ctypes.data, array.nbytes, slot not in read_only)
         for slot, array in memory.items()
     ]
     request = _Launch(

@@ -276,12 +276,15 @@ void wait_for_copies(int pending) {
     memcpy(copies.front().to, copies.front().data, copies.front().bytes);
 }
 
-void load_matrices(unsigned* registers, unsigned address) {
+void load_matrices(unsigned* registers, unsigned address, bool turned) {
   const int lane = threadIdx.x % 32;
   const char* row = shared_pointer(CALLER, address, 16, false);
   exchange_with_whole_warp(CALLER, &row, 0);  // the rows are read once every lane is here
   const Message* rows = exchange(~0u, row, 16);
-  for (int matrix = 0; matrix < 4; ++matrix) memcpy(registers + matrix, rows[8 * matrix + lane / 4].bytes + lane % 4 * 4, 4);
+  for (int i = 0; i < 8; ++i) {  // each register's two 16-bit values
+    const int major = lane / 4, minor = lane % 4 * 2 + i % 2;
+    memcpy((char*)registers + 2 * i, rows[i / 2 * 8 + (turned ? minor : major)].bytes + 2 * (turned ? major : minor), 2);
+  }
 }
 
 float fp16_to_float(unsigned short bits) {

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost, ceil_div
 from algosel.algorithms.cuda.gemm import packing, parts
@@ -98,7 +98,7 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
     """A subclass answers for one kernel on one `Gemm`."""
 
     family = "implicit_gemm"
-    detail_names: ClassVar[tuple[str, ...]] = PASS_DETAILS  # a subclass appends those of its product
+    detail_names: tuple[str, ...] = PASS_DETAILS  # a subclass appends those of its product
     wants_whole_lines = False  # as in `packed_channels`
 
     @abstractmethod

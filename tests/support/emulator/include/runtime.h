@@ -20,7 +20,7 @@ unsigned shared_address(const void* pointer);
 void copy_async(unsigned to, const void* from, int bytes, bool valid);
 void commit_copies();
 void wait_for_copies(int pending);
-void load_matrices(unsigned* registers, unsigned address);
+void load_matrices(unsigned* registers, unsigned address, bool turned);
 void mma(Operands operands, float* d, const unsigned* a, const unsigned* b);
 float fp16_to_float(unsigned short bits);
 unsigned float_to_fp16(float value);

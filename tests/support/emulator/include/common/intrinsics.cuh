@@ -47,7 +47,8 @@ using emulator::commit_copies;
 template <int PENDING>
 inline void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 
-inline void load_matrices(u32 (&r)[4], u32 address) { emulator::load_matrices(r, address); }
+inline void load_matrices(u32 (&r)[4], u32 address) { emulator::load_matrices(r, address, false); }
+inline void load_matrices_turned(u32 (&r)[4], u32 address) { emulator::load_matrices(r, address, true); }
 
 inline void mma_fp16(float* d, const u32* a, const u32* b) { emulator::mma(emulator::FP16_OPERANDS, d, a, b); }
 inline void mma_bf16(float* d, const u32* a, const u32* b) { emulator::mma(emulator::BF16_OPERANDS, d, a, b); }

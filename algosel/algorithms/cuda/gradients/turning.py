@@ -1,0 +1,58 @@
+"""Launches of kernels/turn_filters.cu, which makes an input gradient's filters from the forward ones."""
+
+from collections import namedtuple
+from math import prod
+
+from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.cuda.common import INT32_MAX
+from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm.passes import Passes
+from algosel.backends.cuda.program import SCRATCH_ALIGNMENT, WEIGHT, Kernel, Launch, Pointer, Work
+from algosel.backends.cuda.structs import divisors
+from algosel.device import Device
+from algosel.problem import Problem
+
+_SIDE, _THREADS = 32, 256
+
+_Work = namedtuple("_Work", "group_k group_c taps channels_last inner filter_tiles term_tiles")
+
+
+def refusal(problem: Problem) -> str | None:
+    if prod(problem.weight_shape) > INT32_MAX // 2:
+        return "the weights are too large for 32-bit indices"
+    return None
+
+
+def _tiles(problem: Problem) -> tuple[int, int]:
+    """Of one group: along its filters, and along a filter."""
+    return ceil_div(problem.group_k, _SIDE), ceil_div(prod(problem.weight_shape[1:]), _SIDE)
+
+
+def workspace_bytes(problem: Problem) -> int:
+    return problem.weight_bytes + SCRATCH_ALIGNMENT
+
+
+def passes(problem: Problem, device: Device) -> Passes:
+    moved = 2 * problem.weight_bytes
+    busy_us, latency_us = packing.times_us(problem.groups * prod(_tiles(problem)), moved, problem, device)
+    return Passes(1, moved, busy_us, latency_us, workspace_bytes(problem))
+
+
+def launch(problem: Problem, to: Pointer) -> Launch:
+    (filter_tiles, term_tiles), taps = _tiles(problem), problem.r * problem.s
+    channels_last = problem.weight_layout == "nhwc"
+    work = _Work(
+        group_k=problem.group_k,
+        group_c=problem.group_c,
+        taps=taps,
+        channels_last=int(channels_last),
+        **divisors(inner=problem.group_c if channels_last else taps),
+        **divisors(filter_tiles=filter_tiles, term_tiles=term_tiles),
+    )
+    return Launch(
+        Kernel.of("turn_filters", **packing.copy_defines(problem.precision)),
+        grid=(problem.groups * filter_tiles * term_tiles, 1, 1),
+        threads=_THREADS,
+        arguments=(WEIGHT, to, work),
+        work=Work(0, 2 * problem.weight_bytes),
+    )
