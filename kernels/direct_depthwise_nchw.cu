@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   int n = plane;
   const int k = filters.peel(n);
 
-  const int top = p * shape.stride_h - shape.pad_h, left = q * shape.stride_w - shape.pad_w - LEAD;
+  const int top = p / UP_H * shape.stride_h - shape.pad_h, left = q / UP_W * shape.stride_w - shape.pad_w - LEAD;
   const Element* corner = x + ((i64)multiplier.divide(plane) * shape.h + top) * shape.w + left;
   const int row_bytes = shape.dilation_h * shape.w * ELEMENT_BYTES;
   const int out_row_bytes = down.spacing.value * shape.q * ELEMENT_BYTES;
@@ -85,13 +85,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
     for (int column = 0; column < COLUMNS; ++column) values[column] = window[row].get(column);
 #pragma unroll
     for (int i = 0; i < TILE_H; ++i) {
-      const int r = row - i * STEP_H;
+      const int r = filter_row(row, i);
       if (!inside(r, R)) continue;
 #pragma unroll
       for (int s = 0; s < S; ++s)
 #pragma unroll
-        for (int j = 0; j < TILE_W; ++j) sums[i][j] += values[j * STEP_W + s] * taps[r * S + s];
-      if (r < R - 1) continue;
+        for (int j = 0; j < TILE_W; ++j)
+          if (meets_pixel(j, s)) sums[i][j] += values[column_under(j, s)] * taps[tap_at(r, s)];
+      if (r + UP_H < R) continue;
 #pragma unroll
       for (int j = 0; j < TILE_W; j += STORE_WIDTH) {
         const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(&sums[i][j]);

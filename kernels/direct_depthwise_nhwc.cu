@@ -23,7 +23,8 @@ __device__ inline void add_row(float (&sums)[TILE_W][WIDTH], const float (&value
 #pragma unroll
     for (int v = 0; v < WIDTH; ++v)
 #pragma unroll
-      for (int j = 0; j < TILE_W; ++j) sums[j][v] += values[j * STEP_W + s][v % INPUTS] * tap(v, s);
+      for (int j = 0; j < TILE_W; ++j)
+        if (meets_pixel(j, s)) sums[j][v] += values[column_under(j, s)][v % INPUTS] * tap(v, s);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_nhwc(
@@ -36,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   const int q = across.peel(n, TILE_W), p = down.peel(n, TILE_H);
   const bool active = tile < block_tiles && n < shape.n && k < shape.k;
 
-  const int top = p * shape.stride_h - shape.pad_h, left = q * shape.stride_w - shape.pad_w;
+  const int top = p / UP_H * shape.stride_h - shape.pad_h, left = q / UP_W * shape.stride_w - shape.pad_w;
   const int channel = INPUTS == 1 ? multiplier.divide(k) : k;
   const char* corner = (const char*)(x + (((i64)n * shape.h + top) * shape.w + left) * shape.c + channel);
   const int column_bytes = shape.dilation_w * shape.c * ELEMENT_BYTES;
@@ -102,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
     if (r > 0) load_row(window[0], r);
     if (!inside(top + r * shape.dilation_h, shape.h)) continue;
     widen(values, window[0]);
-    add_row(sums[0], values, [&](int v, int s) { return to_float(((const Element*)filters)[v * TAPS + r * S + s]); });
+    add_row(sums[0], values, [&](int v, int s) { return to_float(((const Element*)filters)[v * TAPS + tap_at(r, s)]); });
   }
   store_row(0);
 #else
@@ -118,10 +119,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
     widen(values, window[row]);
 #pragma unroll
     for (int i = 0; i < TILE_H; ++i) {
-      const int r = row - i * STEP_H;
+      const int r = filter_row(row, i);
       if (!inside(r, R)) continue;
-      add_row(sums[i], values, [&](int v, int s) { return taps[v * TAPS + r * S + s]; });
-      if (r == R - 1) store_row(i);
+      add_row(sums[i], values, [&](int v, int s) { return taps[v * TAPS + tap_at(r, s)]; });
+      if (r + UP_H >= R) store_row(i);
     }
     if (row + AHEAD < ROWS) load_row(window[row + AHEAD], row + AHEAD);
   }

@@ -8,12 +8,15 @@
 //
 // x is NHWC and w is KRSC, each group's channels filling a multiple of 16 bytes; y is NHWC or NCHW.
 // FP32: w holds the K filters' TF32 high parts and then their low parts; x is split in registers.
+// PHASED: a strided input gradient, whose phases are neighbouring blocks; see common/phases.cuh. x is then the
+// output's gradient, and w the turned filters with all their taps.
 //
 // The host defines BM, BN, TEAMS, STAGES and BLOCKS_PER_SM.
 
 #include "common/gemm_output.cuh"
 #include "common/long_sums.cuh"
 #include "common/mma.cuh"
+#include "common/phases.cuh"
 #include "common/split_tf32.cuh"
 
 struct Work {
@@ -67,9 +70,25 @@ __device__ inline void multiply_stage(float (&sums)[SLABS][COLUMNS / 2], u32 sta
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Result* y, const Work work,
-                  const Output out) {
+implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Result* y,
+#if PHASED
+                  Work work, Output out, const Phases phases) {
   int index = blockIdx.x;
+  out.left = phases.across.stride.peel(index), out.top = phases.down.stride.peel(index);
+  const Taps rows = phases.down.taps_of(out.top), columns = phases.across.taps_of(out.left);
+  work.pad_h -= rows.offset, work.pad_w -= columns.offset;
+  work.vectors = phases.down.taps * phases.across.taps * work.tap_vectors.value;
+  work.part_vectors = rows.count * columns.count * work.tap_vectors.value;
+  if (columns.count < work.s.value) work.s = phases.fewer_columns;
+  const auto in_filter = [&](int vector) {
+    const int in_tap = work.tap_vectors.peel(vector), s = columns.first + work.s.peel(vector) * phases.across.jump.value;
+    return ((rows.first + vector * phases.down.jump.value) * phases.across.taps + s) * work.tap_vectors.value + in_tap;
+  };
+#else
+                  const Work work, const Output out) {
+  int index = blockIdx.x;
+  const auto in_filter = [](int vector) { return vector; };
+#endif
   const int column = work.filter_tiles.peel(index) * BN, middle = work.middle_tiles.peel(index);
   const int first_row = (work.groups_first ? index : middle) * BM, group = work.groups_first ? middle : index;
   const int filter = group * out.group_k + column, filters = out.group_k - column;
@@ -105,7 +124,7 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
                      exists && inside(top[i] + down, work.h) && inside(left[i] + across, work.w));
 #pragma unroll
     for (int i = 0; i < PARTS * BN; i += ROWS_AT_ONCE)
-      copy_async<16>(to + X_BYTES + i * ROW_BYTES, w + (i % BN + i / BN * out.k) * filter_elements + vector * VECTOR_ELEMENTS,
+      copy_async<16>(to + X_BYTES + i * ROW_BYTES, w + (i % BN + i / BN * out.k) * filter_elements + in_filter(vector) * VECTOR_ELEMENTS,
                      exists && my_row + i % BN < filters);
   };
 

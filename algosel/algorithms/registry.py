@@ -11,11 +11,13 @@ from algosel.algorithms.cpu import fft as cpu_fft
 from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
-from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise
+from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise, DirectDepthwiseDgrad
+from algosel.algorithms.cuda.depthwise.weight_gradient import DirectDepthwiseWgrad
 from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.direct_long import DirectLong
 from algosel.algorithms.cuda.fft.algorithm import Fft
 from algosel.algorithms.cuda.gradients.direct import DirectDgrad, DirectWgrad
+from algosel.algorithms.cuda.gradients.phased import PhasedDgrad
 from algosel.algorithms.cuda.gradients.turned import Turned
 from algosel.algorithms.cuda.gradients.weight_gemm import ImplicitGemmMmaWgrad
 from algosel.algorithms.cuda.implicit_gemm_fma import ImplicitGemmFma
@@ -42,6 +44,8 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         ImplicitGemmFma(),
         Winograd(),
         DirectDgrad(),
+        DirectDepthwiseDgrad(),
+        PhasedDgrad(),
         Turned(Fft()),
         Turned(DirectTiled()),
         Turned(DirectLong()),
@@ -51,6 +55,7 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         Turned(ImplicitGemmFma()),
         Turned(Winograd()),
         DirectWgrad(),
+        DirectDepthwiseWgrad(),
         ImplicitGemmMmaWgrad(),
     ),
     "cpu": (

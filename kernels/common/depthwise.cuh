@@ -3,13 +3,30 @@
 // A tile's outputs lie `dilation / gcd(stride, dilation)` apart. They then read a lattice of inputs,
 // `dilation` apart, on which the filter is dense and moves by STEP = `stride / gcd(stride, dilation)`.
 // So a dilated filter reuses loaded values as well as a plain one.
+//
+// TURNED: an input gradient. The kernel reads the output's gradient as if UP - 1 zeros stood between its pixels,
+// where UP is the layer's stride, and reverses the taps. Tiles are multiples of UP, and a tile's window starts
+// SKIP places before its first real pixel.
 #pragma once
 #include "common/indexing.cuh"
 #include "common/packed.cuh"
 
+#ifndef TURNED
+constexpr int TURNED = 0, UP_H = 1, UP_W = 1, SKIP_H = 0, SKIP_W = 0;
+#endif
+
 constexpr int TAPS = R * S;
-constexpr int ROWS = (TILE_H - 1) * STEP_H + R;  // of the lattice under one tile
-constexpr int COLUMNS = (TILE_W - 1) * STEP_W + S;
+constexpr int ROWS = ((TILE_H - 1) * STEP_H + R - 1 - SKIP_H) / UP_H + 1;  // of the lattice under one tile
+constexpr int COLUMNS = ((TILE_W - 1) * STEP_W + S - 1 - SKIP_W) / UP_W + 1;
+
+// The filter row with which the tile's row i meets a row of the window, if that is inside the filter.
+__device__ constexpr int filter_row(int row, int i) { return row * UP_H + SKIP_H - i * STEP_H; }
+
+// The column of the window under the tap s of the tile's column j, and whether there is a real pixel.
+__device__ constexpr int column_under(int j, int s) { return (j * STEP_W + s - SKIP_W) / UP_W; }
+__device__ constexpr bool meets_pixel(int j, int s) { return (j * STEP_W + s - SKIP_W) % UP_W == 0; }
+
+__device__ constexpr int tap_at(int r, int s) { return TURNED ? TAPS - 1 - r * S - s : r * S + s; }
 
 struct Axis {
   Divisor tiles, spacing;

@@ -25,10 +25,19 @@ struct Output {
   int q;
   Divisor image_rows;  // NCHW: the rows that stand for one image; those past `pixels` are padding
   Divisor line_rows;   // PADDED_LINES: the rows that stand for one line; those past `q` are padding
+#if PHASED  // the rows are the pixels of one phase, spread over images of h x w
+  int h, w, stride_h, stride_w, top, left;
+  Divisor lines;
+#endif
 
   // Where filter 0 of a row lies, or -1 if the row is padding.
   __device__ i64 offset(int row) const {
     if (row >= rows) return -1;
+#if PHASED
+    const int column = line_rows.peel(row) * stride_w + left, line = lines.peel(row) * stride_h + top;
+    if (line >= h || column >= w) return -1;
+    return (i64)row * k * pixels + (i64)(line * w + column) * (NCHW_OUTPUT ? 1 : k);
+#endif
     if (PADDED_LINES) {
       const int across = line_rows.peel(row);
       if (across >= q) return -1;

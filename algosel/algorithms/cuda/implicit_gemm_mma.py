@@ -199,9 +199,12 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
         return tensor_core_refusal(problem, device)
 
     def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+        return self.shortlist(gemm, device, _HOPPER_SHORTLIST if device.uses_wgmma else _SHORTLIST)
+
+    def shortlist(self, gemm: Gemm, device: Device, count: int = _SHORTLIST) -> list[tuple[Tile, Cost]]:
         too_wide = max(17, 2 * gemm.group_k)
         fitting = [each for each in _fitting(gemm.precision, device) if each.tile.bn < too_wide]
-        return _fastest(gemm, fitting, _HOPPER_SHORTLIST if device.uses_wgmma else _SHORTLIST, device)
+        return _fastest(gemm, fitting, count, device)
 
     def parts_of(self, tile: Tile) -> int:
         return tile.split

@@ -57,8 +57,8 @@ def _run_steps(steps, memory, arch, read_only):
 def results(program, problem, *arrays, arch=90, prepared=False):
     """The operands that the problem writes, as float32, from those that it reads; a None is left out.
 
-    Arrays are indexed as NCHW and KCRS, whatever the problem's layouts. `prepared` runs the filter steps apart
-    from the others, as `algosel.prepare` does.
+    Arrays are indexed as NCHW and KCRS, whatever the problem's layouts. `prepared` runs the filter
+    steps apart from the others, as `algosel.prepare` does.
     """
     if not can_run(program):
         raise EmulationError("the program uses features of Hopper that are not emulated")

@@ -4,7 +4,7 @@ The layouts have a kernel each. They differ in which way a thread's vector loads
 in NHWC, along the row in NCHW.
 """
 
-from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate
+from algosel.algorithms.contract import FORWARD_2D, INPUT_GRAD_2D, Algorithm, Candidate
 from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines
 from algosel.algorithms.cuda.depthwise.estimate import DETAILS, cost_of
 from algosel.algorithms.cuda.depthwise.tiling import (
@@ -21,14 +21,16 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     store_width,
     thread_of,
     usable_tiles,
+    walk_of,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
-from algosel.backends.cuda.structs import Struct, divisor, shape_argument
+from algosel.backends.cuda.structs import Struct, divisor, shape_argument, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
 MOST_ROLLED_TAPS = 2048
 MOST_FILTER_WIDTH = 51
+MOST_GRADIENT_STRIDE = 4
 BUSY_THREADS = 48  # per multiprocessor: with fewer, a smaller tile is faster
 MOST_CONFIGS = 5
 
@@ -52,7 +54,7 @@ class DirectDepthwise(Algorithm[Tile, Program]):
         step_bytes = dilation * pixel_bytes * (width if height > 1 else 1)  # a lone row has no next one
         if max(reach, step_bytes, problem.k * problem.terms) > INT32_MAX:
             return "its rows or filters are too long for 32-bit steps"
-        if problem.output_bytes > INT32_MAX and not usable_tiles(problem):
+        if problem.least_bytes > INT32_MAX and not usable_tiles(problem):
             return "needs more than 2^31 threads"
         return None
 
@@ -78,7 +80,15 @@ class DirectDepthwise(Algorithm[Tile, Program]):
             "BLOCKS": blocks_that_fit(thread),
             "WINDOW_REGISTERS": WINDOW_REGISTERS,
         }
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), down.argument, across.argument
+        walk, read, written = walk_of(problem), INPUT, OUTPUT
+        if problem.direction == "input_grad":
+            read, written = OUTPUT, INPUT
+            defines["TURNED"] = 1
+            defines |= {name.upper(): value for name, value in sides(up=walk.up, skip=walk.skip).items()}
+        shape = shape_argument(problem)._replace(
+            h=walk.h, w=walk.w, p=walk.p, q=walk.q, **sides(stride=walk.stride, pad=walk.pad)
+        )
+        arguments = read, WEIGHT, BIAS, written, shape, down.argument, across.argument
         own: tuple[Struct | int, ...]
         if along_channels(problem):
             source = "direct_depthwise_nhwc"
@@ -92,7 +102,7 @@ class DirectDepthwise(Algorithm[Tile, Program]):
         else:
             source = "direct_depthwise_nchw"
             defines |= {
-                "LEAD": -problem.pad[1] % config.vector,
+                "LEAD": -walk.pad[1] % config.vector,
                 "DILATION_W": problem.dilation[1],
                 "SPACING_W": across.spacing,
                 "STORE_WIDTH": store_width(problem, config, thread),
@@ -101,3 +111,25 @@ class DirectDepthwise(Algorithm[Tile, Program]):
         blocks, shared_bytes = grid_of(problem, config, thread)
         kernel = Kernel.of(source, **defines)
         return Program(steps=(Launch(kernel, (blocks, 1, 1), THREADS, (*arguments, *own), shared_bytes),))
+
+
+class DirectDepthwiseDgrad(DirectDepthwise):
+    """The same kernels, which then reverse the taps and skip those that meet no pixel."""
+
+    name = "direct_depthwise_dgrad"
+    scope = INPUT_GRAD_2D
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.group_k != 1:
+            return f"needs one filter per group, not {problem.group_k}"
+        for stride, dilation, taps in zip(
+            problem.stride, problem.dilation, (problem.r, problem.s), strict=True
+        ):
+            if stride > 1 and (
+                stride > min(taps, MOST_GRADIENT_STRIDE) or dilation > 1 or is_rolled(problem)
+            ):
+                return (
+                    f"takes strides up to {MOST_GRADIENT_STRIDE} and the filter's side, "
+                    f"with no dilation and up to {MOST_UNROLLED_TAPS} taps"
+                )
+        return super().refusal(problem, device)

@@ -15,6 +15,7 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     is_rolled,
     slab_of,
     store_width,
+    walk_of,
 )
 from algosel.device import Device
 from algosel.problem import Problem
@@ -83,7 +84,8 @@ def _nhwc_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
     conversions = loads * thread.inputs + terms * thread.filters
     arithmetic = thread.products + (size == 2) * Fit.nhwc_conversion * conversions
     if rolled:  # skips the rows in the padding
-        arithmetic *= 1 - min(problem.pad[0] ** 2 / (problem.r * problem.p), Fit.most_skipped)
+        walk = walk_of(problem)
+        arithmetic *= 1 - min(walk.pad[0] ** 2 / (problem.r * walk.p), Fit.most_skipped)
 
     # A warp's access costs far more when its pixels' runs of channels are not whole cache lines.
     lanes, pixel_bytes = slab_of(problem, tile)[0], problem.k * size
@@ -109,16 +111,17 @@ def _warp_lines(step_bytes: int, row_step_bytes: int, tiles: int) -> float:
 
 def _nchw_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
     size, terms, down, across = problem.element_bytes, problem.terms, thread.down, thread.across
-    loads = down.window * ceil_div(-problem.pad[1] % tile.vector + across.window, tile.vector)
+    walk = walk_of(problem)
+    loads = down.window * ceil_div(-walk.pad[1] % tile.vector + across.window, tile.vector)
     conversions = (size == 2) * (down.window * across.window + terms)
     step_bytes, row_step_bytes = tile.width * size, tile.height * size
     load_lines = _warp_lines(
-        step_bytes * problem.stride[1], row_step_bytes * problem.stride[0] * problem.w, across.tiles
+        step_bytes * walk.stride[1], row_step_bytes * walk.stride[0] * walk.w, across.tiles
     )
-    store_lines = _warp_lines(step_bytes, row_step_bytes * problem.q, across.tiles)
+    store_lines = _warp_lines(step_bytes, row_step_bytes * walk.q, across.tiles)
     plane_tiles = down.tiles * across.tiles
     tap_lines = (1 + 32 / plane_tiles) * min(1, terms * size / 128)  # a warp may span several filters
-    stores = problem.p * problem.q / (plane_tiles * store_width(problem, tile, thread))
+    stores = walk.p * walk.q / (plane_tiles * store_width(problem, tile, thread))
     overhead = Fit.nchw_fixed + 4 * loads + Fit.nchw_tap * terms
     load, tap = (
         Fit.nchw_load + Fit.nchw_load_line * load_lines,
@@ -143,7 +146,7 @@ def cost_of(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cos
     issue = Fit.issue_cycles * instructions
     compute_us = turns * max(issue, l1_cycles, Fit.dispatch_cycles) / clock_mhz
     cache_us = turns * l2_cycles / clock_mhz
-    read_bytes = problem.input_bytes * min(1, problem.r / problem.stride[0])
+    read_bytes = problem.input_bytes * min(1, problem.r / walk_of(problem).stride[0])
     moved = read_bytes + problem.weight_bytes + problem.output_bytes
     memory_us = Fit.transfer * transfer_us(moved, device) + Fit.cache_in_memory * cache_us
     block_cycles = Fit.serial_instruction * instructions + Fit.serial_l1 * l1_cycles
@@ -159,7 +162,7 @@ def cost_of(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cos
         bytes=moved,
         tiles=blocks,
         waves=blocks / (device.processors * resident),
-        fill=problem.flops / flops,
+        fill=min(1.0, problem.flops / flops),
         compute_us=compute_us,
         memory_us=memory_us,
         latency_us=latency_us,

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import INT32_MAX
+from algosel.algorithms.cuda.gradients import turning
 from algosel.backends.cuda.structs import Struct, divisors
-from algosel.problem import Problem
+from algosel.problem import Problem, Sides
 
 THREADS = 128
 WINDOW_REGISTERS = 92  # a larger window is loaded while its first rows are being used
@@ -68,10 +69,34 @@ class Thread(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _axis(outputs: int, tile: int, taps: int, stride: int, dilation: int) -> Axis:
+def axis_of(
+    outputs: int, tile: int, taps: int, stride: int, dilation: int, up: int = 1, skip: int = 0
+) -> Axis:
     shared = gcd(stride, dilation)
     step, spacing = (stride // shared, dilation // shared) if tile > 1 else (1, 1)
-    return Axis(spacing * ceil_div(outputs, spacing * tile), step, spacing, (tile - 1) * step + taps)
+    window = ((tile - 1) * step + taps - 1 - skip) // up + 1
+    return Axis(spacing * ceil_div(outputs, spacing * tile), step, spacing, window)
+
+
+class Walk(NamedTuple):
+    """A plane as the kernels see it. For an input gradient they read the output and write the input."""
+
+    h: int  # read
+    w: int
+    p: int  # written
+    q: int
+    stride: Sides
+    pad: Sides
+    up: Sides = (1, 1)  # common/depthwise.cuh explains this and the next
+    skip: Sides = (0, 0)
+
+
+@lru_cache(maxsize=16)
+def walk_of(problem: Problem) -> Walk:
+    if problem.direction == "forward":
+        return Walk(problem.h, problem.w, problem.p, problem.q, problem.stride, problem.pad)
+    pad, skip = zip(*turning.padding(problem), strict=True)
+    return Walk(problem.p, problem.q, problem.h, problem.w, (1, 1), pad, problem.stride, skip)
 
 
 def along_channels(problem: Problem) -> bool:
@@ -84,9 +109,9 @@ def is_rolled(problem: Problem) -> bool:
 
 
 def thread_of(problem: Problem, tile: Tile) -> Thread:
-    r, s = problem.r, problem.s
-    down = _axis(problem.p, tile.height, r, problem.stride[0], problem.dilation[0])
-    across = _axis(problem.q, tile.width, s, problem.stride[1], problem.dilation[1])
+    r, s, (_, _, p, q, stride, _, up, skip) = problem.r, problem.s, walk_of(problem)
+    down = axis_of(p, tile.height, r, stride[0], problem.dilation[0], up[0], skip[0])
+    across = axis_of(q, tile.width, s, stride[1], problem.dilation[1], up[1], skip[1])
     filters = tile.vector if along_channels(problem) else 1
     inputs = filters if problem.k == problem.c else 1
     rows = 1 if is_rolled(problem) else down.window
@@ -97,7 +122,7 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
     if not along_channels(problem):  # no shared memory to come back to
         taps = max(taps, min(r * s, 49))
     sums = filters * tile.width * min(tile.height, 2)
-    products = filters * tile.height * tile.width * r * s
+    products = filters * tile.height * tile.width * r * s // (up[0] * up[1])
     registers = min(window, WINDOW_REGISTERS) + taps + sums
     if along_channels(problem) and problem.terms > 49 and registers > 100:
         # These need more than counted, and spill unless `blocks_that_fit` gives them its second bound.
@@ -111,21 +136,23 @@ def _threads(problem: Problem, thread: Thread) -> int:
 
 def _tiles(problem: Problem) -> list[Tile]:
     """Each with the widest vector that the shape keeps aligned."""
-    size = problem.element_bytes
+    size, walk = problem.element_bytes, walk_of(problem)
+    down, across = walk.up
     if along_channels(problem):
         run = problem.k if problem.k == problem.c else problem.group_k
         shapes = NHWC_SMALL_FILTER_TILES if problem.terms <= SMALL_FILTER_TAPS else NHWC_TILES
-        tiles = NHWC_ROLLED_TILES if is_rolled(problem) else shapes if problem.p > 1 else NHWC_ROW_TILES
+        tiles = NHWC_ROLLED_TILES if is_rolled(problem) else shapes if walk.p > down else NHWC_ROW_TILES
         return [
-            Tile(height, width, gcd(run, vector_bytes // size, 4)) for height, width, vector_bytes in tiles
+            Tile(height * down, width * across, gcd(run, vector_bytes // size, 4))
+            for height, width, vector_bytes in tiles
         ]
-    run = gcd(problem.w, 16 // size) if problem.dilation[1] == 1 else 1
-    stride = problem.stride[1]
+    run = gcd(walk.w, 16 // size) if problem.dilation[1] == 1 else 1
+    stride = walk.stride[1]
     # Neighbouring lanes must stay close, or each of a warp's loads touches many cache lines.
     # A tall single column is only for rows that allow no vectors.
     return [
-        Tile(height, width, gcd(run, width * stride))
-        for height, width in (NCHW_TILES if problem.p > 1 else NCHW_ROW_TILES)
+        Tile(height * down, width * across, gcd(run, width * stride))
+        for height, width in (NCHW_TILES if walk.p > down else NCHW_ROW_TILES)
         if (width * stride <= 2 * run if width > 1 else height <= 2 or run == 1)
     ]
 
@@ -133,8 +160,9 @@ def _tiles(problem: Problem) -> list[Tile]:
 def _is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
     covered = thread.down.tiles * tile.height * thread.across.tiles * tile.width
     unrolled = thread.products // problem.r if is_rolled(problem) else thread.products
-    return (
-        problem.p * problem.q >= LEAST_FILL * covered
+    walk = walk_of(problem)
+    return (tile.height, tile.width) == walk.up or (
+        walk.p * walk.q >= LEAST_FILL * covered
         and max(thread.down.step, thread.across.step) <= 4
         and unrolled <= MOST_UNROLLED_PRODUCTS
         and thread.window_registers <= (1.1 if problem.terms <= SMALL_FILTER_TAPS else 2) * WINDOW_REGISTERS
@@ -144,7 +172,9 @@ def _is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
 
 def store_width(problem: Problem, tile: Tile, thread: Thread) -> int:
     """NCHW: the elements of one store."""
-    return gcd(problem.q, tile.width, 16 // problem.element_bytes) if thread.across.spacing == 1 else 1
+    return (
+        gcd(walk_of(problem).q, tile.width, 16 // problem.element_bytes) if thread.across.spacing == 1 else 1
+    )
 
 
 def most_lanes(problem: Problem, tile: Tile) -> int:
@@ -194,8 +224,6 @@ def usable_tiles(problem: Problem) -> list[tuple[Tile, Thread, int]]:
     for tile in dict.fromkeys(_tiles(problem)):
         thread = thread_of(problem, tile)
         threads = _threads(problem, thread)
-        if threads <= INT32_MAX - THREADS and (
-            tile.height * tile.width == 1 or _is_worthwhile(problem, tile, thread)
-        ):
+        if threads <= INT32_MAX - THREADS and _is_worthwhile(problem, tile, thread):
             usable.append((tile, thread, threads))
     return usable

@@ -1,5 +1,6 @@
 """The cost of the launches that bring operands to a matrix product, and results from it."""
 
+from operator import add
 from typing import NamedTuple
 
 from algosel.algorithms.contract import Cost
@@ -16,6 +17,9 @@ class Passes(NamedTuple):
     latency_us: float = 0.0
     workspace_bytes: int = 0
     packing_blocks: int = 0
+
+    def and_then(self, other: "Passes") -> "Passes":
+        return Passes._make(map(add, self, other))
 
 
 def with_passes(product: Cost, chunks: int, passes: Passes) -> Cost:

@@ -65,7 +65,7 @@ class Turned(Algorithm[ConfigT, Program]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.stride != (1, 1):
             return "takes an input gradient only with stride 1"
-        if problem.pad != problem.pad_after or any(map(int.__ge__, problem.pad, problem.span)):
+        if not turning.keeps_padding(problem):
             return "takes an input gradient only with even padding that is smaller than the filter"
         return turning.refusal(problem) or self._forward.refusal(
             forward_view(problem), _rest(problem, device)

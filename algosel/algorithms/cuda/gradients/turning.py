@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from math import prod
+from operator import lt
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import INT32_MAX
@@ -21,6 +22,17 @@ def refusal(problem: Problem) -> str | None:
     if prod(problem.weight_shape) > INT32_MAX // 2:
         return "the weights are too large for 32-bit indices"
     return None
+
+
+def padding(problem: Problem) -> list[tuple[int, int]]:
+    """That of the turned problem on each axis, which may be negative: in whole strides, and what is left."""
+    axes = zip(problem.span, problem.pad, problem.stride, strict=True)
+    return [divmod(span - 1 - pad, stride) for span, pad, stride in axes]
+
+
+def keeps_padding(problem: Problem) -> bool:
+    """Whether a Problem can state the padding of the turned problem."""
+    return problem.pad == problem.pad_after and all(map(lt, problem.pad, problem.span))
 
 
 def _tiles(problem: Problem) -> tuple[int, int]:

@@ -191,7 +191,7 @@ def _passes(problem: Problem, job: _Job, chunks: int, adding: Passes, device: De
     busy_us, latency_us = packing.times_us(blocks, moved, problem, device)
     scratch_bytes = sum(aligned(each.packed_bytes) for each in copied)
     packs = Passes(chunks, moved, busy_us, chunks * latency_us, scratch_bytes, blocks)
-    return Passes(*map(sum, zip(adding, packs, strict=True)))
+    return packs.and_then(adding)
 
 
 class ImplicitGemmMmaWgrad(Algorithm[WeightTile, Program]):
