@@ -130,20 +130,20 @@ def _phases_argument(problem: Problem, gemm: Gemm) -> Struct:
 
 def _launch(problem: Problem, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
     plain = _FORWARD.launch(gemm, tile, operands, device)
-    *others, plain_output = plain.arguments
-    assert isinstance(plain_output, tuple)
     output = _Output(
-        *plain_output,
-        h=problem.h,
-        w=problem.w,
-        top=0,
-        left=0,
-        lines=divisor(gemm.p),
-        **sides(stride=problem.stride),
-    )._replace(
+        rows=gemm.rows,
+        k=problem.c,
+        group_k=problem.group_c,
         vector=1 if gemm.output_plane else gemm.store_vector,
         pixels=problem.h * problem.w,
-        line_rows=divisor(gemm.q),
+        first_row=0,
+        q=gemm.q,
+        h=problem.h,
+        w=problem.w,
+        top=0,  # each block sets its own phase
+        left=0,
+        **sides(stride=problem.stride),
+        **divisors(image_rows=1, line_rows=gemm.q, lines=gemm.p),
     )
     mean = _FORWARD.launch(_average(problem, gemm), tile, operands, device).work
     assert mean is not None
@@ -151,7 +151,7 @@ def _launch(problem: Problem, gemm: Gemm, tile: Tile, operands: Operands, device
         plain,
         kernel=Kernel.of(plain.kernel.source, **dict(plain.kernel.defines, PADDED_LINES=1, PHASED=1)),
         grid=(plain.grid[0] * prod(problem.stride), 1, 1),
-        arguments=(*others, output, _phases_argument(problem, gemm)),
+        arguments=(*plain.arguments[:-1], output, _phases_argument(problem, gemm)),
         work=Work(mean.flops, _moved_bytes(problem, gemm), tensor_cores=True),
     )
 
