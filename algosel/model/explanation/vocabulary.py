@@ -98,6 +98,7 @@ SETTINGS: dict[str, Words] = {
     "team": lambda value: "paired blocks" if value > 1 else "unpaired blocks",
     "resident": _either("streamed weights", "resident weights"),
     "teams": lambda value: f"{4 * value:.0f} warps a block",
+    "waves": "parts for {n} wave{s}",
     "stages": "{n} pipeline stage{s}",
     "height": "tile height {n}",
     "width": "tile width {n}",
@@ -120,6 +121,8 @@ SETTINGS: dict[str, Words] = {
 # By an entry of `Algorithm.detail_names`.
 DETAILS: dict[str, Words] = {
     "passes_share": "{share} spent in copy passes",
+    "turning_share": "{share} spent turning the filters",
+    "parts": "sums in {n} part{s}",
     "tensor_share": "tensor cores {share} busy",
     "store_share": "{share} spent storing",
     "copy_share": "{share} spent loading tiles",

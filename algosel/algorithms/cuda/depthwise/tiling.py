@@ -121,7 +121,7 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
     taps = filters * s * min(r, (tile.height - 1) * down.step + 1)
     if not along_channels(problem):  # no shared memory to come back to
         taps = max(taps, min(r * s, 49))
-    sums = filters * tile.width * min(tile.height, 2)
+    sums = filters * tile.width * min(tile.height, 2 if up[0] == 1 else r)
     products = filters * tile.height * tile.width * r * s // (up[0] * up[1])
     registers = min(window, WINDOW_REGISTERS) + taps + sums
     if along_channels(problem) and problem.terms > 49 and registers > 100:

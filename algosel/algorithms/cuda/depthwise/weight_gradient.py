@@ -123,7 +123,7 @@ def _is_worthwhile(problem: Problem, tile: WeightTile, tiling: _Tiling) -> bool:
     """The smallest tile always is."""
     return tile.height * tile.width * tile.channels == 1 or (
         tiling.products <= _MOST_PRODUCTS
-        and tiling.registers <= 232
+        and tiling.registers <= 208
         and max(tiling.down.step, tiling.across.step) <= 4
         and problem.flops >= 0.55 * tiling.flops
     )
