@@ -74,8 +74,8 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
 #if PHASED
                   Work work, Output out, const Phases phases) {
   int index = blockIdx.x;
-  const Taps columns = phases.across.taps_of(phases.across.stride.peel(index));
-  const Taps rows = phases.down.taps_of(phases.down.stride.peel(index));
+  out.left = phases.across.stride.peel(index), out.top = phases.down.stride.peel(index);
+  const Taps rows = phases.down.taps_of(out.top), columns = phases.across.taps_of(out.left);
   work.pad_h -= rows.offset, work.pad_w -= columns.offset;
   work.vectors = phases.down.taps * phases.across.taps * work.tap_vectors.value;
   work.part_vectors = rows.count * columns.count * work.tap_vectors.value;
@@ -163,10 +163,6 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
   }
   totals.add_to(sums);
 
-#if PHASED
-  index = blockIdx.x;
-  out.left = phases.across.stride.peel(index), out.top = phases.down.stride.peel(index);
-#endif
   y += blockIdx.y * work.part_results;
   __syncthreads();
 #pragma unroll
