@@ -8,9 +8,9 @@ from typing import Any
 
 from algosel.errors import ArgumentError
 from algosel.problem import LAYOUTS, PRECISIONS, check_choice
-from algosel.workloads import Layer
+from algosel.workloads import Layer, transposed
 
-DENSE = ("pointwise", "spatial")
+DENSE = ("pointwise", "spatial", "dense")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class Filters:
     precisions: Sequence[str] = ()
     layouts: Sequence[str] = ()
     batches: Sequence[int] = ()
+    directions: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for precision in self.precisions:
@@ -31,7 +32,12 @@ class Filters:
 
     @property
     def problem_fields(self) -> dict[str, Sequence[Any]]:
-        return {"precision": self.precisions, "layout": self.layouts, "n": self.batches}
+        return {
+            "precision": self.precisions,
+            "layout": self.layouts,
+            "n": self.batches,
+            "direction": self.directions,
+        }
 
     def passes(self, case: Layer) -> bool:
         return self.passes_labels(case) and all(
@@ -44,6 +50,10 @@ class Filters:
         return (not self.names or case.name in self.names) and (not self.kinds or kind_passes)
 
 
+def is_transposed(case: Layer) -> bool:
+    return case.kind.startswith(transposed.KIND)
+
+
 def mode_of(case: Layer) -> str:
     return f"{case.problem.precision} {case.problem.layout.upper()}"
 
@@ -51,10 +61,10 @@ def mode_of(case: Layer) -> str:
 def choose(layers: Iterable[Layer], filters: Filters) -> list[Layer]:
     """The distinct problems, with no bias, residual or activation, and weights in the input's layout.
 
-    A precision, layout or batch size that no layer has is given to them all, since most workloads state
-    only shapes.
+    A precision, layout, batch size or direction that no layer has is given to them all, since most
+    workloads state only shapes.
     """
-    cases = [replace(layer, count=1) for layer in layers]
+    cases = [_changed(replace(each, count=1), bias=False, activation=None, residual=False) for each in layers]
     for name in filters.names:
         check_choice("--name", name, sorted({case.name for case in cases}))
     for kind in filters.kinds:
@@ -67,16 +77,16 @@ def choose(layers: Iterable[Layer], filters: Filters) -> list[Layer]:
             cases = [case for value in values for case in _having(cases, field, value)]
     distinct: dict[object, Layer] = {}
     for case in cases:
-        plain = _changed(case, bias=False, activation=None, residual=False, weight_layout=None)
-        distinct.setdefault(plain.problem, plain)
+        plain = _changed(case, weight_layout=None)
+        distinct.setdefault((plain.problem, is_transposed(plain)), plain)
     return list(distinct.values())
 
 
 def interleave(cases: Iterable[Layer]) -> list[Layer]:
-    """One case of each kind and mode first, then so that a run cut short anywhere is a fair sample."""
+    """One case of each direction, kind and mode first, then so that a run cut short anywhere is a fair sample."""
     groups = defaultdict(list)
     for case in cases:
-        groups[case.kind, mode_of(case)].append(case)
+        groups[case.problem.direction, case.kind, mode_of(case)].append(case)
     shuffler = random.Random(0)
     placed = []
     for group in groups.values():

@@ -1,19 +1,17 @@
 """Checks and times one problem after another, beside the peer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 import algosel
 from algosel import backends, reference
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
-from algosel.bench import operands
+from algosel.bench import calls, operands
 from algosel.bench.cpu_timer import CpuTimer
 from algosel.bench.gpu_timer import GpuTimer
 from algosel.bench.results import Outcome, Setup
@@ -29,11 +27,12 @@ from algosel.sweep.worker import described, one_line
 _HOPELESS_US = 1000.0
 _HOPELESS_FACTOR = 4
 
+_Binder = Callable[[str, operands.Tensors], Call]  # from a variant and the operands
+
 
 class Comparison:
     def __init__(self, device: Device, algorithm: tuple[str, ...] | None, prepared: bool) -> None:
         self._device, self._algorithm, self._prepared = device, algorithm, prepared
-        self._own_variants = (ALGOSEL, PREPARED) if prepared else (ALGOSEL,)
         self._timer: Timer = CpuTimer(device.processors) if backends.of(device).is_host else GpuTimer()
         self._operands = operands.Operands(device.kind)
         self.setup = Setup(
@@ -56,18 +55,20 @@ class Comparison:
         list(compiler.compile_all(kernels, self._device.arch))
         small = Problem(n=1, c=8, h=8, w=8, k=8, r=3, s=3)
         for variant in self._timer.peer_variants:
-            self._first_call(variant, small, self._operands.copies(small, most=1)[0])
+            call = calls.Peer(small, transposed=False).bind(self._operands.copies(small, most=1)[0])
+            self._timer.first_call(variant, small.precision, call)
         return chosen
 
-    def measure(self, problem: Problem) -> Outcome:
+    def measure(self, problem: Problem, transposed: bool = False) -> Outcome:
         """A failure is an outcome too. Call `recover` after any outcome with a note."""
         outcome = Outcome(status="failed")
         try:
             copies = self._operands.copies(problem)
             decision = self._explain(problem, copies[0])
             outcome = replace(outcome, chosen=decision.chosen, source=decision.source)
-            outcome, first_us = self._check(problem, copies[0], outcome)
-            times_us: dict[str, Any] = self._times_us(problem, copies, first_us)
+            bind = partial(self._bind, problem, calls.Peer(problem, transposed))
+            outcome, first_us = self._check(problem, bind, copies[0], outcome)
+            times_us: dict[str, Any] = self._times_us(problem, bind, copies, first_us)
             return replace(outcome, **times_us)
         except RefusedError as error:
             return Outcome(status="refused", note=one_line(str(error)))
@@ -85,14 +86,18 @@ class Comparison:
         return True
 
     def _check(
-        self, problem: Problem, tensors: operands.Tensors, outcome: Outcome
+        self, problem: Problem, bind: _Binder, tensors: operands.Tensors, outcome: Outcome
     ) -> tuple[Outcome, dict[str, float]]:
         """Calls each variant once. Returns the verdict on algosel's results, and those calls' times."""
         results, first_us, note = {}, {}, ""
-        for variant in (*self._own_variants, *self._timer.peer_variants):
+        own_variants = (
+            (ALGOSEL, PREPARED) if self._prepared and problem.direction == "forward" else (ALGOSEL,)
+        )
+        for variant in (*own_variants, *self._timer.peer_variants):
             operands.spoil_free_memory(problem, tensors[0])
             try:
-                results[variant], first_us[variant] = self._first_call(variant, problem, tensors)
+                call = bind(variant, tensors)
+                results[variant], first_us[variant] = self._timer.first_call(variant, problem.precision, call)
             except Exception as error:
                 if variant != PREPARED:
                     raise
@@ -114,7 +119,7 @@ class Comparison:
         return replace(outcome, status="ok", difference=float(f"{largest:.2e}"), note=note), first_us
 
     def _times_us(
-        self, problem: Problem, copies: list[operands.Tensors], first_us: dict[str, float]
+        self, problem: Problem, bind: _Binder, copies: list[operands.Tensors], first_us: dict[str, float]
     ) -> dict[str, float]:
         peers_us = {variant: first_us[variant] for variant in self._timer.peer_variants}
         best_peer_us = min(peers_us.values())
@@ -122,37 +127,30 @@ class Comparison:
         times_us = {variant: time_us for variant, time_us in peers_us.items() if time_us > limit_us}
         # All variants rotate over the same buffers, so the caches serve them alike.
         count = max(2, math.ceil(self._timer.sample_us / max(1.0, best_peer_us, first_us[ALGOSEL])))
-        calls = {
-            variant: [self._bind(variant, problem, tensors) for tensors in copies[:count]]
+        bound = {
+            variant: [bind(variant, tensors) for tensors in copies[:count]]
             for variant in first_us
             if variant not in times_us
         }
-        for call in calls.get(PREPARED, ()):
+        for call in bound.get(PREPARED, ()):
             self._timer.run(PREPARED, problem.precision, call)  # a first call transforms the weights
-        times_us |= self._timer.times_us(problem.precision, calls)
+        times_us |= self._timer.times_us(problem.precision, bound)
         return {variant: round(time_us, 3) for variant, time_us in times_us.items()}
 
-    def _first_call(
-        self, variant: str, problem: Problem, tensors: operands.Tensors
-    ) -> tuple[torch.Tensor, float]:
-        return self._timer.first_call(variant, problem.precision, self._bind(variant, problem, tensors))
-
-    def _bind(self, variant: str, problem: Problem, tensors: operands.Tensors) -> Call:
+    def _bind(self, problem: Problem, peer: calls.Peer, variant: str, tensors: operands.Tensors) -> Call:
         if variant == ALGOSEL:
-            return partial(algosel.conv2d, *tensors, **self._arguments(problem))
+            return calls.own(problem, tensors, **self._arguments(problem))
         if variant == PREPARED:
             prepare = partial(algosel.prepare, *tensors[1:], **self._arguments(problem))
             return partial(self._timer.run(variant, problem.precision, prepare), tensors[0])
-        return partial(torch.nn.functional.conv2d, *tensors, **_geometry(problem))
+        return peer.bind(tensors)
 
     def _arguments(self, problem: Problem) -> dict[str, Any]:
-        return _geometry(problem) | {"precision": problem.precision, "algorithm": self._algorithm}
+        return calls.geometry(problem) | {"precision": problem.precision, "algorithm": self._algorithm}
 
     def _explain(self, problem: Problem, tensors: operands.Tensors) -> algosel.Decision:
-        """Asks about the tensors: where a dimension is 1, their strides fit more than one layout."""
-        reference.check_supported(problem)  # `conv2d` would take any operands for a forward call's
-        return algosel.explain(*tensors, **self._arguments(problem))
-
-
-def _geometry(problem: Problem) -> dict[str, Any]:
-    return {name: getattr(problem, name) for name in ("stride", "padding", "dilation", "groups")}
+        """Asks about a forward call's tensors: where a dimension is 1, their strides fit two layouts."""
+        reference.check_supported(problem)
+        if problem.direction == "forward":
+            return algosel.explain(*tensors, **self._arguments(problem))
+        return algosel.explain(problem, algorithm=self._algorithm, device=tensors[0].device.type)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from algosel import backends
+from algosel.bench.cases import is_transposed
 from algosel.bench.results import Outcome, Row
 from algosel.device import Device
 from algosel.errors import BackendError
@@ -44,7 +45,7 @@ def measure(cases: Sequence[Layer], settings: Settings) -> Generator[Row, None, 
             (setup, chosen), healthy = warmed, True
             while waiting and healthy:
                 case = waiting.popleft()
-                answer = worker.ask(case.problem)
+                answer = worker.ask(case)
                 if isinstance(answer, Crash):
                     answer = Outcome(status="failed", note=answer.reason), False
                 outcome, healthy = answer
@@ -61,12 +62,12 @@ def _begin(settings: Settings) -> Handler:
     comparison = Comparison(settings.device, settings.algorithm, settings.prepared)
     patience_s = math.inf if backends.of(settings.device).is_host else _GPU_PATIENCE_S
 
-    def handle(request: Problem | list[Problem], announce: Announce) -> Any:
+    def handle(request: Layer | list[Problem], announce: Announce) -> Any:
         """For all problems, the setup and the choices. For one, its outcome and whether the device works."""
         if isinstance(request, list):
             return comparison.setup, comparison.warm_up(request)
         announce(None, patience_s)
-        outcome = comparison.measure(request)
+        outcome = comparison.measure(request.problem, is_transposed(request))
         return outcome, not outcome.note or comparison.recover()
 
     return handle

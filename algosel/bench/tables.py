@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import geometric_mean
 
@@ -13,8 +13,10 @@ from rich.table import Table
 
 from algosel.bench.cases import DENSE, mode_of
 from algosel.bench.results import Row
+from algosel.problem import DIRECTIONS
 from algosel.report.text import spelled
 
+_DIRECTION_TITLES = {"forward": "Forward", "input_grad": "Input gradient", "weight_grad": "Weight gradient"}
 _NETWORK_KINDS = (*DENSE, "depthwise", "grouped", "stem")
 _PRECISION_ORDER = ("fp16", "bf16", "tf32", "fp32")
 _LISTED_ROWS = 15
@@ -37,17 +39,27 @@ class Summary:
 def summarize(rows: Sequence[Row]) -> Summary:
     timed = [row for row in rows if row.speed_up()]
     sections = []
-    if timed:
-        over = f"over {timed[0].setup.peer}"
-        sections.append(_grid(f"Speed-up {over}, geometric mean", timed, _mean))
-        if prepared := [row for row in timed if row.speed_up(prepared=True)]:
-            title = f"Speed-up {over} with prepared weights"
-            sections.append(_grid(title, prepared, partial(_mean, prepared=True)))
-        sections.append(_grid("Losses / rows (lowest speed-up)", timed, _losses))
-        sections.append(_worst(timed, bool(prepared)))
+    is_forward = all(row.case.problem.direction == "forward" for row in rows)
+    for direction in DIRECTIONS:
+        if own := [row for row in timed if row.case.problem.direction == direction]:
+            lead = "" if is_forward else f"{_DIRECTION_TITLES[direction]}: "
+            sections += [replace(each, title=lead + each.title) for each in _of_one_direction(own)]
     if troubled := [row for row in rows if row.outcome.note]:
         sections.append(_troubles(troubled))
     return Summary(_preamble(rows, timed), sections)
+
+
+def _of_one_direction(timed: Sequence[Row]) -> list[Section]:
+    over = f"over {timed[0].setup.peer}"
+    sections = [_grid(f"Speed-up {over}, geometric mean", timed, _mean)]
+    if prepared := [row for row in timed if row.speed_up(prepared=True)]:
+        title = f"Speed-up {over} with prepared weights"
+        sections.append(_grid(title, prepared, partial(_mean, prepared=True)))
+    return [
+        *sections,
+        _grid("Losses / rows (lowest speed-up)", timed, _losses),
+        _worst(timed, bool(prepared)),
+    ]
 
 
 def show(summary: Summary, console: Console) -> None:
@@ -101,7 +113,9 @@ def _groups(rows: Sequence[Row]) -> list[tuple[str, Sequence[Row]]]:
 
     others = sorted({row.case.kind for row in rows} - set(_NETWORK_KINDS))
     aligned = [row for row in of(*DENSE) if row.case.problem.c % 8 == row.case.problem.k % 8 == 0]
-    groups: list[tuple[str, Sequence[Row]]] = [(name, of(name)) for name in (*_NETWORK_KINDS, *others)]
+    groups: list[tuple[str, Sequence[Row]]] = [
+        (name, of(name)) for name in (*_NETWORK_KINDS, *others) if name != "dense"
+    ]
     groups += [("dense", of(*DENSE)), ("dense, C and K multiples of 8", aligned)]
     groups += [("network rows", of(*_NETWORK_KINDS) if others else []), ("all rows", rows)]
     return [(name, members) for name, members in groups if members]

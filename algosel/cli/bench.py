@@ -1,4 +1,4 @@
-"""`algosel bench`: conv2d's speed beside cuDNN's, or beside PyTorch's on the CPU."""
+"""`algosel bench`: algosel's speed beside cuDNN's, or beside PyTorch's on the CPU."""
 
 from collections.abc import Iterable
 from contextlib import closing
@@ -24,6 +24,7 @@ def command(
     precision: Annotated[list[str] | None, option("fp32|tf32|fp16|bf16", "Only this precision.")] = None,
     layout: Annotated[list[str] | None, option("nchw|nhwc", "Only this layout.")] = None,
     batch: Annotated[list[int] | None, option("N", "A batch size.", min=1)] = None,
+    direction: flags.Directions = None,
     device: flags.LocalDevice = None,
     algorithm: flags.Algorithm = None,
     model: flags.Model = None,
@@ -33,14 +34,15 @@ def command(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time conv2d beside cuDNN, or beside PyTorch on the CPU.
+    """Time conv2d or its gradients beside cuDNN, or beside PyTorch on the CPU.
 
-    Filters and --algorithm may be repeated. A precision, layout or batch size that no row has is given to
-    all rows. The exit status is 1 if a row failed or gave a wrong result.
+    Filters and --algorithm may be repeated. A precision, layout, batch size or direction that no row has
+    is given to all rows. The exit status is 1 if a row failed or gave a wrong result.
 
     \b
-    Example:
+    Examples:
       algosel bench --family depthwise --precision fp16 --out depthwise.csv
+      algosel bench --workload gradients --direction weight_grad
     """
     if markdown and as_json:
         raise ArgumentError("--markdown cannot go with --json")
@@ -50,6 +52,7 @@ def command(
         precisions=precision or (),
         layouts=layout or (),
         batches=batch or (),
+        directions=direction or (),
     )
     interrupted = False
     if saved:

@@ -128,9 +128,32 @@ def test_a_failure_during_capture_costs_one_row(gpu):
     assert comparison.measure(PROBLEM).status == "ok"
 
 
-def test_a_gradient_is_not_timed_as_a_forward_call(gpu):
-    outcome = start().measure(replace(PROBLEM, direction="input_grad"))
-    assert (outcome.status, gpu.calls) == ("refused", {})
+@pytest.mark.parametrize("direction", ["input_grad", "weight_grad"])
+def test_a_gradient_is_timed_beside_the_backward_operator_for_that_result_alone(gpu, monkeypatch, direction):
+    backward, masks = torch.ops.aten.convolution_backward, set()
+    name = f"conv2d_{direction.removesuffix('_grad')}"
+    gradient = getattr(algosel.grad, name)
+
+    def peer(*arguments):
+        masks.add(tuple(arguments[-1]))
+        gpu.launch("peer", 5.0)
+        return backward(*arguments)
+
+    def own(*arguments, **keywords):
+        gpu.launch("algosel", 2.0)
+        return gradient(*arguments, **keywords)
+
+    monkeypatch.setattr(torch.ops.aten, "convolution_backward", peer)
+    monkeypatch.setattr(algosel.grad, name, own)
+    outcome = start(prepared=True).measure(replace(PROBLEM, direction=direction))
+    assert (outcome.status, outcome.note, outcome.prepared_us) == ("ok", "", None)
+    assert (outcome.algosel_us, outcome.best_peer_us) == pytest.approx((2.0, 5.0), abs=0.07)
+    assert masks == {(direction == "input_grad", direction == "weight_grad", False)} and not gpu.calls
+
+
+def test_a_gradient_with_uneven_padding_has_no_peer(gpu):
+    outcome = start().measure(replace(PROBLEM, r=2, padding="same", direction="input_grad"))
+    assert outcome.status == "refused" and "uneven padding" in outcome.note
 
 
 def test_a_lost_device_is_reported(gpu):
