@@ -26,7 +26,7 @@ def own(problem: Problem, tensors: Tensors, **arguments: Any) -> Call:
 
 
 class Peer:
-    """With `transposed`, PyTorch is called as a transposed layer calls it, for it may then choose otherwise."""
+    """With `transposed`, PyTorch is called as by a transposed layer, for which it may choose otherwise."""
 
     def __init__(self, problem: Problem, transposed: bool) -> None:
         self._problem, self._transposed = problem, transposed

@@ -83,7 +83,7 @@ def choose(layers: Iterable[Layer], filters: Filters) -> list[Layer]:
 
 
 def interleave(cases: Iterable[Layer]) -> list[Layer]:
-    """One case of each direction, kind and mode first, then so that a run cut short anywhere is a fair sample."""
+    """One case of each direction, kind and mode first, then so that a run cut short is a fair sample."""
     groups = defaultdict(list)
     for case in cases:
         groups[case.problem.direction, case.kind, mode_of(case)].append(case)

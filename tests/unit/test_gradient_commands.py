@@ -1,11 +1,13 @@
 """Every command on gradients and transposed layers, on the CPU."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from algosel import cli, measurements
 from algosel.bench import results
+from algosel.model.choice import store
 from algosel.problem import DIRECTIONS
 
 HEADER = "name,direction,transposed,input,weight,stride,padding,output_padding,groups,bias,layout"
@@ -43,7 +45,7 @@ def directions_in(folder):
 def test_a_sweep_trains_a_model_that_chooses_in_every_direction(shell, layers, tmp_path):
     data, model = tmp_path / "data", tmp_path / "model"
     summary = shell(f"sweep --workload {layers} --device cpu --out {data} --json")
-    assert summary["problems"] == 9 and set(summary["statuses"]) <= {"ok", "cut"}
+    assert summary["problems"] == 9 and summary["statuses"]["wrong"] == summary["statuses"]["failed"] == 0
     shell(f"train {data} --out {model}")
     explained = shell(f"explain --workload {layers} --model {model} --device cpu --json")
     assert {each["source"] for each in explained} == {"model"}
@@ -78,14 +80,10 @@ def test_tuning_stores_the_winners_of_gradients(shell, layers):
     assert {each["source"] for each in explained} == {"measured"}
 
 
-def test_warmup_crosses_a_workload_with_directions(shell):
-    both = "--direction input_grad --direction weight_grad --precision bf16 --layout nchw"
-    once = shell(
-        "warmup --workload gradients --direction weight_grad --precision bf16 --layout nchw --device cpu --json"
-    )
-    assert (
-        shell(f"warmup --workload gradients {both} --device cpu --json")["problems"] == 2 * once["problems"]
-    )
+def test_warmup_takes_each_layer_in_each_direction(shell, layers):
+    both = "--direction input_grad --direction weight_grad"
+    layers.write_text("\n".join([HEADER, *(f"{name},forward,{shape}" for name, shape in SHAPES.items())]))
+    assert shell(f"warmup --workload {layers} {both} --device cpu --json")["problems"] == 2 * len(SHAPES)
 
 
 def test_bench_agrees_with_pytorch_and_has_tables_for_each_direction(shell, layers, tmp_path):
@@ -114,3 +112,14 @@ def test_bench_agrees_with_pytorch_and_has_tables_for_each_direction(shell, laye
 def test_a_mistake_is_named(capsys, line, message):
     assert cli.run(line.split()) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_model_on_a_forward_base_learns_the_gradients_and_keeps_the_rest(shell, layers, tmp_path):
+    data, model = tmp_path / "data", tmp_path / "model"
+    base = Path(shell("info --device cpu --json")["model"]["folder"])
+    shell(f"sweep --workload {layers} --direction weight_grad --device cpu --out {data}")
+    shell(f"train {data} --base {base} --out {model}")
+    explained = shell(f"explain --workload {layers} --model {model} --device cpu --json")
+    learned = {each["problem"]["direction"] for each in explained if each["source"] == "model"}
+    assert learned == {"weight_grad", *store.load(base).description.directions}
+    assert shell(f"info --device cpu --model {model} --json")["model"]["changed_algorithms"] == []

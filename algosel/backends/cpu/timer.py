@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from algosel.backends.timing import NOT_FINITE, Run, Trial, sample_positions, sp
 from algosel.problem import ROLES, Operand, Problem
 
 _NORMALS = 250_007  # drawn once and repeated; a prime, so that no axis of a tensor falls in step
+_PARTS = 8
 _ROUNDS_US = 2000.0
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 8
 _EXPONENTS = {"fp32": 0x7F800000, "tf32": 0x7F800000, "fp16": 0x7C00, "bf16": 0x7F80}
@@ -37,12 +39,15 @@ class CpuTimer:
         for operand, spread in spreads(problem).items():
             self._fill(operand, spread)
 
-        # The whole batch in float64 takes longer than its measurements, so only a sum over it pays for that.
-        images = np.arange(problem.n) if problem.direction == "weight_grad" else np.unique([0, problem.n - 1])
-        part = replace(problem, n=len(images))
-        arrays = ((self._arrays[each.role], each.shape) for each in part.operands if not each.written)
-        values = (array if array.shape == shape else array[images] for array, shape in arrays)
-        results = reference.compute(part, *(storage.to_float32(each, precision) for each in values))
+        if problem.direction == "weight_grad":  # in parts, which keeps the float64 copies small
+            images, part = np.arange(problem.n), problem
+            parts = (
+                self._reference(problem, each) for each in np.array_split(images, min(problem.n, _PARTS))
+            )
+            results = reduce(lambda sums, more: tuple(map(np.add, sums, more)), parts)
+        else:  # the whole batch in float64 would take longer than its measurements
+            images = np.unique([0, problem.n - 1])
+            part, results = replace(problem, n=len(images)), self._reference(problem, images)
         self._sampled, expected = {}, []
         for operand, result in zip((each for each in part.operands if each.written), results, strict=True):
             first, *within = sample_positions(operand).T
@@ -83,6 +88,12 @@ class CpuTimer:
 
     def close(self) -> None:
         """The arrays go with the timer."""
+
+    def _reference(self, problem: Problem, images: NDArray[np.intp]) -> tuple[reference.Values, ...]:
+        part = replace(problem, n=len(images))
+        arrays = ((self._arrays[each.role], each.shape) for each in part.operands if not each.written)
+        values = (array if array.shape == shape else array[images] for array, shape in arrays)
+        return reference.compute(part, *(storage.to_float32(each, problem.precision) for each in values))
 
     def _fill(self, operand: Operand, spread: float) -> None:
         flat = self._arrays[operand.role].ravel("K")
