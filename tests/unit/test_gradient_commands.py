@@ -1,6 +1,7 @@
 """Every command on gradients and transposed layers, on the CPU."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from algosel import cli, measurements
 from algosel.bench import results
 from algosel.model.choice import store
 from algosel.problem import DIRECTIONS
+from tests.support import toy_gpu
 
 HEADER = "name,direction,transposed,input,weight,stride,padding,output_padding,groups,bias,layout"
 SHAPES = {
@@ -38,10 +40,6 @@ def shell(capsys):
     return printed
 
 
-def directions_in(folder):
-    return set(measurements.read(folder).table["direction"])
-
-
 def test_a_sweep_trains_a_model_that_chooses_in_every_direction(shell, layers, tmp_path):
     data, model = tmp_path / "data", tmp_path / "model"
     summary = shell(f"sweep --workload {layers} --device cpu --out {data} --json")
@@ -49,15 +47,24 @@ def test_a_sweep_trains_a_model_that_chooses_in_every_direction(shell, layers, t
     shell(f"train {data} --out {model}")
     explained = shell(f"explain --workload {layers} --model {model} --device cpu --json")
     assert {each["source"] for each in explained} == {"model"}
-    groups = shell(f"evaluate {data} --model {model} --json")["evaluation"]["groups"]
-    assert set(DIRECTIONS) <= groups.keys()
     assert "has not learned" not in shell(f"info --device cpu --model {model}")
 
 
-def test_a_sample_has_the_directions_that_are_asked_for(shell, tmp_path):
-    shell(f"sweep --direction input_grad --direction weight_grad --budget 4 --device cpu --out {tmp_path}")
-    assert directions_in(tmp_path) == set(DIRECTIONS[1:])
-    assert set(measurements.read(tmp_path).table["status"]) <= {"ok", "cut"}
+def test_a_sample_has_the_direction_that_is_asked_for(shell, tmp_path):
+    shell(f"sweep --direction weight_grad --budget 4 --device cpu --out {tmp_path}")
+    table = measurements.read(tmp_path).table
+    assert set(table["direction"]) == {"weight_grad"} and set(table["status"]) <= {"ok", "cut"}
+
+
+def test_evaluate_scores_each_direction_apart(shell, tmp_path):
+    forward = toy_gpu.problems(8, seed=0)
+    with toy_gpu.registered(gradients=True):
+        rows = toy_gpu.measure(forward + [replace(each, direction="input_grad") for each in forward])
+        data = toy_gpu.write(tmp_path / "data", rows)
+        shell(f"train {data} --out {tmp_path / 'model'}")
+        groups = shell(f"evaluate {data} --model {tmp_path / 'model'} --json")["evaluation"]["groups"]
+    counts = [groups[name]["model"]["problems"] for name in ("forward", "input_grad", "all")]
+    assert counts[0] + counts[1] == counts[2] and "weight_grad" not in groups
 
 
 @each_gradient
@@ -120,6 +127,6 @@ def test_a_model_on_a_forward_base_learns_the_gradients_and_keeps_the_rest(shell
     shell(f"sweep --workload {layers} --direction weight_grad --device cpu --out {data}")
     shell(f"train {data} --base {base} --out {model}")
     explained = shell(f"explain --workload {layers} --model {model} --device cpu --json")
-    learned = {each["problem"]["direction"] for each in explained if each["source"] == "model"}
+    learned = {each["problem"].get("direction", "forward") for each in explained if each["source"] == "model"}
     assert learned == {"weight_grad", *store.load(base).description.directions}
     assert shell(f"info --device cpu --model {model} --json")["model"]["changed_algorithms"] == []
