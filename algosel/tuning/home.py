@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from algosel import files
-from algosel.algorithms import revisions
+from algosel.algorithms import registry, revisions
 from algosel.device import Device
 from algosel.errors import FileError, warn
 from algosel.model.choice import lookup, store, winners
@@ -52,7 +52,14 @@ def work_folder(device: Device) -> Path:
 
 def measurements_folder(device: Device, method: str) -> Path:
     """One for each state of the hardware and the code, so that a model never learns from outdated times."""
-    state = device.name, device.processors, method, sorted(revisions.fingerprints(device.kind).items())
+    # A gradient's algorithm counts once it is revised: its arrival outdates no time that is stored.
+    counted = {
+        each.name
+        for each in registry.ALGORITHMS[device.kind]
+        if "forward" in each.scope.directions or each.revision > 1
+    }
+    fingerprints = [each for each in revisions.fingerprints(device.kind).items() if each[0] in counted]
+    state = device.name, device.processors, method, sorted(fingerprints)
     return work_folder(device) / hashlib.sha256(repr(state).encode()).hexdigest()[:12]
 
 

@@ -179,3 +179,10 @@ def test_a_step_that_states_no_work_gets_none():
 def test_a_transform_has_the_customary_count():
     counted = work_of(Transforms(SCRATCH, (8, 4), 3, False, SCRATCH, 0), None, None)
     assert (counted.flops, counted.bytes) == (3 * 5 * 32 * math.log2(32), 2 * 3 * 32 * 8)
+
+
+@pytest.mark.parametrize("direction", ["input_grad", "weight_grad"])
+def test_a_gradient_is_run_checked_and_profiled(gpu, capsys, direction):
+    found = profile(capsys, "--direction", direction, "--bias", "--stride", "2", "--algorithm", "direct")
+    (layer,) = found["layers"]
+    assert layer["problem"]["direction"] == direction and all(step["time_us"] > 0 for step in layer["steps"])

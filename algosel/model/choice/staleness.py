@@ -51,10 +51,9 @@ def changed(description: Description, device: Device, problem: Problem | None = 
     Only the directions that it has learned count, and with a `problem` only that one's direction and rank.
     A model of format 1 records neither, but every GPU kernel has changed since that format was written.
     """
+    learned = {each.name for to in description.directions for each in registry.in_direction(device.kind, to)}
     fingerprints = {
-        each.name: revisions.fingerprint(each, device.kind)
-        for each in registry.ALGORITHMS[device.kind]
-        if any(direction in description.directions for direction in each.scope.directions)
+        name: each for name, each in revisions.fingerprints(device.kind).items() if name in learned
     }
     if not description.kernels:
         return () if backends.of(device).is_host else tuple(fingerprints)
