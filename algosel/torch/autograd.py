@@ -84,6 +84,8 @@ def _gradients(
     arguments, (function, extra, *_) = record.arguments, record.arguments.form
     roles, sides = steps.ROLES[function], given[0].shape[-2:]
     arrays = dict(zip(roles, given, strict=True))
+    if given[2].ndim == 4 and roles[2] != "weight":  # one copy, if any, serves both gradients
+        arrays[roles[2]] = given[2].contiguous(memory_format=steps.MEMORY_FORMATS[record.layout])
     # With an `output_padding` of a stride or more, the convolution has outputs that the layer never read.
     rows, columns = (0, 0)
     if function == "conv_transpose2d":

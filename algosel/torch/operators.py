@@ -14,7 +14,7 @@ from algosel.backends.arrays.torch_library import autocast
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.shapes import result_layout, transposed_sides
 from algosel.problem import ACTIVATIONS
-from algosel.torch import autograd
+from algosel.torch import autograd, steps
 
 
 def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> Array | None:
@@ -120,7 +120,7 @@ def _result(x: Array, w: Array, bias: Array | None, *rest: Any) -> Array:
             span = dilation[axis] * (w.shape[2 + axis] - 1) + 1
             sides[axis] = (sides[axis] + 2 * pad - span) // stride[axis] + 1
         shape = x.shape[0], w.shape[0], *sides
-    layout = torch.channels_last if _layout(x, w, arguments) == "nhwc" else torch.contiguous_format
+    layout = steps.MEMORY_FORMATS[_layout(x, w, arguments)]
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
 

@@ -7,6 +7,8 @@ then the call that computes that one.
 
 from typing import Any, NamedTuple
 
+import torch
+
 from algosel.backends.arrays.library import Array, Shape
 from algosel.dispatch.arguments import Arguments
 
@@ -17,6 +19,7 @@ ROLES = {
     "conv2d_input": ("output", "weight", "input"),
     "conv2d_weight": ("input", "output", "weight"),
 }
+MEMORY_FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 _COMPUTING = {"output": "conv2d", "input": "conv2d_input", "weight": "conv2d_weight"}
 
 
