@@ -60,9 +60,10 @@ def _implicit_gemm(candidate: Candidate, problem: Problem, device: Device) -> st
 def _winograd(candidate: Candidate, problem: Problem, device: Device) -> str:
     side = candidate.config.tile if isinstance(candidate.config, Variant) else 2
     own, usual = (side + 2) ** 2, 9 * side**2
-    patches = ceil_div(problem.p, side) * ceil_div(problem.q, side)
-    saving = 9 * problem.p * problem.q / (patches * own)
-    ragged = f" ({saving:.2f} with the edge tiles)" if problem.p % side or problem.q % side else ""
+    rows, columns = problem.operands[-1].shape[2:]
+    patches = ceil_div(rows, side) * ceil_div(columns, side)
+    saving = 9 * rows * columns / (patches * own)
+    ragged = f" ({saving:.2f} with the edge tiles)" if rows % side or columns % side else ""
     return f"{usual / own:g} times fewer multiplications{ragged}: {own} for {usual} in a {side}x{side} tile"
 
 
@@ -74,8 +75,9 @@ def _fft(candidate: Candidate, problem: Problem, device: Device) -> str:
         height, width = algorithm.schedule(problem, config, device).size  # type: ignore[arg-type]
     else:
         return "products of spectra, between transforms"
-    tiles = round(problem.n * problem.p * problem.q / (candidate.cost.fill * height * width))
-    inputs, filters, outputs = tiles * problem.c, problem.k * problem.group_c, tiles * problem.k
+    read, (n, channels, rows, columns) = problem.operands[0].shape[1], problem.operands[-1].shape
+    tiles = round(n * rows * columns / (candidate.cost.fill * height * width))
+    inputs, filters, outputs = tiles * read, problem.k * problem.group_c, tiles * channels
     return f"{height}x{width} transforms: {inputs:,} inputs, {filters:,} filters, {outputs:,} outputs"
 
 

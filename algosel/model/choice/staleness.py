@@ -34,6 +34,16 @@ _PROBES = tuple(
         (8, 64, 32, 64, 13, 64, "fp32", "nchw"),
     )
 )
+# Strides and groups have algorithms of their own only among the gradients.
+_GRADIENT_PROBES = tuple(
+    replace(probe, direction=direction, **changes)
+    for probe, changes in (
+        (_PROBES[0], {"stride": (2, 2)}),
+        (_PROBES[4], {"stride": (2, 2)}),
+        (_PROBES[0], {"groups": 16}),
+    )
+    for direction in DIRECTIONS[1:]
+)
 
 
 def _variant(problem: Problem) -> str:
@@ -83,7 +93,8 @@ def _estimates(kind: str, algorithms: _Algorithms) -> Mapping[str, float]:
         replace(each, d=8, t=3, stride=(1,) * 3, dilation=(1,) * 3, padding=(1, *each.pad))
         for each in _PROBES
     ]
-    for problem in (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in DIRECTIONS):
+    directed = (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in DIRECTIONS)
+    for problem in (*directed, *_GRADIENT_PROBES):
         for each in registry.candidates(problem, _DEVICES[kind])[0]:
             key = each.algorithm.name + _variant(problem)
             totals[key] = totals.get(key, 0.0) + math.log1p(each.cost.time_us)
