@@ -19,7 +19,7 @@ from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
 from algosel.problem.fields import FIELDS
 
 CONFIG_SLOTS = 8
-DETAIL_SLOTS = 24
+DETAIL_SLOTS = 25
 _FIELDS = [each.column for each in FIELDS if each.type is not str and not each.part_of]
 
 
@@ -104,9 +104,7 @@ class Signature(NamedTuple):
 
 
 def signatures(problem: Problem, candidates: Sequence[Candidate]) -> list[Signature]:
-    return [
-        _signature(each.algorithm.__class__, each.config.__class__, problem.direction) for each in candidates
-    ]
+    return [_signature(each.algorithm, each.config.__class__, problem.direction) for each in candidates]
 
 
 @cache
