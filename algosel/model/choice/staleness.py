@@ -1,7 +1,7 @@
 """Whether kernels or estimates have changed since a model was trained. Nothing here compiles or measures."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -34,7 +34,7 @@ _PROBES = tuple(
         (8, 64, 32, 64, 13, 64, "fp32", "nchw"),
     )
 )
-# Strides and groups have algorithms of their own only among the gradients.
+# For the algorithms that take only strided or grouped gradients, and so none of those above.
 _GRADIENT_PROBES = tuple(
     replace(probe, direction=direction, **changes)
     for probe, changes in (
@@ -94,7 +94,12 @@ def _estimates(kind: str, algorithms: _Algorithms) -> Mapping[str, float]:
         for each in _PROBES
     ]
     directed = (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in DIRECTIONS)
-    for problem in (*directed, *_GRADIENT_PROBES):
+    return totals | _totals(_GRADIENT_PROBES, kind) | _totals(directed, kind)
+
+
+def _totals(problems: Iterable[Problem], kind: str) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for problem in problems:
         for each in registry.candidates(problem, _DEVICES[kind])[0]:
             key = each.algorithm.name + _variant(problem)
             totals[key] = totals.get(key, 0.0) + math.log1p(each.cost.time_us)
