@@ -76,7 +76,7 @@ class Algorithm(ABC, Generic[ConfigT, PlanT]):
     family: str
     scope: ClassVar[Scope]  # each algorithm states its own, so that none takes a new kind by inheritance
     revision: int = 1  # raised when a change makes stored times untrue; see CONTRIBUTING.md
-    detail_names: tuple[str, ...] = ()  # at most 24; the model sees them as features
+    detail_names: tuple[str, ...] = ()  # at most 25; the model sees them as features
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:

@@ -107,7 +107,7 @@ class _Layer:
                 return Kind(description, reason="its result has another layout")
             in_onednn = self._backend.name.startswith("Mkldnn")
             if arguments.form_fields:
-                reason = losses.untried(x) or losses.reason(request, in_onednn)
+                reason = losses.untried(x.device.type) or losses.reason(request, in_onednn)
             else:  # naming an algorithm asks for algosel's forward kernels, whatever their speed
                 reason = None if options.algorithm else losses.reason(request, in_onednn)
             if reason:

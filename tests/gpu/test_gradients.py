@@ -19,7 +19,7 @@ DIRECTIONS = {"forward", "input_grad", "weight_grad"}
 
 @pytest.fixture(autouse=True)
 def own_kernels(monkeypatch):
-    monkeypatch.setattr(losses, "untried", lambda x: None)
+    monkeypatch.setattr(losses, "untried", lambda device: None)
     torch.manual_seed(0)
 
 
@@ -69,7 +69,7 @@ def test_untried_kernels_run_only_by_name_and_disable_restores_pytorchs(model, x
     monkeypatch.undo()
     with algosel.torch.enable() as routing:
         during = step(model, x)
-    assert [route.reason for route in routing.routes] == [None] * 3 + [losses.untried(x)] * 8
+    assert [route.reason for route in routing.routes] == [None] * 3 + [losses.untried("cuda")]
     assert_close(step(model, x), during)
 
 

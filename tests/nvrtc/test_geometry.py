@@ -11,7 +11,7 @@ from algosel.backends.cuda.structs import words
 from algosel.device import H100
 from algosel.model.choice.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES
-from tests.support.gpus import OTHER_GPUS, T4, candidates_of
+from tests.support.gpus import OTHER_GPUS, T4, candidates_of, in_direction
 from tests.support.problems import problems_of_any_size, random_problems
 
 PROBLEMS = random_problems(11, 220) + problems_of_any_size(12, 440)
@@ -99,7 +99,7 @@ def check_candidate(candidate, problem, device):
 @pytest.mark.parametrize("algorithm", ALGORITHMS["cuda"], ids=lambda algorithm: algorithm.name)
 def test_every_launch_is_legal(algorithm):
     checked = 0
-    for turn, problem in enumerate(PROBLEMS):
+    for turn, problem in enumerate(in_direction(PROBLEMS, *algorithm.scope.directions)):
         for device in {H100, DEVICES[turn % len(DEVICES)]}:
             offered = candidates_of(algorithm, problem, device)
             assert len({each.id for each in offered}) == len(offered), f"ids repeat on {problem}"

@@ -71,7 +71,9 @@ def test_the_structs_of_every_entry_point():
         entry
         for path in data_folder("kernels").glob("*.cu")
         if path.stem != "timer"
-        for entry in re.findall(r"__global__ void.*?\s(\w+)\((?:\s*const)", path.read_text(), re.DOTALL)
+        for entry in re.findall(
+            r"__global__ void.*?\s(\w+)\(\s*(?:const|Element\*)", path.read_text(), re.DOTALL
+        )
     }
     assert {entry for entry, *_ in launches} == entries
     for launch in launches.values():

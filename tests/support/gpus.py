@@ -59,11 +59,14 @@ def candidates_of(algorithm, problem, device=H100):
     return [each for each in costed if each.cost.workspace_bytes <= device.workspace_limit]
 
 
+def in_direction(problems, direction):
+    epilogue = {"activation": None} if direction == "weight_grad" else {}
+    return [replace(each, direction=direction, **epilogue) for each in problems]
+
+
 @cache
 def _pool(direction):
-    drawn = random_problems(seed=2, count=2000, most_flops=8e6)
-    epilogue = {"activation": None} if direction == "weight_grad" else {}
-    return [replace(each, direction=direction, **epilogue) for each in drawn]
+    return in_direction(random_problems(seed=2, count=2000, most_flops=8e6), direction)
 
 
 @cache

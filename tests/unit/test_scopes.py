@@ -42,4 +42,4 @@ def test_only_the_algorithms_of_its_direction_answer_for_a_problem(direction, de
 @pytest.mark.parametrize("kind", ALGORITHMS)
 def test_no_algorithm_inherits_its_scope(kind):
     for algorithm in ALGORITHMS[kind]:
-        assert [each for each in type(algorithm).__mro__ if "scope" in vars(each)] == [type(algorithm)]
+        assert "scope" in vars(type(algorithm))

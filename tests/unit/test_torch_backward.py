@@ -162,9 +162,9 @@ def test_a_wrong_gradient_raises_pytorchs_error(x):
 
 
 def test_untried_kernels_are_left_out_with_the_reason(model, x, monkeypatch):
-    monkeypatch.setattr(losses, "untried", lambda x: "untried")
+    monkeypatch.setattr(losses, "untried", lambda device: "untried")
     routes = beside_stock(lambda: gradients(model, x)).routes
-    assert [route.reason for route in routes] == [None] * 2 + ["untried"] * 7
+    assert [route.reason for route in routes] == [None] * 2 + ["untried"]  # and no backward call at all
     assert all(route.problem for route in routes)
 
 

@@ -73,7 +73,7 @@ def _job(problem: Problem, device: Device) -> _Job:
     most = MOST_ROWS // _image_tiles(problem)
     if image.needed:
         spare_bytes = device.workspace_limit - turning.workspace_bytes(problem) - weights.packed_bytes
-        most = min(most, (spare_bytes - 2 * SCRATCH_ALIGNMENT) // image.packed_bytes)
+        most = min(most, (spare_bytes - SCRATCH_ALIGNMENT) // image.packed_bytes)
     n, jumps = even_chunk(problem.n, most), _jumps(problem)
     gemm = Gemm(
         precision=precision,
@@ -184,7 +184,7 @@ class PhasedDgrad(Algorithm[Tile, Program]):
         moved = chunks * images.moved_bytes + weights.moved_bytes
         launches = chunks if images.needed else int(weights.needed)
         busy_us, latency_us = packing.times_us(blocks, moved, problem, device)
-        needed_bytes = workspace_bytes(images.packed_bytes, aligned(weights.packed_bytes))
+        needed_bytes = workspace_bytes(images.packed_bytes, weights.packed_bytes)
         packs = Passes(launches, moved, busy_us, launches * latency_us, needed_bytes, blocks)
         passes = turning.passes(problem, device).and_then(packs)
         costed = []
@@ -196,7 +196,7 @@ class PhasedDgrad(Algorithm[Tile, Program]):
 
     def plan(self, problem: Problem, config: Tile, device: Device) -> Program:
         gemm, images, weights = _job(problem, device)
-        turned = FILTERS + aligned(weights.packed_bytes)
+        turned = SCRATCH + aligned(images.packed_bytes)
         steps = [turning.launch(problem, turned)]
         for first in range(0, problem.n, gemm.n):
             chunk = replace(gemm, n=min(gemm.n, problem.n - first))
@@ -209,5 +209,5 @@ class PhasedDgrad(Algorithm[Tile, Program]):
                 SCRATCH if images.needed else dy, FILTERS if weights.needed else turned, BIAS, dx
             )
             steps.append(_launch(problem, chunk, config, operands, device))
-        filter_bytes = turned.offset_bytes + problem.weight_bytes
-        return Program(steps=tuple(steps), scratch_bytes=images.packed_bytes, filter_bytes=filter_bytes)
+        scratch_bytes = turned.offset_bytes + problem.weight_bytes
+        return Program(steps=tuple(steps), scratch_bytes=scratch_bytes, filter_bytes=weights.packed_bytes)

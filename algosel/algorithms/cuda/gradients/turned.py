@@ -7,9 +7,9 @@ from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, Con
 from algosel.algorithms.cuda.gemm.passes import with_passes
 from algosel.algorithms.cuda.gradients import turning
 from algosel.backends.cuda.program import (
-    FILTERS,
     INPUT,
     OUTPUT,
+    SCRATCH,
     Launch,
     Pointer,
     Program,
@@ -85,16 +85,16 @@ class Turned(Algorithm[ConfigT, Program]):
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
         view, rest = forward_view(problem), _rest(problem, device)
         program = self._forward.plan(view, config, rest)
-        turned_at = aligned(program.filter_bytes)
-        places = {Slot.INPUT: OUTPUT, Slot.OUTPUT: INPUT, Slot.WEIGHT: FILTERS + turned_at}
+        turned_at = aligned(program.scratch_bytes)
+        places = {Slot.INPUT: OUTPUT, Slot.OUTPUT: INPUT, Slot.WEIGHT: SCRATCH + turned_at}
         steps = [_redirected(step, places) for step in program.all_steps]
         if isinstance(only := steps[0], Launch) and only.work is None:  # a lone launch leaves it to its cost
             cost = next(each.cost for each in self._forward.candidates(view, rest) if each.config == config)
-            steps[0] = replace(only, work=Work(cost.flops, cost.bytes))
+            steps[0] = replace(only, work=Work(cost.flops, cost.bytes, self.family != "direct"))
         return Program(
-            steps=(turning.launch(problem, FILTERS + turned_at), *steps),
-            scratch_bytes=program.scratch_bytes,
-            filter_bytes=turned_at + problem.weight_bytes,
+            steps=(turning.launch(problem, SCRATCH + turned_at), *steps),
+            scratch_bytes=turned_at + problem.weight_bytes,
+            filter_bytes=program.filter_bytes,
         )
 
 

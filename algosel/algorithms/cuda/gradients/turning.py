@@ -8,7 +8,7 @@ from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import INT32_MAX
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.passes import Passes
-from algosel.backends.cuda.program import SCRATCH_ALIGNMENT, WEIGHT, Kernel, Launch, Pointer, Work
+from algosel.backends.cuda.program import WEIGHT, Kernel, Launch, Pointer, Work, aligned
 from algosel.backends.cuda.structs import divisors
 from algosel.device import Device
 from algosel.problem import Problem
@@ -41,7 +41,7 @@ def _tiles(problem: Problem) -> tuple[int, int]:
 
 
 def workspace_bytes(problem: Problem) -> int:
-    return problem.weight_bytes + SCRATCH_ALIGNMENT
+    return aligned(problem.weight_bytes)
 
 
 def passes(problem: Problem, device: Device) -> Passes:
