@@ -121,12 +121,17 @@ SMALL = {"n": 1, "c": 2, "h": 5, "w": 5, "k": 2, "r": 3, "s": 3}
 
 
 @pytest.mark.parametrize("device", ["cpu", "h100"])
-@pytest.mark.parametrize(
-    "new", [{"d": 4, "t": 2}, {"direction": "input_grad"}, {"direction": "weight_grad"}, {"residual": True}]
-)
+@pytest.mark.parametrize("new", [{"d": 4, "t": 2}, {"residual": True}])
 def test_what_no_algorithm_takes_is_refused(new, device):
     with pytest.raises(algosel.RefusedError):
         algosel.explain(Problem(**SMALL, **new), device=device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "h100"])
+@pytest.mark.parametrize(("direction", "suffix"), [("input_grad", "_dgrad:"), ("weight_grad", "_wgrad:")])
+def test_a_gradient_is_ranked_among_its_own_algorithms(direction, suffix, device):
+    decision = algosel.explain(Problem(**SMALL, direction=direction), device=device)
+    assert decision.candidates and all(suffix in each.id for each in decision.candidates)
 
 
 @pytest.mark.parametrize(
