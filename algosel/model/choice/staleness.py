@@ -51,10 +51,6 @@ def _variant(problem: Problem) -> str:
     return f" {problem.direction}" * (problem.direction != "forward") + " 3-D" * (problem.rank == 3)
 
 
-def _direction(key: str) -> str:
-    return next((word for word in key.split()[1:] if word in DIRECTIONS), "forward")
-
-
 def changed(description: Description, device: Device, problem: Problem | None = None) -> tuple[str, ...]:
     """The algorithms whose kernels or estimates are not what the model learned, or that it never met.
 
@@ -69,9 +65,8 @@ def changed(description: Description, device: Device, problem: Problem | None = 
         return () if backends.of(device).is_host else tuple(fingerprints)
     differing = {
         key
-        for key, total in estimates(device.kind).items()
-        if _direction(key) in description.directions
-        and not math.isclose(description.estimates.get(key, math.nan), total, rel_tol=1e-9)
+        for key, total in estimates(device.kind, description.directions).items()
+        if not math.isclose(description.estimates.get(key, math.nan), total, rel_tol=1e-9)
     }
     names = {key.split()[0] for key in differing if not problem or key == key.split()[0] + _variant(problem)}
     return tuple(
@@ -81,20 +76,21 @@ def changed(description: Description, device: Device, problem: Problem | None = 
     )
 
 
-def estimates(kind: str) -> Mapping[str, float]:
+def estimates(kind: str, directions: tuple[str, ...] = DIRECTIONS) -> Mapping[str, float]:
     """For each algorithm, numbers that change with its estimates and with its configurations."""
-    return _estimates(kind, registry.ALGORITHMS[kind])
+    return _estimates(kind, registry.ALGORITHMS[kind], directions)
 
 
 @cache
-def _estimates(kind: str, algorithms: _Algorithms) -> Mapping[str, float]:
+def _estimates(kind: str, algorithms: _Algorithms, directions: tuple[str, ...]) -> Mapping[str, float]:
     totals = {each.name: 0.0 for each in algorithms}
     volumes = [
         replace(each, d=8, t=3, stride=(1,) * 3, dilation=(1,) * 3, padding=(1, *each.pad))
         for each in _PROBES
     ]
-    directed = (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in DIRECTIONS)
-    return totals | _totals(_GRADIENT_PROBES, kind) | _totals(directed, kind)
+    directed = (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in directions)
+    strided = (each for each in _GRADIENT_PROBES if each.direction in directions)
+    return totals | _totals(strided, kind) | _totals(directed, kind)
 
 
 def _totals(problems: Iterable[Problem], kind: str) -> dict[str, float]:
