@@ -9,6 +9,7 @@ from algosel.dispatch.layouts import stored_layout, suggested_layout
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem, as_integer
 from algosel.problem.checks import as_sides
+from algosel.problem.geometry import transposed_sides
 
 
 def geometry(source: Arguments | Problem) -> dict[str, Any]:
@@ -118,11 +119,3 @@ def _transposed_shape(x: Shape, w: Shape, arguments: Arguments) -> Shape:
             f"(input of shape {x}, weight of shape {w})"
         )
     return *x[:-3], w[1] * groups, *sides
-
-
-def transposed_sides(x: Shape, w: Shape, *window: Sequence[int]) -> list[int]:
-    """`window` is the stride, the padding, the dilation and the output padding."""
-    return [
-        (side - 1) * stride - 2 * padding + dilation * (taps - 1) + 1 + extra
-        for side, taps, stride, padding, dilation, extra in zip(x[-2:], w[-2:], *window, strict=True)
-    ]

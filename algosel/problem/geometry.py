@@ -11,12 +11,12 @@ from algosel.problem.operands import ELEMENT_BYTES, LAYOUTS, PRECISIONS, Operand
 
 ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu")
 # The roles that each direction reads, and the one that it computes.
-_FLOWS = {
+FLOWS = {
     "forward": ("input", "weight", "output"),
     "input_grad": ("output", "weight", "input"),
     "weight_grad": ("input", "output", "weight"),
 }
-DIRECTIONS = tuple(_FLOWS)
+DIRECTIONS = tuple(FLOWS)
 # Text and JSON leave these out at their defaults, so that a forward 2-D problem reads as it always has.
 _SILENT_DEFAULTS = {"d": 1, "t": 1, "direction": "forward", "residual": False}
 
@@ -183,7 +183,7 @@ class Problem(_Derived):
             "weight": Operand("weight", self.weight_shape, self.weight_layout, self.precision),
             "output": Operand("output", self.output_shape, self.layout, self.precision),
         }
-        first, second, result = (arrays[role] for role in _FLOWS[self.direction])
+        first, second, result = (arrays[role] for role in FLOWS[self.direction])
         sums_bias = self.direction == "weight_grad"
         bias = Operand("bias", (self.k if sums_bias else result.shape[1],), "nchw", self.precision, sums_bias)
         extras = [bias] * self.bias + [result._replace(role="residual")] * self.residual
@@ -216,6 +216,14 @@ class Problem(_Derived):
             parts.append(f"weights {self.weight_layout}")
         parts += ["bias" * self.bias, "residual" * self.residual, self.activation or ""]
         return " ".join(filter(None, [*parts, self.direction.removeprefix("forward")]))
+
+
+def transposed_sides(x: Sequence[int], w: Sequence[int], *window: Sequence[int]) -> list[int]:
+    """Of a transposed layer's result. `window` is the stride, padding, dilation and output padding."""
+    return [
+        (side - 1) * stride - 2 * padding + dilation * (taps - 1) + 1 + extra
+        for side, taps, stride, padding, dilation, extra in zip(x[-2:], w[-2:], *window, strict=True)
+    ]
 
 
 def _crossed(sizes: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ from algosel.backends.arrays.library import Array
 from algosel.dispatch import shapes
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call
+from algosel.problem.geometry import transposed_sides
 from algosel.torch import losses, steps
 
 _aten = torch.ops.aten
@@ -59,7 +60,7 @@ class Convolution(torch.autograd.Function):
         extra = None
         if request.function == "conv_transpose2d":
             window = problem.stride, problem.pad, problem.dilation, (0, 0)
-            least = shapes.transposed_sides(first.shape, second.shape, *window)
+            least = transposed_sides(first.shape, second.shape, *window)
             extra = problem.h - least[0], problem.w - least[1]
         arguments = Arguments(**shapes.geometry(problem), form_fields=(request.function, extra))
         run = partial(dispatch.run_under, request.settings._replace(precision=problem.precision))

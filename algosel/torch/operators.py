@@ -12,8 +12,9 @@ from algosel.backends.arrays import torch_internals as internals
 from algosel.backends.arrays.library import Array, View
 from algosel.backends.arrays.torch_library import autocast
 from algosel.dispatch.arguments import Arguments
-from algosel.dispatch.shapes import result_layout, transposed_sides
+from algosel.dispatch.shapes import result_layout
 from algosel.problem import ACTIVATIONS
+from algosel.problem.geometry import transposed_sides
 from algosel.torch import autograd, steps
 
 

@@ -10,15 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from algosel.backends.arrays.library import Array, Shape
-from algosel.dispatch.arguments import Arguments
+from algosel.dispatch.arguments import FUNCTIONS, Arguments
+from algosel.problem.geometry import FLOWS
 
 # The roles that each function reads, and the one that it computes.
-ROLES = {
-    "conv2d": ("input", "weight", "output"),
-    "conv_transpose2d": ("output", "weight", "input"),
-    "conv2d_input": ("output", "weight", "input"),
-    "conv2d_weight": ("input", "output", "weight"),
-}
+ROLES = {name: FLOWS[each.direction] for name, each in FUNCTIONS.items()}
 MEMORY_FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 _COMPUTING = {"output": "conv2d", "input": "conv2d_input", "weight": "conv2d_weight"}
 

@@ -26,11 +26,10 @@ def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
 
     One that cannot be read or run is left out with a warning. If none is left, that is a FileError.
     """
-    return read(file_or_name).layers()
+    return _reading(file_or_name).layers()
 
 
-def read(file_or_name: str | os.PathLike[str]) -> Reading:
-    """The same, before any warning."""
+def _reading(file_or_name: str | os.PathLike[str]) -> Reading:
     is_text = isinstance(file_or_name, str) and not os.path.exists(file_or_name)
     if is_text and miopen.holds_command(str(file_or_name)):
         return miopen.read("pasted text", str(file_or_name))

@@ -6,6 +6,7 @@ from typing import Any
 from algosel.errors import ArgumentError
 from algosel.problem import DIRECTIONS, Problem, Sides, check_choice
 from algosel.problem.checks import as_sides, as_size
+from algosel.problem.geometry import transposed_sides
 
 KIND = "transposed"  # the family of such a layer starts so
 
@@ -31,10 +32,7 @@ def problem_of(*, transposed: bool = False, output_padding: Any = 0, **arguments
     stride, dilation = (as_sides(name, arguments.get(name, 1), 1, 2) for name in ("stride", "dilation"))
     _check_output_padding(extra, stride, dilation)
     c, h, w, k, r, s = (as_size(name, arguments[name], 1) for name in "chwkrs")
-    height, width = (
-        (size - 1) * stride[axis] + (taps - 1) * dilation[axis] + 1 + extra[axis] - 2 * pad[axis]
-        for axis, (size, taps) in enumerate(((h, r), (w, s)))
-    )
+    height, width = transposed_sides((h, w), (r, s), stride, pad, dilation, extra)
     if min(height, width) < 1:
         raise ArgumentError(f"padding {pad} leaves the transposed layer no output")
     arguments.update(c=k, k=c, h=height, w=width, direction=SWAPPED[direction])

@@ -9,7 +9,6 @@ from algosel.algorithms import registry
 from algosel.errors import ArgumentError
 from algosel.problem import Problem
 
-WITHOUT_TRANSFORMS = ("direct", "unroll_gemm", "implicit_gemm")  # what `enable()` chooses among
 _MOST_BYTES = 40 << 30
 _MOST_FLOPS = 1e15
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from algosel.device import H100
-from tests.support.cliffs import WALKS, WITHOUT_TRANSFORMS, limits
+from algosel.selection import WITHOUT_TRANSFORMS
+from tests.support.cliffs import WALKS, limits
 
 DEVICE = replace(H100, workspace_limit=40 << 30)  # running out of workspace is the user's limit, not ours
 MOST_JUMP = 2

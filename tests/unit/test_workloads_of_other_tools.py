@@ -17,7 +17,7 @@ PLAIN = Problem(n=1, **SIZES)
 
 def read(source):
     """With no warning."""
-    layers, messages = warned(lambda: files.read(source).layers())
+    layers, messages = warned(lambda: files.load(source))
     assert not messages
     return layers
 
@@ -143,7 +143,7 @@ def test_comment_lines_in_json_are_passed_over(write, form):
 def test_what_stands_around_a_layer_in_json_counts(write):
     layers = [SIZES, SIZES | {"layout": "nchw"}, {"problem": SIZES, "pass": "wgrad"}]
     outer = {"dtype": "half", "batch": 8, "export": {"format": "NHWC"}, "layers": layers}
-    found, messages = warned(lambda: files.read(write(json.dumps(outer))).layers())
+    found, messages = warned(lambda: files.load(write(json.dumps(outer))))
     half = replace(PLAIN, precision="fp16")
     assert [each.problem for each in found] == [half, half, replace(half, direction="weight_grad")]
     assert "'batch' is ignored" in messages[0]

@@ -8,9 +8,7 @@ from typing import Any
 
 Array = Any
 Shape = tuple[int, ...]
-Operands = tuple[
-    Array, Array, Array | None
-]  # those that a call reads: for `conv2d` the input, weight and bias
+Operands = tuple[Array, Array, Array | None]  # what a call reads: for `conv2d`, input, weight and bias
 Allocator = Callable[[Array], Array]
 
 

@@ -10,6 +10,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
+from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES
 from algosel.backends.cuda.program import Int64, Pointer
 from algosel.backends.cuda.structs import Struct, divisors, sides
 from algosel.device import Device
@@ -210,7 +211,7 @@ def output_plane(problem: Problem) -> int:
 
 def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
     if device.arch < 80:
-        return "needs the tensor cores of compute capability 8.0 or later"
+        return NEEDS_TENSOR_CORES
     return tile_refusal(problem)
 
 

@@ -6,6 +6,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, ceil_div, round_up
+from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.job import (
     MOST_ROWS,
@@ -168,7 +169,7 @@ class PhasedDgrad(Algorithm[Tile, Program]):
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
-            return "needs the tensor cores of compute capability 8.0 or later"
+            return NEEDS_TENSOR_CORES
         if problem.stride == (1, 1) and turning.keeps_padding(problem):
             return "with stride 1 there is one phase, which the forward kernels take"
         reach = max(problem.span) + max(problem.stride) + max(problem.pad)

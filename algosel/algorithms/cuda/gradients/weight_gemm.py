@@ -7,7 +7,13 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import WEIGHT_GRAD_2D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import cache_rate, element_defines, resident_blocks, transfer_us
+from algosel.algorithms.cuda.common import (
+    NEEDS_TENSOR_CORES,
+    cache_rate,
+    element_defines,
+    resident_blocks,
+    transfer_us,
+)
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.job import MOST_ROWS, even_chunk, packed_channels
 from algosel.algorithms.cuda.gemm.packing import Packing
@@ -122,8 +128,7 @@ def _tiles(job: _Job, tile: WeightTile) -> int:
 
 
 def _resident(problem: Problem, tile: WeightTile, device: Device) -> int:
-    shared_bytes = tile.shared_bytes
-    return resident_blocks(device, 32 * tile.warps, shared_bytes, tile.registers(problem.precision))
+    return resident_blocks(device, 32 * tile.warps, tile.shared_bytes, tile.registers(problem.precision))
 
 
 def _part_pixels(problem: Problem, job: _Job, tile: WeightTile, device: Device) -> int:
@@ -139,7 +144,7 @@ def _parts(problem: Problem, job: _Job, part_pixels: int) -> Parts:
     return Parts(number, job.terms + 4 * problem.bias, job.x.pitch, job.merged)
 
 
-def _flops(problem: Problem, job: _Job, tile: WeightTile, pixels: int) -> int:
+def _flops(job: _Job, tile: WeightTile, pixels: int) -> int:
     return 2 * _tiles(job, tile) * tile.filters * tile.bn * pixels
 
 
@@ -165,7 +170,7 @@ def _cost(problem: Problem, job: _Job, tile: WeightTile, device: Device) -> Cost
     )
     compute_us = turns * (steps * step + Fit.tile_cycles) / device.clock_mhz
     moved = (problem.input_bytes + problem.output_bytes) * job.images // problem.n
-    memory_us, flops = transfer_us(moved, device), _flops(problem, job, tile, job.dy.rows)
+    memory_us, flops = transfer_us(moved, device), _flops(job, tile, job.dy.rows)
     parts = _parts(problem, job, part_pixels)
     product = Cost(
         flops=flops * products,
@@ -202,7 +207,7 @@ class ImplicitGemmMmaWgrad(Algorithm[WeightTile, Program]):
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
-            return "needs the tensor cores of compute capability 8.0 or later"
+            return NEEDS_TENSOR_CORES
         planes = problem.h * problem.w, problem.p * problem.q
         width = ceil_div(max(problem.c, problem.k), 512)
         packed_weights = problem.k * (problem.r * problem.s * max(64, problem.group_c + 8) + 4)
@@ -265,7 +270,7 @@ class ImplicitGemmMmaWgrad(Algorithm[WeightTile, Program]):
             STAGES=_STAGES,
             BLOCKS_PER_SM=_resident(problem, tile, device),
         )
-        flops = _flops(problem, job, tile, work.pixels) * (3 if problem.precision == "fp32" else 1)
+        flops = _flops(job, tile, work.pixels) * (3 if problem.precision == "fp32" else 1)
         moved = (problem.input_bytes + problem.output_bytes) * work.pixels / problem.terms
         return Launch(
             kernel,

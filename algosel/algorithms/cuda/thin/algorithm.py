@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import gcd
 
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, element_defines
+from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES, SHARED_RESERVED_BYTES, element_defines
 from algosel.algorithms.cuda.thin.estimate import DETAILS, cost_of, walkers_of
 from algosel.algorithms.cuda.thin.tiling import (
     LONGEST,
@@ -150,7 +150,7 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
-            return "needs the tensor cores of compute capability 8.0 or later"
+            return NEEDS_TENSOR_CORES
         if problem.group_c == 1 and problem.groups > 1:
             return "a depthwise layer leaves the tensor cores almost empty"
         if problem.group_c > 64 and problem.group_k > 32:
