@@ -6,47 +6,76 @@
 //
 // x and dy are NHWC, each group's channels filling a multiple of 16 bytes. Both lie in shared memory with a row
 // for each pixel, so the tensor cores get them transposed: by ldmatrix for 16 bits, and value by value for 32.
+// DY_PIECE > 0: dy is NCHW instead, and is copied in pieces of so many pixels to a row for each filter.
+// X_PIECE > 0: so is x, under 1x1 filters.
+// NARROW: a pixel of x is shorter than a cache line, and L1 serves what its windows share.
 // The bias's gradient is the product of dy and a column of ones.
 //
-// The host defines BM, BN, WARPS_DOWN, WARPS_ACROSS, STAGES and BLOCKS_PER_SM.
+// The host also defines BM, BN, WARPS_DOWN, WARPS_ACROSS, STAGES and BLOCKS_PER_SM.
 
 #include "common/indexing.cuh"
 #include "common/mma.cuh"
 #include "common/split_tf32.cuh"
 
 struct Work {
-  int h, w, c, k;        // c and k count the padding of all groups
+  int h, w, c, k;        // c and k count the padding of all groups, which planes do not have
   int pitch_c, pitch_k;  // those of one group
-  int group_k, pixels, part_pixels, terms, columns, has_bias;
+  int group_c, group_k, pixels, part_pixels, terms, columns, has_bias;
   int stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
-  Divisor groups, filter_tiles, column_tiles, tap_vectors, s, q, p;
+  Divisor groups, filter_tiles, column_tiles, tap_vectors, s, q, p, plane;
 };
 
 constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, STEP = 128 / ELEMENT_BYTES, DEPTH = 32 / ELEMENT_BYTES;
-constexpr int DY_PITCH = BM + 8, X_PITCH = BN + 8;  // the padding avoids bank conflicts
-constexpr int STAGE_ELEMENTS = STEP * (DY_PITCH + X_PITCH);
 constexpr int DOWN = BM / WARPS_DOWN / 16, ACROSS = BN / WARPS_ACROSS / 8;  // a warp's products
 // Eight threads copy 128 neighbouring bytes of a pixel, and then the next 128.
 constexpr int RUN = 8 * VECTOR_ELEMENTS, DY_RUNS = ceil_div(BM, RUN), X_RUNS = BN / RUN;
 static_assert(BM % (16 * WARPS_DOWN) == 0 && BN % (16 * WARPS_ACROSS) == 0 && BN % RUN == 0 && STEP % (THREADS / 8) == 0);
-constexpr u32 ONES = PRECISION == FP16 ? 0x3C003C00u : PRECISION == BF16 ? 0x3F803F80u : 0x3F800000u;
 
-// 16 columns of DEPTH rows: a whole first operand, or two second ones.
-template <int PITCH, bool IS_FIRST>
-__device__ inline void load_fragment(u32 (&values)[4], const Element* corner) {
-  const int lane = threadIdx.x % 32;
-#if ELEMENT_BYTES == 2
-  const int later = IS_FIRST ? lane / 16 : lane / 8 % 2, further = IS_FIRST ? lane / 8 % 2 : lane / 16;
-  load_matrices_turned(values, shared_address(corner + (lane % 8 + 8 * later) * PITCH + 8 * further));
-#else
+// One step of an operand in shared memory, with WIDTH filters or terms. The padding avoids bank conflicts.
+template <int WIDTH, int PIECE>
+struct Staged {
+  static constexpr int PITCH = PIECE ? STEP + VECTOR_ELEMENTS : WIDTH + 8, ELEMENTS = PITCH * (PIECE ? WIDTH : STEP);
+
+  __device__ static int at(int pixel, int column) { return PIECE ? column * PITCH + pixel : pixel * PITCH + column; }
+
+  // 16 columns of DEPTH pixels: a whole first operand, or two second ones.
+  template <bool IS_FIRST>
+  __device__ static void load_fragment(u32 (&values)[4], const Element* corner) {
+    const int lane = threadIdx.x % 32;
+    const int later = IS_FIRST ? lane / 16 : lane / 8 % 2, further = IS_FIRST ? lane / 8 % 2 : lane / 16;
+    if constexpr (PIECE > 0) {
+      load_matrices(values, shared_address(corner + at(VECTOR_ELEMENTS * later, lane % 8 + 8 * further)));
+    } else if constexpr (ELEMENT_BYTES == 2) {
+      load_matrices_turned(values, shared_address(corner + at(lane % 8 + 8 * later, 8 * further)));
+    } else {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int later = IS_FIRST ? i / 2 : i % 2, further = IS_FIRST ? i % 2 : i / 2;
-    values[i] = __float_as_uint(corner[(lane % 4 + 4 * later) * PITCH + lane / 4 + 8 * further]);
+      for (int i = 0; i < 4; ++i)
+        values[i] = *(const u32*)(corner + at(lane % 4 + 4 * (IS_FIRST ? i / 2 : i % 2), lane / 4 + 8 * (IS_FIRST ? i % 2 : i / 2)));
+    }
+    round_operands(values);
   }
-  round_operands(values);
-#endif
-}
+
+  // `from` is the tile's first plane in the first image. An image has `planes`, of which the tile takes `count`.
+  __device__ static void copy_planes(Element* to, const Element* from, int planes, int count, int first_pixel, int end_pixel,
+                                     const Divisor& plane) {
+    if constexpr (PIECE > 0) {
+      constexpr int ACROSS = STEP / PIECE, DOWN = THREADS / ACROSS;
+      const int pixel = threadIdx.x % ACROSS * PIECE, first = threadIdx.x / ACROSS;
+      int n = first_pixel + pixel;
+      const bool exists = n < end_pixel;
+      const int in_plane = plane.peel(n);
+      from += ((i64)n * planes + first) * plane.value + in_plane;
+      const u32 address = shared_address(to + at(pixel, first));
+#pragma unroll
+      for (int row = 0; row < WIDTH; row += DOWN, from = displace(from, DOWN * plane.value))
+        if (first + row < min(count, WIDTH)) copy_async<PIECE * ELEMENT_BYTES>(address + row * PITCH * ELEMENT_BYTES, from, exists);
+    }
+  }
+};
+
+using Dy = Staged<BM, DY_PIECE>;
+using X = Staged<BN, X_PIECE>;
+constexpr int STAGE_ELEMENTS = Dy::ELEMENTS + X::ELEMENTS;
 
 // A fragment with, for FP32, the parts of it that the two corrections take.
 struct Fragment {
@@ -67,11 +96,11 @@ __device__ inline void multiply_stage(Sums& sums, const Element* dy, const Eleme
   for (int row = 0; row < STEP; row += DEPTH) {
     Fragment a[DOWN];
 #pragma unroll
-    for (int i = 0; i < DOWN; ++i) load_fragment<DY_PITCH, true>(a[i].whole, dy + row * DY_PITCH + 16 * i), a[i].split();
+    for (int i = 0; i < DOWN; ++i) Dy::load_fragment<true>(a[i].whole, dy + Dy::at(row, 16 * i)), a[i].split();
 #pragma unroll
     for (int j = 0; j < ACROSS; j += 2) {
       Fragment b;
-      load_fragment<X_PITCH, false>(b.whole, x + row * X_PITCH + 8 * j), b.split();
+      X::load_fragment<false>(b.whole, x + X::at(row, 8 * j)), b.split();
 #pragma unroll
       for (int e = 0; e < 2 * DOWN; ++e) {
         const int i = e / 2, half = e % 2 * 2;
@@ -108,29 +137,32 @@ implicit_gemm_mma_wgrad(const Element* x, const Element* dy, float* parts, const
     across[i] = work.s.peel(r) * work.dilation_w;
     down[i] = column < work.terms ? r * work.dilation_h : -1;
   }
-  dy += group * work.pitch_k + first_filter + mine;
+  dy += DY_PIECE ? (i64)(group * work.group_k + first_filter) * work.plane.value : group * work.pitch_k + first_filter + mine;
+  if (X_PIECE) x += (i64)(group * work.group_c + first_column) * work.plane.value;
 
   Element* const stages = (Element*)dynamic_shared();
   const auto copy_step = [&](int step, int stage) {
+    Element* const staged = stages + stage * STAGE_ELEMENTS;
+    Dy::copy_planes(staged, dy, work.k, work.group_k - first_filter, first_pixel + step * STEP, end_pixel, work.plane);
+    X::copy_planes(staged + Dy::ELEMENTS, x, work.c, work.group_c - first_column, first_pixel + step * STEP, end_pixel, work.plane);
 #pragma unroll
     for (int pass = 0; pass < STEP; pass += THREADS / 8) {
       const int row = pass + threadIdx.x / 8, pixel = first_pixel + step * STEP + row;
       const bool exists = pixel < end_pixel;
       int n = min(pixel, end_pixel - 1);
       const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
-      Element* const to = stages + stage * STAGE_ELEMENTS + mine;
 #pragma unroll
-      for (int i = 0; i < DY_RUNS; ++i)
-        if (BM >= RUN || mine < BM)
-          copy_async<16>(shared_address(to + row * DY_PITCH + i * RUN), dy + (i64)pixel * work.k + i * RUN,
+      for (int i = 0; i < DY_RUNS && !DY_PIECE; ++i)
+        if (i * RUN + mine < BM)
+          copy_async<16>(shared_address(staged + Dy::at(row, i * RUN + mine)), dy + (i64)pixel * work.k + i * RUN,
                          exists && first_filter + i * RUN + mine < work.pitch_k);
 #pragma unroll
-      for (int i = 0; i < X_RUNS; ++i) {
+      for (int i = 0; i < X_RUNS && !X_PIECE; ++i) {
         const int line = top + down[i], place = left + across[i];
         const bool present = exists && down[i] >= 0 && inside(line, work.h) && inside(place, work.w);
         const u32 source = ((u32)n * work.h + line) * work.w + place;
-        copy_async<16>(shared_address(to + STEP * DY_PITCH + row * X_PITCH + i * RUN),
-                       x + (u64)source * (u32)work.c + channel[i], present);
+        copy_async<16, NARROW>(shared_address(staged + Dy::ELEMENTS + X::at(row, i * RUN + mine)),
+                               x + (u64)source * (u32)work.c + channel[i], present);
       }
     }
   };
@@ -153,7 +185,8 @@ implicit_gemm_mma_wgrad(const Element* x, const Element* dy, float* parts, const
     commit_copies();
     const Element* const staged = stages + stage * STAGE_ELEMENTS;
     Sums partial = {};  // FP32: tensor cores truncate as they add, so each step sums on its own
-    multiply_stage(PRECISION == FP32 ? partial : sums, staged + warp_filter, staged + STEP * DY_PITCH + warp_column, sums_bias);
+    multiply_stage(PRECISION == FP32 ? partial : sums, staged + Dy::at(0, warp_filter),
+                   staged + Dy::ELEMENTS + X::at(0, warp_column), sums_bias);
 #pragma unroll
     for (int e = 0; e < 4 * DOWN && PRECISION == FP32; ++e) {
       sums.bias[e / 4][e % 4] += partial.bias[e / 4][e % 4];

@@ -13,6 +13,9 @@
 // PAIRED: a cluster of two takes neighbouring rows; each block fetches half of the weights for both.
 // SPLIT: the blocks of a cluster share one tile's reduction. Otherwise blocks are persistent.
 // RESIDENT: all of a block's tiles have the same filters. They arrive with the first tile and stay, behind the ring.
+// TURNED: an input gradient on 16-bit weights as the forward layer has them, KRSC. Their filters are this kernel's
+//   channels, so they come in boxes of W_BOX columns that wgmma transposes, and from the last tap to the first.
+// PHASED: a strided input gradient, whose phases are neighbouring tiles; see common/phases.cuh.
 //
 // TMA takes several times as long to fill with zeros as to load. So a group's last filters, if they are fewer
 // than BN, come through a map with a smaller box, and the columns past them multiply whatever lies in shared
@@ -22,22 +25,29 @@
 // can pass between neighbouring groups within a pixel's window.
 //
 // The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT, RESIDENT
-// and SPARE_REGISTERS.
+// and SPARE_REGISTERS; and for an input gradient PHASED, and W_BOX if it is TURNED.
 
-#include "common/hopper.cuh"
+#include "common/pipeline.cuh"
 #include "common/gemm_output.cuh"
-#include "common/long_sums.cuh"
+#include "common/phases.cuh"
 #include "common/split_tf32.cuh"
-#include "common/wgmma.cuh"
+
+#ifndef W_BOX
+#define W_BOX 0
+#endif
 
 struct Work {
-  int stages, tiles, steps;
+  int stages, tiles, steps;  // PHASED: the steps of one tap
   int pointwise;     // x is a plain matrix, which TMA reads faster than it unrolls
   int groups_first;  // neighbouring tiles differ in their group, not their rows
   int short_box;     // the filters that a block loads at once for a tile of fewer than BN
   int tap_channels;  // from one tap to the next if the weights' maps run them together, or else 0
   int group_c, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   Divisor split, filter_tiles, middle_tiles, taps, s, q, p;
+#if PHASED
+  Phases phases;
+  Divisor round;  // the tiles of one phase that the grid takes at once
+#endif
 };
 
 constexpr int ROW_ELEMENTS = ROW_BYTES / ELEMENT_BYTES;
@@ -54,13 +64,27 @@ constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row o
 static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 || SLABS == 1);
 static_assert(PAIRED + SPLIT + RESIDENT <= 1 && !(RESIDENT && LONG_SUMS));
+constexpr bool TURNED = W_BOX > 0;
+constexpr int W_ROW_BYTES = TURNED ? W_BOX * ELEMENT_BYTES : ROW_BYTES, W_BOX_BYTES = TURNED ? W_BOX * ROW_BYTES : 8 * ROW_BYTES;
 constexpr int TEAM = PAIRED ? 2 : 1;  // blocks that walk over the tiles together
 static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
 struct Tile {
   int row, group, filter, filters;  // `filter` counts over all groups; `filters` are left in this one
+#if PHASED
+  static_assert(TAPS == 1 && !(PLANAR || SPLIT || RESIDENT));
+  int top, left;
+  Taps down, across;
+#endif
 
   __device__ Tile(int index, const Work& work, const Output& out) {
+#if PHASED  // phases differ in their work, so a block takes another one in each round
+    const Phases& phases = work.phases;
+    left = phases.across.stride.peel(index), top = phases.down.stride.peel(index);
+    int turn = work.round.divide(index) + top * phases.across.stride.value + left;
+    left = phases.across.stride.peel(turn), top = phases.down.stride.peel(turn);
+    down = phases.down.taps_of(top), across = phases.across.taps_of(left);
+#endif
     const int column = work.filter_tiles.peel(index) * BN, middle = work.middle_tiles.peel(index);
     row = ((work.groups_first ? index : middle) * TEAM + blockIdx.x % TEAM) * BM;
     group = work.groups_first ? middle : index;
@@ -69,19 +93,39 @@ struct Tile {
   }
 };
 
-// Each stage has a barrier that says it is full and one that says it is empty.
-struct Ring {
-  u32 base;
-  int stages, stage = 0, phase = 0;
+// One of a tile's taps: how far it lies from its window's corner, and which of the filter's it is.
+struct Tap {
+  int down, across, index;
+};
 
-  __device__ u32 full() const { return base + 16 * stage; }
-  __device__ u32 empty() const { return full() + 8; }
-  __device__ u32 data() const { return base + HEAD_BYTES + stage * STAGE_BYTES; }
+// The taps that a tile's reduction runs over.
+struct Window {
+  const Tile& tile;
+  const Work& work;
+
+#if PHASED
+  __device__ int columns() const { return tile.across.count; }
+  __device__ int taps() const { return tile.down.count * tile.across.count; }
+  // A phase without taps takes one step on which nothing is loaded, and then drops its sums.
+  __device__ int steps(int of_one_tap) const { return max(1, taps() * of_one_tap); }
+  __device__ bool is_empty() const { return taps() == 0; }
+  __device__ Tap at(int, int r, int s) const {
+    const Phases& phases = work.phases;
+    return {tile.down.offset + r * work.dilation_h, tile.across.offset + s * work.dilation_w,
+            (tile.down.first + r * phases.down.jump.value) * phases.across.taps + tile.across.first + s * phases.across.jump.value};
+  }
+#else
+  __device__ int columns() const { return work.s.value; }
+  __device__ int taps() const { return work.taps.value; }
+  __device__ int steps(int of_all) const { return of_all; }
+  __device__ bool is_empty() const { return false; }
+  __device__ Tap at(int tap, int r, int s) const { return {r * work.dilation_h, s * work.dilation_w, tap}; }
+#endif
+};
+
+struct Ring : Stages<HEAD_BYTES, STAGE_BYTES> {
   __device__ u32 weights(int step) const {
     return RESIDENT ? base + HEAD_BYTES + stages * STAGE_BYTES + step * W_TILES * W_BYTES : data() + X_BYTES;
-  }
-  __device__ void advance() {
-    if (++stage == stages) stage = 0, phase ^= 1;
   }
 };
 
@@ -97,24 +141,33 @@ struct Share {
   }
 };
 
+__device__ inline void load_weights(u32 to, const TensorMap& w, u32 barrier, int x, int y, int z) {
+  if (PAIRED) load_tile_for_pair(to, w, barrier, x, y, z);
+  else load_tile(to, w, barrier, x, y, z);
+}
+
 __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, const TensorMap& short_w, Ring ring,
                                const Share& share, const Work& work, const Output& out) {
   int index = share.first_tile;
   do {
     const Tile tile(index, work, out);
+    const Window window = {tile, work};
     int n = tile.row, channel_step = share.first_step;
     const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
     int tap = work.taps.peel(channel_step), r = tap, s = work.s.peel(r);
-    const bool needs_weights = !RESIDENT || index == share.first_tile, is_short = tile.filters < BN;
+    const bool needs_weights = !RESIDENT || index == share.first_tile, is_short = !TURNED && tile.filters < BN;
     const TensorMap& w = is_short ? short_w : whole_w;
     const int box = is_short ? work.short_box : BN / TEAM, skipped = blockIdx.x % TEAM * box;
-    const int step_bytes = X_BYTES + (needs_weights ? W_TILES * TEAM * box * ROW_BYTES : 0);
+    const int columns = TURNED ? min(BN, (tile.filters + W_BOX - 1) & -W_BOX) : TEAM * box;
+    const int step_bytes = X_BYTES + (needs_weights ? W_TILES * columns * ROW_BYTES : 0);
     if (index == share.first_tile) wait_for_inputs();
 
-    for (int step = 0; step < share.steps; ++step, ring.advance()) {
+    for (int step = 0; step < window.steps(share.steps); ++step, ring.advance()) {
+      const Tap at = window.at(tap, r, s);
       const int channel = channel_step * ROW_ELEMENTS, x_channel = tile.group * work.group_c + channel;
       barrier_wait(ring.empty(), ring.phase ^ 1);
-      barrier_expect(ring.full(), step_bytes);
+      barrier_expect(ring.full(), window.is_empty() ? 0 : step_bytes);
+      if (window.is_empty()) continue;
       if (PLANAR) {
 #pragma unroll
         for (int i = 0; i < BM; i += PLANE_PIXELS) {
@@ -125,18 +178,26 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
       } else if (work.pointwise) {
         load_tile(ring.data(), x, ring.full(), x_channel, tile.row, 0);
       } else {
-        load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, s * work.dilation_w, r * work.dilation_h);
+        load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, at.across, at.down);
       }
 #pragma unroll
       for (int i = 0; i < W_TILES && needs_weights; ++i) {
-        const int filter = tile.filter + skipped + i / TAPS * out.k;
-        const int w_channel = channel + (tap + i % TAPS) * work.tap_channels, w_tap = work.tap_channels ? 0 : tap + i % TAPS;
-        const u32 to = ring.weights(step) + i * W_BYTES + skipped * ROW_BYTES;
-        if (PAIRED) load_tile_for_pair(to, w, ring.full(), w_channel, w_tap, filter);
-        else load_tile(to, w, ring.full(), w_channel, w_tap, filter);
+        const u32 to = ring.weights(step) + i * W_BYTES;
+        const int w_tap = at.index + i % TAPS;
+        if constexpr (TURNED) {
+          const int first = (work.taps.value - 1 - w_tap) * work.tap_channels + out.group_k - tile.filters;
+          const int line = blockIdx.x % TEAM * (ROW_ELEMENTS / TEAM);
+#pragma unroll
+          for (int column = 0; column < BN; column += W_BOX)
+            if (column < columns)
+              load_weights(to + column * ROW_BYTES + line * W_ROW_BYTES, w, ring.full(), first + column, channel + line, tile.group);
+        } else {
+          load_weights(to + skipped * ROW_BYTES, w, ring.full(), channel + w_tap * work.tap_channels,
+                       work.tap_channels ? 0 : w_tap, tile.filter + skipped + i / TAPS * out.k);
+        }
       }
-      if ((s += TAPS) == work.s.value) s = 0, ++r;
-      if ((tap += TAPS) == work.taps.value) tap = 0, r = 0, ++channel_step;
+      if ((s += TAPS) == window.columns()) s = 0, ++r;
+      if ((tap += TAPS) == window.taps()) tap = 0, r = 0, ++channel_step;
     }
   } while (!SPLIT && (index += gridDim.x / TEAM) < work.tiles);
   // This block must outlive its partner's last signals to it.
@@ -151,27 +212,12 @@ __device__ inline void release(u32 empty) {
 }
 
 #if THROUGH_REGISTERS
-// This thread's part of a slab: rows lane / 4 and + 8 of its warp's 16, channels lane % 4 and + 4 of each 8.
+// This thread's part of a slab.
 __device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab) {
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16;
+  if (PLANAR) return load_turned_fragments(a, slab);
+  const int lane = threadIdx.x % 32, line = (threadIdx.x % 128 / 32 * 16 + lane % 16) * ROW_BYTES;
 #pragma unroll
-  for (int k = 0; k < PRODUCTS; ++k) {
-    if (PLANAR) {
-      const int swap = lane & 1;  // odd lanes read their channels in the other order, to spread over all banks
-      u32 read[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = first_row + lane / 4 + i % 2 * 8, channel = lane % 4 + (i / 2 ^ swap) * 4;
-        const u32 at = slab + row / 32 * 32 * ROW_BYTES + channel * 128 + (row % 32 * 4 ^ channel * 16);
-        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(read[i]) : "r"(at + k * 1024) : "memory");
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) a[k][i] = swap ? read[i ^ 2] : read[i];
-    } else {
-      const int line = (first_row + lane % 16) * ROW_BYTES, swizzle = line / 128 % (ROW_BYTES / 16);
-      load_matrices(a[k], slab + line + ((2 * k + lane / 16) ^ swizzle) * 16);
-    }
-  }
+  for (int k = 0; k < PRODUCTS; ++k) load_matrices(a[k], slab + line + ((2 * k + lane / 16) ^ line / 128 % (ROW_BYTES / 16)) * 16);
 }
 #endif
 
@@ -182,7 +228,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const u32 slabs = ring.data() + warpgroup * SLABS * SLAB_BYTES;
-    const u64 w = operand<ROW_BYTES>(ring.weights(step));
+    const u64 w = operand<W_ROW_BYTES, W_BOX_BYTES>(ring.weights(step));
     barrier_wait(ring.full(), ring.phase);
 #if PRECISION == FP32
     // Tensor cores truncate as they add, so each step sums on its own, small terms first.
@@ -224,10 +270,9 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < TAPS * PRODUCTS * SLABS; ++i) {
-      // The swizzle is a function of the address, so an operand may start at any row.
       const int slab = i % SLABS, k = i / SLABS % PRODUCTS, tap = i / SLABS / PRODUCTS;
       const u32 x_bytes = slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32) + tap * tap_rows * ROW_BYTES;
-      wgmma_shared<PLANAR>(sums[slab], x + x_bytes / 16, w + (tap * W_BYTES + k * 32) / 16);
+      wgmma_shared<PLANAR, TURNED>(sums[slab], x + x_bytes / 16, w + (tap * W_BYTES + k * (TURNED ? 16 * W_ROW_BYTES : 32)) / 16);
     }
     wgmma_end<1>();  // this step stays in flight; the one before is done
     if (step > 0) release(previous);
@@ -238,21 +283,6 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
   wgmma_wait<0>();
   release(previous);
 #endif
-}
-
-__device__ inline void multiply_in_parts(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int tap_rows) {
-  constexpr int PART_STEPS = PART_TERMS / ROW_ELEMENTS / TAPS;
-  Totals<SLABS, BN / 2> totals;
-#pragma unroll 1
-  for (;; steps -= PART_STEPS) {
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
-    multiply(sums, ring, LONG_SUMS ? min(steps, PART_STEPS) : steps, warpgroup, tap_rows);
-#pragma unroll
-    for (int slab = 0; slab < SLABS && LONG_SUMS; ++slab) pin(sums[slab]);
-    if (!LONG_SUMS || steps <= PART_STEPS) return totals.add_to(sums);
-    totals.take(sums);
-  }
 }
 
 // The tile is dealt out among the cluster in units of 8 columns. Each block sends every unit to its owner,
@@ -310,7 +340,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
   static_assert(!SPLIT || SLABS == 1);
   static_assert(!SPARE_REGISTERS || (CONSUMERS == 2 && BLOCKS_PER_SM == 1));
   // The shuffle keeps the address in a register; otherwise the compiler derives it anew in every step.
-  Ring ring = {__shfl_sync(~0u, shared_address(dynamic_shared()), 0), work.stages};
+  Ring ring = {{__shfl_sync(~0u, shared_address(dynamic_shared()), 0), work.stages}};
   unsigned char* const after_ring = dynamic_shared() + HEAD_BYTES + work.stages * STAGE_BYTES +
                                     (RESIDENT ? work.steps * W_TILES * W_BYTES : 0);
   const u32 arrived = ring.base + BARRIER_BYTES - 8;
@@ -319,14 +349,11 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
 
   if (threadIdx.x == CONSUMERS * 128) {
     prefetch(x);
-    if (out.group_k >= BN) prefetch(whole_w);
+    if (TURNED || out.group_k >= BN) prefetch(whole_w);
     if (work.short_box) prefetch(short_w);
   }
   if (warp == 0) {
-    if (threadIdx.x < work.stages) {
-      barrier_init(ring.base + 16 * threadIdx.x, 1);
-      barrier_init(ring.base + 16 * threadIdx.x + 8, TEAM * CONSUMERS * 4);
-    }
+    ring.set_up(TEAM * CONSUMERS * 4);
     if (SPLIT && threadIdx.x == 0) barrier_init(arrived, 1);
     publish_barriers();
   }
@@ -338,10 +365,10 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
   if (SPLIT || PAIRED) __syncwarp(), sync_cluster();
 
   if (warpgroup == CONSUMERS) {
-    if (SPARE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (SPARE_REGISTERS) give_registers();
     if (warp == CONSUMERS * 4 && elected()) produce(x, whole_w, short_w, ring, share, work, out);
   } else {
-    if (SPARE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (SPARE_REGISTERS) take_registers();
     wait_for_inputs();
     int index = share.first_tile, turn = 0;
     Biases biases = {share.rank == 0 ? bias : nullptr};
@@ -357,14 +384,24 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
       }
       start_sums(sums, biases.all != nullptr, staged);
       const Tile tile(index, work, out);
-      multiply_in_parts(sums, ring, share.steps, warpgroup, work.dilation_w);
+      const Window window = {tile, work};
+      sum_in_parts<PART_TERMS / ROW_ELEMENTS / TAPS>(sums, window.steps(share.steps), [&](int steps) {
+        multiply(sums, ring, steps, warpgroup, work.dilation_w);
+      });
+#if PHASED
+      for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
+      if (window.is_empty()) start_sums(sums, biases.all != nullptr, staged);
+      const Output place = out.of_phase(tile.top, tile.left);
+#else
+      const Output& place = out;
+#endif
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
         pin(sums[slab]);
         if (SPLIT)
           reduce_and_store(sums[slab], after_ring, arrived, share.rank, work.split.value, y, tile, out);
         else
-          store_slab(sums[slab], (Result*)(after_ring + warpgroup * STAGING_BYTES), y, out,
+          store_slab(sums[slab], (Result*)(after_ring + warpgroup * STAGING_BYTES), y, place,
                      tile.row + (warpgroup * SLABS + slab) * 64, tile.filter, tile.filters,
                      [&] { sync_warpgroup(warpgroup); });
       }

@@ -17,9 +17,10 @@ from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.direct_long import DirectLong
 from algosel.algorithms.cuda.fft.algorithm import Fft
 from algosel.algorithms.cuda.gradients.direct import DirectDgrad, DirectWgrad
-from algosel.algorithms.cuda.gradients.phased import PhasedDgrad
+from algosel.algorithms.cuda.gradients.input_gemm import ImplicitGemmWgmmaDgrad, PhasedDgrad
 from algosel.algorithms.cuda.gradients.turned import Turned
-from algosel.algorithms.cuda.gradients.weight_gemm import ImplicitGemmMmaWgrad
+from algosel.algorithms.cuda.gradients.weight_mma import ImplicitGemmMmaWgrad
+from algosel.algorithms.cuda.gradients.weight_wgmma.algorithm import ImplicitGemmWgmmaWgrad
 from algosel.algorithms.cuda.implicit_gemm_fma import ImplicitGemmFma
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
 from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
@@ -49,13 +50,14 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         Turned(Fft()),
         Turned(DirectTiled()),
         Turned(DirectLong()),
-        Turned(ImplicitGemmWgmma()),
+        ImplicitGemmWgmmaDgrad(),
         Turned(ImplicitGemmMma()),
         Turned(ImplicitGemmThin()),
         Turned(ImplicitGemmFma()),
         Turned(Winograd()),
         DirectWgrad(),
         DirectDepthwiseWgrad(),
+        ImplicitGemmWgmmaWgrad(),
         ImplicitGemmMmaWgrad(),
     ),
     "cpu": (

@@ -28,6 +28,12 @@ struct Output {
 #if PHASED  // the rows are the pixels of one phase, spread over images of h x w
   int h, w, stride_h, stride_w, top, left;
   Divisor lines;
+
+  __device__ Output of_phase(int down, int across) const {
+    Output phase = *this;
+    phase.top = down, phase.left = across;
+    return phase;
+  }
 #endif
 
   // Where filter 0 of a row lies, or -1 if the row is padding.

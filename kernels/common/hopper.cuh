@@ -34,6 +34,9 @@ __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
 }
 
+// The first `count` warpgroups, all together.
+__device__ inline void sync_warpgroups(int count) { asm volatile("bar.sync 15, %0;" ::"r"(128 * count) : "memory"); }
+
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
@@ -43,6 +46,16 @@ __device__ inline bool elected() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
+}
+
+// One warpgroup of three leaves most of its registers to the other two.
+__device__ inline void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+__device__ inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+__device__ inline u32 load_shared(u32 address) {
+  u32 value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
 }
 
 __device__ inline void prefetch(const TensorMap& map) {

@@ -94,10 +94,10 @@ __device__ inline float round_tf32(float value) {
   return __uint_as_float(bits);
 }
 
-// Copies BYTES (4, 8 or 16) to shared memory, or writes zeros there and reads nothing.
-template <int BYTES>
+// Copies BYTES (4, 8 or 16) to shared memory, or writes zeros there and reads nothing. Only 16 can pass by L1.
+template <int BYTES, bool THROUGH_L1 = (BYTES < 16)>
 __device__ inline void copy_async(u32 to, const void* from, bool valid) {
-  if constexpr (BYTES == 16)
+  if constexpr (!THROUGH_L1)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"

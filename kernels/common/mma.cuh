@@ -2,6 +2,8 @@
 #pragma once
 #include "common/element.cuh"
 
+constexpr u32 ONES = PRECISION == FP16 ? 0x3C003C00u : PRECISION == BF16 ? 0x3F803F80u : 0x3F800000u;  // a register of them
+
 // Tensor cores truncate. Growing a value by about half a TF32 step first makes that a rounding, in one
 // instruction where an exact rounding takes three; values that TF32 holds exactly stay as they are.
 __device__ inline void round_operands(u32 (&values)[4]) {

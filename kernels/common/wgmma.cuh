@@ -57,20 +57,14 @@
                a_operand ", %4, add, 1, 1" tail "; }"                                            \
                : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+l"(b), "+r"(add), JOIN(SUMS_, BN))
 
-// Describes an operand in shared memory whose swizzled rows are SWIZZLE bytes long, in groups of 8.
-template <int SWIZZLE>
-__device__ inline u64 operand(u32 address) {
-  static_assert(SWIZZLE == 128 || SWIZZLE == 64 || SWIZZLE == 32);
-  constexpr u64 group = 8 * SWIZZLE / 16, mode = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
-  return (u64)((address & 0x3FFFF) >> 4) | group << 16 | group << 32 | mode << 62;
-}
-
-// d += a * b. Only 16-bit types can be TRANSPOSED: a's rows in memory are then its channels.
-template <bool TRANSPOSED>
+// d += a * b. Only 16-bit operands can be turned: their rows in memory are then the terms of the sum.
+template <bool A_TURNED, bool B_TURNED>
 __device__ inline void wgmma_shared(float* d, u64 a, u64 b) {
   u32 a0 = (u32)a, a1 = a >> 32, a2 = 0, a3 = 0, add = 1;
 #if ELEMENT_BYTES == 2
-  if constexpr (TRANSPOSED) WGMMA("a", ", 1, 0");
+  if constexpr (A_TURNED && B_TURNED) WGMMA("a", ", 1, 1");
+  else if constexpr (A_TURNED) WGMMA("a", ", 1, 0");
+  else if constexpr (B_TURNED) WGMMA("a", ", 0, 1");
   else WGMMA("a", ", 0, 0");
 #else
   WGMMA("a", "");

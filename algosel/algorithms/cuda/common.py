@@ -10,6 +10,7 @@ from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
 
 INT32_MAX = 2**31 - 1
+NEEDS_HOPPER = "needs Hopper's own instructions, which this device lacks or has switched off"
 NEEDS_TENSOR_CORES = "needs the tensor cores of compute capability 8.0 or later"
 SHARED_RESERVED_BYTES = 1024  # what the driver keeps for each resident block
 

@@ -204,7 +204,7 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
     def shortlist(self, gemm: Gemm, device: Device, count: int = _SHORTLIST) -> list[tuple[Tile, Cost]]:
         too_wide = max(17, 2 * gemm.group_k)
         fitting = [each for each in _fitting(gemm.precision, device) if each.tile.bn < too_wide]
-        return _fastest(gemm, fitting, count, device)
+        return _fastest(gemm.mean_phase(1), fitting, count, device)
 
     def parts_of(self, tile: Tile) -> int:
         return tile.split
@@ -223,14 +223,16 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
             tap_vectors=divisor(gemm.group_c * gemm.element_bytes // 16),
             **gemm.work_fields(tile.bm, tile.bn, device),
         )
-        tiles = gemm.tiles(tile.bm, tile.bn)
-        out = gemm.output_argument(operands.first_row)
-        moved = gemm.bytes + (tile.split - 1) * gemm.results * gemm.result_bytes
+        tiles, mean = gemm.tiles(tile.bm, tile.bn) * gemm.phase_count, gemm.mean_phase(1)
+        structs = [work, gemm.output_argument(operands.first_row)]
+        if gemm.phases:
+            structs.append(gemm.phases.argument)
+        moved = mean.bytes + (tile.split - 1) * gemm.results * gemm.result_bytes
         return Launch(
             kernel,
             grid=(tiles, tile.split, 1),
             threads=128 * tile.teams,
-            arguments=(operands.x, operands.w, operands.bias, operands.y, work, out),
+            arguments=(operands.x, operands.w, operands.bias, operands.y, *structs),
             shared_bytes=tile.shared_bytes(gemm.precision),
-            work=Work(tiles * _tile_flops(gemm, tile) * gemm.products, moved, tensor_cores=True),
+            work=Work(tiles * _tile_flops(mean, tile) * gemm.products, moved, tensor_cores=True),
         )

@@ -6,9 +6,12 @@ Building one needs no GPU, so tests can check every launch; `launcher` turns it 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import accumulate
+from operator import mul
 from typing import Protocol
 
 from algosel.backends.cuda.structs import Struct
+from algosel.problem import ELEMENT_BYTES, Sides
 
 SCRATCH_ALIGNMENT = 256
 
@@ -57,6 +60,21 @@ class TensorMap:
     swizzle_bytes: int
     corners: tuple[tuple[int, int], tuple[int, int]] | None = None  # im2col mode: lower, upper
     steps: tuple[int, ...] | None = None
+
+    @classmethod
+    def unrolling(
+        cls,
+        pointer: Pointer,
+        precision: str,
+        dims: tuple[int, ...],
+        box: tuple[int, int],
+        corners: tuple[tuple[int, int], tuple[int, int]],
+        stride: Sides,
+    ) -> "TensorMap":
+        """In im2col mode, of a dense NHWC tensor."""
+        size = ELEMENT_BYTES[precision]
+        strides = tuple(accumulate(dims[:-1], mul, initial=size))[1:]
+        return cls(pointer, precision, dims, strides, box, box[0] * size, corners, (1, *stride[::-1], 1))
 
 
 Argument = Pointer | TensorMap | Struct | Int64 | int | float  # an int is an int32, a float a float32

@@ -8,7 +8,7 @@ import numpy as np
 
 from algosel import reference
 from algosel.backends.cpu import storage
-from algosel.backends.cuda.program import Launch, Slot, TensorMap
+from algosel.backends.cuda.program import Launch, Slot
 from algosel.device import H100
 from tests.support.emulator import build, machine
 from tests.support.emulator.build import EmulationError, missing
@@ -19,14 +19,8 @@ _MEMORY_ORDER = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 
 
 def can_run(program):
-    """Hopper's tensor maps, clusters and instructions are not emulated."""
-    return not any(
-        step.cluster > 1
-        or any(isinstance(argument, TensorMap) for argument in step.arguments)
-        or build.has_own_ptx(step.kernel)
-        for step in (*program.all_steps, *program.filter_steps, *program.steps)
-        if isinstance(step, Launch)
-    )
+    """Clusters are not emulated."""
+    return all(step.cluster == 1 for step in program.steps if isinstance(step, Launch))
 
 
 def _order(operand):
@@ -61,7 +55,7 @@ def results(program, problem, *arrays, arch=90, prepared=False):
     steps apart from the others, as `algosel.prepare` does.
     """
     if not can_run(program):
-        raise EmulationError("the program uses features of Hopper that are not emulated")
+        raise EmulationError("the program uses clusters, which are not emulated")
     slots = {Slot[each.role.upper()]: each for each in problem.operands}
     read_only = [slot for slot, each in slots.items() if not each.written]
     given = zip(read_only, (each for each in arrays if each is not None), strict=True)

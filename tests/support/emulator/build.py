@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from algosel.resources import data_folder
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "emulator"
-REPLACED_HEADER = "common/intrinsics.cuh"
 
 _COMMON = "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE / 'include'}"
 # -nostdlib leaves out the sanitizers' own libraries: the runtime has their hooks.
@@ -34,11 +32,6 @@ def missing():
     """Why the emulator cannot run here, or None if it can."""
     # What macOS calls g++ is Clang, and the libraries are linked as ELF.
     return None if sys.platform == "linux" and shutil.which("g++") else "the emulator needs Linux and g++"
-
-
-def has_own_ptx(kernel):
-    sources = compiler.sources(f"{kernel.source}.cu")
-    return any(re.search(r"\basm\b", text) for name, text in sources.items() if name != REPLACED_HEADER)
 
 
 def _library(name, text, options, *dependencies):
@@ -63,7 +56,8 @@ def _headers():
 
 @cache
 def runtime():
-    library = _library("runtime", (HERE / "runtime.cpp").read_text(), ("-O2", "-U_FORTIFY_SOURCE"))
+    text = "".join((HERE / name).read_text() for name in ("runtime.cpp", "hopper.cpp"))
+    library = _library("runtime", text, ("-O2", "-U_FORTIFY_SOURCE"))
     library.run_grid.restype = ctypes.c_bool
     return library
 

@@ -2,12 +2,14 @@
 
 import ctypes
 import math
+import struct
 
 import numpy as np
 import scipy.fft
 
-from algosel.backends.cuda.program import Int64, Pointer, Slot
+from algosel.backends.cuda.program import Int64, Pointer, Slot, TensorMap
 from algosel.backends.cuda.structs import words
+from algosel.problem import ELEMENT_BYTES
 from tests.support.emulator import build
 from tests.support.emulator.build import EmulationError
 
@@ -34,6 +36,7 @@ class _Launch(ctypes.Structure):
         ("grid", ctypes.c_uint * 3),
         ("threads", ctypes.c_int),
         ("dynamic_shared_bytes", ctypes.c_int),
+        ("has_idle_threads", ctypes.c_int),
         ("first_block", ctypes.c_uint64),
         ("block_count", ctypes.c_uint64),
         ("failure", ctypes.c_char * 512),
@@ -48,7 +51,19 @@ def allocate(size_bytes):
     return whole[start : start + size_bytes]
 
 
+def _encoded(spec, address):
+    """The `Map` of hopper.cpp."""
+    size, spare = ELEMENT_BYTES[spec.precision], 4 - len(spec.dims)
+    lower, upper = spec.corners or ((0, 0), (0, 0))
+    steps = spec.steps[1:3] if spec.corners else (0, 0)
+    wide = address, *spec.dims, *[1] * spare, size, *spec.strides_bytes, *[0] * spare
+    narrow = size, spec.precision == "tf32", spec.swizzle_bytes, *(*spec.box, 1)[:3], *lower, *upper, *steps
+    return ctypes.create_string_buffer(struct.pack("9q12i", *wide, *narrow), 128)
+
+
 def _pack(argument, memory):
+    if isinstance(argument, TensorMap):
+        return _encoded(argument, _pack(argument.pointer, memory).value)
     if isinstance(argument, Pointer):
         buffer = memory.get(argument.slot)
         return ctypes.c_uint64(0 if buffer is None else buffer.ctypes.data + argument.offset_bytes)
@@ -84,6 +99,7 @@ def execute(library, launch, memory, blocks=None, read_only=(Slot.INPUT, Slot.WE
         grid=launch.grid,
         threads=launch.threads,
         dynamic_shared_bytes=launch.shared_bytes,
+        has_idle_threads=any(isinstance(each, TensorMap) for each in launch.arguments),
         first_block=blocks.start,
         block_count=len(blocks),
     )

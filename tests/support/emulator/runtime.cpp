@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdarg>
 #include <cstdint>
@@ -39,6 +40,7 @@ struct Launch {
   int buffer_count;
   uint3 grid;
   int threads, dynamic_shared_bytes;
+  int has_idle_threads;  // beside the one that drives the copy engine
   uint64_t first_block, block_count;
   char failure[512];
   uintptr_t failed_at;  // an offset into the kernel's library
@@ -50,10 +52,10 @@ using emulator::Message;
 
 constexpr int MOST_THREADS = 1024;
 constexpr size_t STACK_BYTES = 256 << 10;
-constexpr unsigned DYNAMIC_SHARED_AT = 64 << 10;  // static shared memory lies below
+constexpr unsigned STATIC_SHARED_AT = 256 << 10;  // dynamic shared memory lies below, where descriptors reach
 constexpr int GARBAGE = 0xFF;                     // NaN in every precision
 
-enum State { READY, IN_EXCHANGE, AT_BARRIER, RETURNED };
+enum State { READY, IN_EXCHANGE, AT_BARRIER, POLLING, RETURNED };
 
 struct Copy {
   char* to;
@@ -61,22 +63,31 @@ struct Copy {
   char data[16];
 };
 
+struct StartedProduct {
+  emulator::Product product;
+  int group;
+  float rows[2][16];
+};
+
 struct Thread {
   jmp_buf start, resume;
   State state;
   bool started, waited;
   unsigned mask;
-  int open_group;
+  Message sent;
+  int open_group, open_products;
   std::deque<Copy> copies;
+  std::deque<StartedProduct> products;
 };
 
 Thread threads[MOST_THREADS], *self;
-Message sent[32], received[32];
+Message received[32];
 jmp_buf scheduler, abandon;
 Launch* launch;
 Buffer stacks, image, static_shared, dynamic;
 uintptr_t library_base;
-int votes, last_votes;
+int votes, last_votes, named_arrivals[16];
+int signals;  // that a polling thread may be waiting for
 alignas(1024) char dynamic_memory[256 << 10];
 
 #define CALLER __builtin_return_address(0)
@@ -101,7 +112,7 @@ void suspend(State state) {
 void fiber() {
   if (!_setjmp(self->start)) _longjmp(scheduler, 1);
   launch->run_thread(launch->arguments);
-  if (!self->waited) fail(nullptr, "returned without calling wait_for_inputs()");
+  if (!self->waited && !launch->has_idle_threads) fail(nullptr, "returned without calling wait_for_inputs()");
   suspend(RETURNED);
 }
 
@@ -139,7 +150,7 @@ bool complete_exchanges(Thread* warp, int lanes) {
     if (met) freed |= group;
   }
   for (int lane = 0; freed && lane < 32; ++lane) {
-    if (freed >> lane & 1) received[lane] = sent[lane], warp[lane].state = READY;
+    if (freed >> lane & 1) received[lane] = warp[lane].sent, warp[lane].state = READY;
     else memset(received + lane, GARBAGE, sizeof(Message));
   }
   return freed;
@@ -153,8 +164,21 @@ void run_warp(int first, bool backwards) {
       if (threads[index].state == READY) resume(index);
     }
   } while (complete_exchanges(threads + first, lanes));
-  for (threadIdx.x = first; int(threadIdx.x) < first + lanes; ++threadIdx.x)
-    if (threads[threadIdx.x].state == IN_EXCHANGE) fail(nullptr, "waits for lanes that never come");
+}
+
+// Frees those that poll, or else those at the barrier. Returns whether there was one.
+bool wake() {
+  Thread* const end = threads + launch->threads;
+  const bool polls = std::any_of(threads, end, [](const Thread& each) { return each.state == POLLING; });
+  bool woke = false;
+  for (Thread* thread = threads; thread < end; ++thread) {
+    threadIdx.x = thread - threads;
+    if (thread->state == IN_EXCHANGE && !polls) fail(nullptr, "waits for lanes that never come");
+    if (thread->state == POLLING && !signals) fail(nullptr, "waits at a barrier for ever");
+    if (thread->state == (polls ? POLLING : AT_BARRIER)) thread->state = READY, woke = true;
+  }
+  if (!polls) last_votes = votes, votes = 0;
+  return woke;
 }
 
 void run_block(bool backwards) {
@@ -163,18 +187,15 @@ void run_block(bool backwards) {
   for (Thread* thread = threads; thread < threads + launch->threads; ++thread) {
     thread->state = READY;
     thread->started = thread->waited = false;
-    thread->open_group = 0;
-    thread->copies.clear();
+    thread->open_group = thread->open_products = 0;
+    thread->copies.clear(), thread->products.clear();
   }
   const int warps = (launch->threads + 31) / 32;
-  for (bool unfinished = true; unfinished;) {
-    votes = 0;
+  memset(named_arrivals, 0, sizeof named_arrivals);
+  do {
+    signals = 0;
     for (int i = 0; i < warps; ++i) run_warp(32 * (backwards ? warps - 1 - i : i), backwards);
-    last_votes = votes;
-    unfinished = false;
-    for (Thread* thread = threads; thread < threads + launch->threads; ++thread)
-      if (thread->state == AT_BARRIER) thread->state = READY, unfinished = true;
-  }
+  } while (wake());
 }
 
 int find_library(dl_phdr_info* library, size_t, void*) {
@@ -212,8 +233,8 @@ void check_access(const void* caller, const void* pointer, size_t bytes, bool wr
 }
 
 char* shared_pointer(const void* caller, unsigned address, int bytes, bool writes) {
-  const Buffer& memory = address < DYNAMIC_SHARED_AT ? static_shared : dynamic;
-  char* pointer = memory.start + (address < DYNAMIC_SHARED_AT ? address : address - DYNAMIC_SHARED_AT);
+  const Buffer& memory = address < STATIC_SHARED_AT ? dynamic : static_shared;
+  char* pointer = memory.start + (address < STATIC_SHARED_AT ? address : address - STATIC_SHARED_AT);
   if (!memory.holds(pointer, bytes)) fail_outside(caller, pointer, bytes, writes);
   if (address % bytes) fail(caller, "misaligned access of %d bytes to shared memory", bytes);
   return pointer;
@@ -228,14 +249,26 @@ const Message* exchange_with_whole_warp(const void* caller, const void* data, in
   return messages;
 }
 
+// Tensor cores truncate TF32 operands, and the sum.
+float operand_value(emulator::Operands operands, unsigned bits) {
+  if (operands == emulator::FP16_OPERANDS) return emulator::fp16_to_float(bits);
+  return __builtin_bit_cast(float, operands == emulator::TF32_OPERANDS ? bits & ~0x1FFFu : bits << 16);
+}
+
+float truncated(double sum) {
+  const float near = sum;
+  const bool is_over = std::isfinite(near) && std::fabs(near) > std::fabs(sum);
+  return __builtin_bit_cast(float, __builtin_bit_cast(unsigned, near) - is_over);
+}
+
 }  // namespace
 
 namespace emulator {
 
 const Message* exchange(unsigned mask, const void* data, int bytes) {
   if (!(mask >> threadIdx.x % 32 & 1)) fail(CALLER, "is not in its own mask %08x", mask);
-  Message& message = sent[threadIdx.x % 32] = {};
-  memcpy(&message, data, bytes);
+  self->sent = {};
+  memcpy(&self->sent, data, bytes);
   self->mask = mask;
   suspend(IN_EXCHANGE);
   return received;
@@ -253,7 +286,7 @@ unsigned char* dynamic_shared() { return (unsigned char*)dynamic_memory; }
 
 unsigned shared_address(const void* pointer) {
   const size_t offset = (const char*)pointer - static_shared.start;
-  return offset <= static_shared.bytes ? offset : DYNAMIC_SHARED_AT + ((const char*)pointer - dynamic_memory);
+  return offset <= static_shared.bytes ? STATIC_SHARED_AT + offset : (const char*)pointer - dynamic_memory;
 }
 
 // The target holds garbage from now until the wait, as it may on the GPU.
@@ -297,16 +330,13 @@ float fp16_to_float(unsigned short bits) {
 
 unsigned float_to_fp16(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 
-// Like the tensor cores, this truncates TF32 operands and the sum.
 void mma(Operands operands, float* d, const unsigned* a, const unsigned* b) {
   const unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
   const Message* messages = exchange_with_whole_warp(CALLER, mine, sizeof mine);
   const auto operand = [&](int lane, int index, int half) -> double {
     unsigned bits;
     memcpy(&bits, messages[lane].bytes + 4 * index, 4);
-    if (operands == TF32_OPERANDS) return half ? 0.0f : __builtin_bit_cast(float, bits & ~0x1FFFu);
-    bits >>= 16 * half;
-    return operands == FP16_OPERANDS ? fp16_to_float(bits) : __builtin_bit_cast(float, bits << 16);
+    return operands == TF32_OPERANDS && half ? 0.0f : operand_value(operands, bits >> 16 * half);
   };
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   double sums[4] = {d[0], d[1], d[2], d[3]};
@@ -316,11 +346,7 @@ void mma(Operands operands, float* d, const unsigned* a, const unsigned* b) {
     const double right[2] = {operand(4 * column + lane, 4 + part, half), operand(4 * column + 4 + lane, 4 + part, half)};
     for (int i = 0; i < 4; ++i) sums[i] += left[i / 2] * right[i % 2];
   }
-  for (int i = 0; i < 4; ++i) {
-    d[i] = sums[i];
-    if (std::isfinite(d[i]) && std::fabs(d[i]) > std::fabs(sums[i]))
-      d[i] = __builtin_bit_cast(float, __builtin_bit_cast(unsigned, d[i]) - 1);
-  }
+  for (int i = 0; i < 4; ++i) d[i] = truncated(sums[i]);
 }
 
 }  // namespace emulator
@@ -339,6 +365,7 @@ bool run_grid(Launch* requested) {
   dynamic = {"dynamic shared memory", dynamic_memory, size_t(launch->dynamic_shared_bytes), true};
   gridDim = launch->grid;
   blockDim = {unsigned(launch->threads), 1, 1};
+  votes = 0;
   if (_setjmp(abandon)) return false;
   for (uint64_t block = launch->first_block; block < launch->first_block + launch->block_count; ++block) {
     const uint64_t line = block / gridDim.x;

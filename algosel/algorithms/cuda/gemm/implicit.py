@@ -10,7 +10,7 @@ from algosel.algorithms.cuda.gemm import packing, parts
 from algosel.algorithms.cuda.gemm.bands import Bands, bands_of
 from algosel.algorithms.cuda.gemm.job import Gemm, Operands, even_chunk, gemm_of, most_images, packed_channels
 from algosel.algorithms.cuda.gemm.packing import Packing
-from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, Passes, with_passes
+from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, with_passes
 from algosel.backends.cuda.program import (
     BIAS,
     FILTERS,
@@ -24,7 +24,6 @@ from algosel.backends.cuda.program import (
     Pointer,
     Program,
     aligned,
-    workspace_bytes,
 )
 from algosel.device import Device
 from algosel.problem import Problem
@@ -63,21 +62,6 @@ def _chunks(problem: Problem, workspace_limit: int, planar: bool, whole_lines: b
     rows = n * gemm.h * gemm.w
     images = Packing(problem.precision, rows, problem.groups, group_c, pitch, plane) if is_copied else None
     return _Chunks(count * ceil_div(problem.n, n), gemm, images, weights, whole, bands)
-
-
-def _passes(problem: Problem, chunks: _Chunks, device: Device) -> Passes:
-    images, weights = chunks.images, chunks.weights
-    filter_bytes = weights.packed_bytes
-    if not (images or filter_bytes):
-        return Passes()
-    blocks, moved = (weights.blocks, weights.moved_bytes) if filter_bytes else (0, 0)
-    launches, scratch_bytes = 1, 0
-    if images:
-        launches, scratch_bytes = chunks.number, images.packed_bytes
-        blocks, moved = blocks + launches * images.blocks, moved + launches * images.moved_bytes
-    busy_us, latency_us = packing.times_us(blocks, moved, problem, device)
-    needed_bytes = workspace_bytes(scratch_bytes, filter_bytes)
-    return Passes(launches, moved, busy_us, launches * latency_us, needed_bytes, blocks)
 
 
 def _pieces(problem: Problem, chunks: _Chunks) -> Iterator[tuple[Gemm, Pointer, Pointer]]:
@@ -121,7 +105,8 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         chunks = self._chunks(problem, device)
-        passes = _passes(problem, chunks, device)
+        images = [chunks.images] if chunks.images else []
+        passes = packing.passes(images, chunks.number, chunks.weights, problem, device)
         return [
             Candidate(self, tile, with_passes(product, chunks.number, passes))
             for tile, product in self.best_tiles(chunks.gemm, device)

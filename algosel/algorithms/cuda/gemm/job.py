@@ -5,8 +5,8 @@ batched matrix product is the same job with 1x1 filters, which is how `unroll_ge
 """
 
 from collections import namedtuple
-from dataclasses import dataclass
-from math import gcd
+from dataclasses import dataclass, replace
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
@@ -19,10 +19,23 @@ from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Problem, Sid
 MOST_ROWS = 2**31 - 1024  # the kernels count rows, and those of a last tile, in an int32
 SLAB_ROWS = 64
 STAGING_BYTES = 10240  # as in common/gemm_output.cuh
-_MOST_TERMS = 65536  # of one sum on tensor cores, which truncate as they add
+MOST_TERMS = 65536  # of one sum on tensor cores, which truncate as they add
 _MOST_PADDING = 1.34  # times the channels, to fill whole cache lines
 
-_Output = namedtuple("_Output", "rows k group_k vector pixels first_row q image_rows line_rows")
+Output = namedtuple("Output", "rows k group_k vector pixels first_row q image_rows line_rows")
+_PhasedOutput = namedtuple(
+    "_PhasedOutput",
+    "rows k group_k vector pixels first_row q image_rows line_rows h w stride_h stride_w top left lines",
+)
+
+
+class Phases(NamedTuple):
+    """A strided input gradient is a job for each phase: see kernels/common/phases.cuh."""
+
+    result: Sides  # of one image, over which the phases' pixels are spread
+    stride: Sides
+    taps: int  # of the whole filter
+    argument: Struct
 
 
 @dataclass(kw_only=True, slots=True, unsafe_hash=True)
@@ -51,6 +64,8 @@ class Gemm:
     activation: str | None = None
     follows_pass: bool = True  # another launch of the same call has just written an operand
     spare_bytes: int = 0  # of workspace, for the outputs of a reduction's parts
+    phases: Phases | None = None  # the other fields then describe the phase with the most taps
+    forward_weights: Sides | None = None  # a group's filters and padded channels, where the kernel turns KRSC
 
     @property
     def element_bytes(self) -> int:
@@ -71,7 +86,24 @@ class Gemm:
 
     @property
     def pointwise(self) -> bool:
-        return self.r == self.s == 1 and self.stride == (1, 1) and self.pad == self.pad_after == (0, 0)
+        plain = self.r == self.s == 1 and self.stride == (1, 1) and not self.phases
+        return plain and self.pad == self.pad_after == (0, 0)
+
+    @property
+    def phase_count(self) -> int:
+        return prod(self.phases.stride) if self.phases else 1
+
+    @property
+    def filter_taps(self) -> int:
+        return self.phases.taps if self.phases else self.r * self.s
+
+    def mean_phase(self, step_channels: int) -> "Gemm":
+        """A job that takes as long: each phase as more images, with the mean number of terms."""
+        if not self.phases:
+            return self
+        count = self.phase_count
+        terms = ceil_div(max(self.filter_taps * round_up(self.group_c, step_channels), count), count)
+        return replace(self, n=self.n * count, r=1, s=1, group_c=round_up(terms, 16 // self.element_bytes))
 
     @property
     def image_rows(self) -> int:
@@ -100,6 +132,8 @@ class Gemm:
     @property
     def bytes(self) -> int:
         read_pixels = min(self.h * self.w, self.p * self.q * self.r * self.s)
+        if self.phases:  # they all read the same
+            read_pixels = ceil_div(read_pixels, self.phases.taps)
         image = (
             read_pixels * self.group_c * self.element_bytes
             + self.p * self.q * self.group_k * self.result_bytes
@@ -109,6 +143,8 @@ class Gemm:
     @property
     def store_vector(self) -> int:
         """How many neighbouring results are aligned, and all inside the output or all outside."""
+        if self.phases and self.output_plane:
+            return 1
         vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
         return gcd(vector, self.q, self.line_rows) if self.line_rows and self.output_plane else vector
 
@@ -118,15 +154,15 @@ class Gemm:
             "PRECISION": PRECISIONS.index(self.precision),
             "ACTIVATION": ACTIVATIONS.index(self.activation),
             "NCHW_OUTPUT": self.output_plane > 0,
-            "PADDED_LINES": self.line_rows > 0,
+            "PADDED_LINES": self.line_rows > 0 or bool(self.phases),
             "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
-            "LONG_SUMS": self.terms > _MOST_TERMS and self.precision != "fp32",  # which always restarts
-        }
+            "LONG_SUMS": self.terms > MOST_TERMS and self.precision != "fp32",  # which always restarts
+        } | ({"PHASED": 1} if self.phases else {})
 
     def output_argument(self, first_row: int) -> Struct:
         """The `Output` of common/gemm_output.cuh."""
         image_rows = self.image_rows if self.planar else self.output_plane or 1
-        return _Output(
+        output = Output(
             rows=self.rows,
             k=self.groups * self.group_k,
             group_k=self.group_k,
@@ -136,6 +172,11 @@ class Gemm:
             q=self.q,
             **divisors(image_rows=image_rows, line_rows=self.line_rows or 1),
         )
+        if not self.phases:
+            return output
+        (h, w), places = self.phases.result, divisors(line_rows=self.q, lines=self.p)
+        spread = {"pixels": h * w, "h": h, "w": w, **sides(stride=self.phases.stride), **places}
+        return _PhasedOutput(**output._asdict() | spread, top=0, left=0)  # each tile sets its own phase
 
     def groups_first(self, device: Device) -> bool:
         """Neighbouring tiles differ in their group, unless all groups' weights would crowd the cache."""

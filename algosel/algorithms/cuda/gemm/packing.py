@@ -1,13 +1,15 @@
 """Launches of kernels/packing.cu, which brings inputs and weights into a GEMM's packed form."""
 
 from collections import namedtuple
+from collections.abc import Sequence
 from math import hypot
 from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import transfer_us
 from algosel.algorithms.cuda.gemm.job import weight_parts
-from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer, Work
+from algosel.algorithms.cuda.gemm.passes import Passes
+from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer, Work, aligned
 from algosel.backends.cuda.structs import Struct, divisor, divisors
 from algosel.device import Device
 from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
@@ -59,8 +61,12 @@ class Packing(NamedTuple):
         return self.split or self.plane > 1 or self.pitch != self.group_c
 
     @property
+    def element_bytes(self) -> int:
+        return ELEMENT_BYTES[self.precision]
+
+    @property
     def group_vectors(self) -> int:
-        return self.pitch * ELEMENT_BYTES[self.precision] // 16
+        return self.pitch * self.element_bytes // 16
 
     @property
     def packed_bytes(self) -> int:
@@ -70,7 +76,7 @@ class Packing(NamedTuple):
     @property
     def moved_bytes(self) -> int:
         """Read and written."""
-        source_bytes = self.rows * self.groups * self.group_c * ELEMENT_BYTES[self.precision]
+        source_bytes = self.rows * self.groups * self.group_c * self.element_bytes
         return self.needed * source_bytes + self.packed_bytes
 
     @property
@@ -107,6 +113,23 @@ def times_us(blocks: int, moved_bytes: int, problem: Problem, device: Device) ->
     gather_us = turns * Fit.gather_cycles / (problem.element_bytes * device.clock_mhz)
     latency_us = Fit.launch_us + Fit.crowding_us * min(1.0, turns / Fit.crowded_turns)
     return hypot(transfer_us(moved_bytes, device), gather_us), latency_us
+
+
+def passes(
+    images: Sequence[Packing], chunks: int, weights: Packing | None, problem: Problem, device: Device
+) -> Passes:
+    """Of a launch for each chunk's `images`, the first of which packs the weights too."""
+    launches = blocks = moved = needed_bytes = 0
+    if weights and weights.needed:
+        launches, blocks, moved, needed_bytes = 1, weights.blocks, weights.moved_bytes, weights.packed_bytes
+    for each in images:
+        if each.needed:
+            launches, blocks, moved = chunks, blocks + chunks * each.blocks, moved + chunks * each.moved_bytes
+            needed_bytes += aligned(each.packed_bytes)
+    if not launches:
+        return Passes()
+    busy_us, latency_us = times_us(blocks, moved, problem, device)
+    return Passes(launches, moved, busy_us, launches * latency_us, needed_bytes, blocks)
 
 
 Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where

@@ -6,6 +6,7 @@ from typing import Any
 from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, ConfigT
 from algosel.algorithms.cuda.gemm.passes import with_passes
 from algosel.algorithms.cuda.gradients import turning
+from algosel.algorithms.cuda.gradients.turning import forward_view
 from algosel.backends.cuda.program import (
     INPUT,
     OUTPUT,
@@ -21,20 +22,6 @@ from algosel.backends.cuda.program import (
 )
 from algosel.device import Device
 from algosel.problem import Problem
-
-
-def forward_view(problem: Problem) -> Problem:
-    """The forward problem with the same result."""
-    return replace(
-        problem,
-        direction="forward",
-        c=problem.k,
-        h=problem.p,
-        w=problem.q,
-        k=problem.c,
-        padding=tuple(span - 1 - pad for span, pad in zip(problem.span, problem.pad, strict=True)),
-        weight_layout="nhwc",
-    )
 
 
 def _moved(argument: Any, places: dict[Slot, Pointer]) -> Any:

@@ -1,6 +1,7 @@
 """Launches of kernels/turn_filters.cu, which makes an input gradient's filters from the forward ones."""
 
 from collections import namedtuple
+from dataclasses import replace
 from math import prod
 from operator import lt
 
@@ -33,6 +34,20 @@ def padding(problem: Problem) -> list[tuple[int, int]]:
 def keeps_padding(problem: Problem) -> bool:
     """Whether a Problem can state the padding of the turned problem."""
     return problem.pad == problem.pad_after and all(map(lt, problem.pad, problem.span))
+
+
+def forward_view(problem: Problem) -> Problem:
+    """The forward problem with the same result."""
+    return replace(
+        problem,
+        direction="forward",
+        c=problem.k,
+        h=problem.p,
+        w=problem.q,
+        k=problem.c,
+        padding=tuple(span - 1 - pad for span, pad in zip(problem.span, problem.pad, strict=True)),
+        weight_layout="nhwc",
+    )
 
 
 def _tiles(problem: Problem) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import cache_rate, cuda_core_defines
+from algosel.algorithms.cuda.gemm.job import even_chunk
 from algosel.algorithms.cuda.gemm.passes import Passes
 from algosel.backends.cuda.program import BIAS, SCRATCH, WEIGHT, Kernel, Launch, Work, aligned
 from algosel.backends.cuda.structs import divisors
@@ -14,15 +15,19 @@ from algosel.problem import Problem
 
 _THREADS = 256
 _PARTS_EACH = 8  # that one thread adds, where there are enough lanes
+_LEAST_DOWN = 6  # vectors of a patch, so that it reads whole sectors
 
 _Work = namedtuple(
-    "_Work", "parts k columns pitch taps channels_last results lanes filter group_c group_k merged"
+    "_Work",
+    "parts k columns pitch taps lanes weight_blocks vectors down across patches tap_vectors row_taps "
+    "group_k merged",
 )
 
 
 class Fit:
     launch_us: float = 1.3
-    slowdown: float = 1.2  # beside L2's rate
+    part_us: float = 0.05  # of those that one thread adds
+    slowdown: float = 1.0  # beside L2's rate
 
 
 class Parts(NamedTuple):
@@ -40,29 +45,36 @@ class Parts(NamedTuple):
         return aligned(self.number * self.part_bytes(problem))
 
     def passes(self, problem: Problem, device: Device) -> Passes:
-        """The writing of the parts, and the launch that adds them."""
+        """The launch that adds them."""
         stored = self.stored_bytes(problem)
-        moved = 2 * stored + problem.weight_bytes
-        return Passes(1, moved, Fit.slowdown * moved / cache_rate(device), Fit.launch_us, stored)
+        moved = stored // self.merged + problem.weight_bytes
+        busy_us = Fit.slowdown * moved / cache_rate(device) + Fit.part_us * min(self.number, _PARTS_EACH)
+        return Passes(1, stored + moved, busy_us, Fit.launch_us, stored)
 
     def launch(self, problem: Problem) -> Launch:
-        length = prod(problem.weight_shape[1:]) + problem.bias
+        taps, vector = problem.r * problem.s, 1 if problem.group_c % 4 else 4
+        row_taps = taps if problem.weight_layout == "nhwc" or problem.group_c == 1 else 1
+        vectors, columns = problem.k * row_taps * problem.group_c // vector, taps // row_taps
         lanes = min(32, 1 << ((self.number - 1) // _PARTS_EACH).bit_length())
+        across = even_chunk(columns, _THREADS // lanes // _LEAST_DOWN)
+        down, patches = _THREADS // lanes // across, ceil_div(columns, across)
         work = _Work(
             parts=self.number,
             k=problem.k,
             columns=self.columns,
             pitch=self.pitch,
-            taps=problem.r * problem.s,
-            channels_last=int(problem.weight_layout == "nhwc"),
-            results=problem.k * length,
+            taps=taps,
             lanes=lanes,
-            **divisors(filter=length, group_c=problem.group_c, group_k=problem.group_k, merged=self.merged),
+            weight_blocks=ceil_div(vectors, down) * patches,
+            vectors=vectors,
+            **divisors(down=down, across=across, patches=patches, tap_vectors=problem.group_c // vector),
+            **divisors(row_taps=row_taps, group_k=problem.group_k, merged=self.merged),
         )
+        results = prod(problem.weight_shape)
         return Launch(
-            Kernel.of("add_weight_parts", **cuda_core_defines(problem), THREADS=_THREADS),
-            grid=(ceil_div(work.results, _THREADS // lanes), 1, 1),
+            Kernel.of("add_weight_parts", **cuda_core_defines(problem), THREADS=_THREADS, VECTOR=vector),
+            grid=(work.weight_blocks + problem.bias * ceil_div(problem.k, _THREADS // 32), 1, 1),
             threads=_THREADS,
             arguments=(SCRATCH, WEIGHT, BIAS, work),
-            work=Work(self.number * work.results, work.results * (4 * self.number + problem.element_bytes)),
+            work=Work(self.number * results, results * (4 * self.number + problem.element_bytes)),
         )

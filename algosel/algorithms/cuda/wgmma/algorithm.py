@@ -3,15 +3,16 @@
 from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd
 
-from algosel.algorithms.contract import FORWARD_2D, Cost, round_up
-from algosel.algorithms.cuda.common import is_pointwise
+from algosel.algorithms.contract import FORWARD_2D, Cost, ceil_div, round_up
+from algosel.algorithms.cuda.common import NEEDS_HOPPER, is_pointwise
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
 from algosel.algorithms.cuda.wgmma import estimate, shortlist, table
 from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Tile
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap, Work
-from algosel.backends.cuda.structs import Struct, divisors
+from algosel.backends.cuda.structs import Struct, divisor, divisors
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -22,6 +23,11 @@ _Work = namedtuple(
     "_Work",
     "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
     "dilation_h dilation_w split filter_tiles middle_tiles taps s q p",
+)
+_PhasedWork = namedtuple(
+    "_PhasedWork",
+    "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
+    "dilation_h dilation_w split filter_tiles middle_tiles taps s q p phases round",
 )
 
 
@@ -40,33 +46,27 @@ def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
     if tile.taps > 1:
         right += gemm.line_rows - gemm.q
         rows += HALO_BYTES // tile.row_bytes
-    return TensorMap(
-        x,
-        gemm.precision,
-        dims=(channels, gemm.w, gemm.h, gemm.n),
-        strides_bytes=(pixel_bytes, gemm.w * pixel_bytes, pixels * pixel_bytes),
-        box=(row, rows),
-        swizzle_bytes=tile.row_bytes,
-        corners=((-gemm.pad[1], -gemm.pad[0]), (right, bottom)),
-        steps=(1, gemm.stride[1], gemm.stride[0], 1),
-    )
+    image, corners = (channels, gemm.w, gemm.h, gemm.n), ((-gemm.pad[1], -gemm.pad[0]), (right, bottom))
+    return TensorMap.unrolling(x, gemm.precision, image, (row, rows), corners, gemm.stride)
 
 
 def _tap_channels(gemm: Gemm) -> int:
     """The weights of one tap may run on into the next only where the input's channels end in zeros."""
-    return gemm.group_c if gemm.groups == 1 and gemm.r * gemm.s > 1 else 0
+    if gemm.forward_weights:
+        return gemm.forward_weights[1]
+    return gemm.group_c if gemm.groups == 1 and gemm.filter_taps > 1 else 0
 
 
 def _short_box(gemm: Gemm, tile: Tile) -> int:
     """The filters of a group's last tile, if that is not whole. A pair's halves start on swizzle patterns."""
-    left = gemm.group_k % tile.bn
+    left = 0 if gemm.forward_weights else gemm.group_k % tile.bn
     return round_up(left, 16) // 2 if tile.team > 1 else left
 
 
 def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap | Struct:
     if not filters:
         return _NO_MAP
-    size, terms = gemm.element_bytes, gemm.r * gemm.s * gemm.group_c
+    size, terms = gemm.element_bytes, gemm.filter_taps * gemm.group_c
     row = terms if _tap_channels(gemm) else gemm.group_c
     return TensorMap(
         w,
@@ -78,6 +78,35 @@ def _weight_map(gemm: Gemm, tile: Tile, w: Pointer, filters: int) -> TensorMap |
     )
 
 
+def _turned_box(tile: Tile) -> int:
+    """The columns that one load of a forward layer's weights brings."""
+    return gcd(tile.bn, 64)
+
+
+def _weight_maps(gemm: Gemm, tile: Tile, w: Pointer) -> list[TensorMap | Struct]:
+    """For whole tiles and for a group's last."""
+    if not gemm.forward_weights:
+        whole_box = tile.bn // tile.team * (gemm.group_k >= tile.bn)
+        return [_weight_map(gemm, tile, w, box) for box in (whole_box, _short_box(gemm, tile))]
+    (filters, pitch), size = gemm.forward_weights, gemm.element_bytes
+    terms, columns = gemm.filter_taps * pitch, _turned_box(tile)
+    dims, strides = (terms, filters, gemm.groups), (terms * size, filters * terms * size)
+    box = columns, tile.row_bytes // size // tile.team, 1
+    return [TensorMap(w, gemm.precision, dims, strides, box, columns * size), _NO_MAP]
+
+
+def unrolling_refusal(problem: Problem, device: Device) -> str | None:
+    if not device.uses_wgmma:
+        return NEEDS_HOPPER
+    if max(problem.stride) > 8:
+        return "TMA unrolls with strides up to 8"
+    # Beyond these the hardware's 8-bit fields wrap without an error.
+    uppers = [after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)]
+    if max(problem.span) > 256 or max(problem.pad) > 127 or min(uppers) < -128:
+        return "TMA unrolls filters that reach at most 128 pixels past their padding of at most 127"
+    return None
+
+
 class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     name = "implicit_gemm_wgmma"
     scope = FORWARD_2D
@@ -85,15 +114,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     wants_whole_lines = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if not device.uses_wgmma:
-            return "needs Hopper's own instructions, which this device lacks or has switched off"
-        if max(problem.stride) > 8:
-            return "TMA unrolls with strides up to 8"
-        # Beyond these the hardware's 8-bit fields wrap without an error.
-        uppers = [after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)]
-        if max(problem.span) > 256 or max(problem.pad) > 127 or min(uppers) < -128:
-            return "TMA unrolls filters that reach at most 128 pixels past their padding of at most 127"
-        return tensor_core_refusal(problem, device)
+        return unrolling_refusal(problem, device) or tensor_core_refusal(problem, device)
 
     def reads_planes(self, problem: Problem) -> bool:
         pixels = problem.h * problem.w
@@ -106,11 +127,14 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         )
 
     def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
+        gemm = gemm.mean_phase(64 // gemm.element_bytes)
         return estimate.fastest(gemm, *shortlist.plausible(gemm, device), device, _SHORTLIST)
 
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
-        schedule = shortlist.schedule_of(tile, gemm, device)
+        mean = gemm.mean_phase(64 // gemm.element_bytes)
+        schedule = shortlist.schedule_of(tile, mean, device)
         tiles, steps = int(schedule.tiles[0]) // tile.team, int(schedule.steps[0])
+        grid, flops = int(schedule.grid[0]), tiles * tile.team * steps * tile.step_flops(gemm)
         if tile.taps > 1:
             gemm = replace(gemm, line_rows=shortlist.halo_line_rows(gemm))
 
@@ -132,27 +156,35 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             RESIDENT=tile.resident,
             SPARE_REGISTERS=spare_registers,
             **gemm.defines(),
+            **({"W_BOX": _turned_box(tile)} if gemm.forward_weights else {}),
         )
 
-        whole_box, short_box = tile.bn // tile.team * (gemm.group_k >= tile.bn), _short_box(gemm, tile)
-        work = _Work(
+        work: Struct
+        work = plain = _Work(
             stages=int(schedule.stages[0]),
             tiles=tiles,
             steps=steps,
             pointwise=gemm.pointwise,
-            short_box=short_box,
+            short_box=_short_box(gemm, tile),
             tap_channels=_tap_channels(gemm),
-            **divisors(split=tile.split, taps=gemm.r * gemm.s),
+            **divisors(split=tile.split, taps=gemm.filter_taps),
             **gemm.work_fields(tile.team * tile.bm, tile.bn, device),
         )
-        weight_maps = (_weight_map(gemm, tile, operands.w, box) for box in (whole_box, short_box))
-        maps = _input_map(gemm, tile, operands.x), *weight_maps
+        if gemm.phases:
+            own = plain._replace(
+                tiles=gemm.phase_count * gemm.tiles(tile.team * tile.bm, tile.bn),
+                steps=ceil_div(gemm.group_c * gemm.element_bytes, tile.row_bytes),
+            )
+            work = _PhasedWork(
+                *own, gemm.phases.argument, divisor(ceil_div(grid, tile.team * gemm.phase_count))
+            )
+        maps = _input_map(gemm, tile, operands.x), *_weight_maps(gemm, tile, operands.w)
         return Launch(
             kernel,
-            grid=(int(schedule.grid[0]), 1, 1),
+            grid=(grid, 1, 1),
             threads=128 * consumers + (128 if spare_registers else 32),
             arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
             shared_bytes=int(schedule.shared_bytes[0]),
             cluster=tile.split * tile.team,
-            work=Work(tiles * tile.team * steps * tile.step_flops(gemm), gemm.bytes, tensor_cores=True),
+            work=Work(flops, mean.bytes, tensor_cores=True),
         )

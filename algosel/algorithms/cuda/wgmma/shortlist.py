@@ -75,6 +75,10 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
     keep &= (loads >= limits.least_loads) & (loads <= limits.most_loads)
     keep &= (count <= limits.placed_tiles) | (loads > limits.deep_loads)
     keep &= tiles.bn < max(17, 2 * gemm.group_k)
+    if gemm.phases:
+        keep &= tiles.split == 1
+    if gemm.forward_weights:
+        keep &= (tiles.bn % 32 == 0) | (tiles.bn == 16)  # whose boxes are wide
     most_tiles = count[count.argmax()]
     if most_tiles > 8 * processors:
         is_large = (tiles.bn >= min(gemm.group_k, 192) / 3) & (tiles.bm + tiles.bn > 96)
@@ -84,7 +88,7 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
     tiles = Tiles._make(fields.take(index, axis=1))
     count, columns, steps = count[index], columns[index], steps[index]
     has_resident = most_tiles > 2 * processors and (gemm.groups == 1 or gemm.groups_first(device))
-    if has_resident:
+    if has_resident := has_resident and not gemm.phases:
         places = tiles.places
         grid = np.maximum(places - places % columns, 1)
         resident = (tiles.team * tiles.split == 1) & (count > 2 * places) & (columns <= places)

@@ -25,4 +25,23 @@ void mma(Operands operands, float* d, const unsigned* a, const unsigned* b);
 float fp16_to_float(unsigned short bits);
 unsigned float_to_fp16(float value);
 
+// Hopper's part, in hopper.cpp.
+struct Product {
+  Operands operands;
+  int columns;
+  float* sums;
+  unsigned long long a, b;  // descriptors; `a` is 0 for registers
+  bool a_turned, b_turned, adds;
+};
+
+void barrier_init(unsigned barrier, int count);
+void barrier_arrive(unsigned barrier, int expected_bytes);
+void barrier_wait(unsigned barrier, int parity);
+void named_barrier(int name, int count);
+unsigned load_shared(unsigned address);
+void load_box(unsigned to, const void* map, unsigned barrier, const int* corner, const int* tap);
+void start_product(Product product, const unsigned* registers);
+void commit_products();
+void wait_for_products(int pending);
+
 }  // namespace emulator

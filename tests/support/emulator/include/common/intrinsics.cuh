@@ -36,9 +36,9 @@ inline float round_tf32(float value) {
   return isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1FFFu) : value;
 }
 
-template <int BYTES>
+template <int BYTES, bool THROUGH_L1 = (BYTES < 16)>
 inline void copy_async(u32 to, const void* from, bool valid) {
-  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  static_assert(BYTES == 16 || (THROUGH_L1 && (BYTES == 4 || BYTES == 8)));
   emulator::copy_async(to, from, BYTES, valid);
 }
 

@@ -1,0 +1,232 @@
+"""An input gradient of any stride as one launch of a forward implicit GEMM: see kernels/common/phases.cuh."""
+
+from collections import namedtuple
+from collections.abc import Sequence
+from dataclasses import replace
+from math import gcd, prod
+from typing import ClassVar, NamedTuple
+
+from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, ConfigT, Cost, ceil_div, round_up
+from algosel.algorithms.cuda import implicit_gemm_mma as mma
+from algosel.algorithms.cuda.common import NEEDS_HOPPER, NEEDS_TENSOR_CORES, is_pointwise
+from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
+from algosel.algorithms.cuda.gemm.job import (
+    MOST_ROWS,
+    Gemm,
+    Operands,
+    Phases,
+    even_chunk,
+    packed_channels,
+    tile_refusal,
+    weight_parts,
+)
+from algosel.algorithms.cuda.gemm.packing import Packing
+from algosel.algorithms.cuda.gemm.passes import with_passes
+from algosel.algorithms.cuda.gradients import turning
+from algosel.algorithms.cuda.wgmma import algorithm as wgmma
+from algosel.algorithms.cuda.wgmma.table import Tile
+from algosel.backends.cuda.program import (
+    BIAS,
+    FILTERS,
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    SCRATCH_ALIGNMENT,
+    WEIGHT,
+    Program,
+    aligned,
+)
+from algosel.backends.cuda.structs import divisor, divisors
+from algosel.device import Device
+from algosel.problem import Problem
+
+_Axis = namedtuple("_Axis", "taps dilation skip stride jump")
+_Phases = namedtuple("_Phases", "down across fewer_columns")
+
+
+class _Job(NamedTuple):
+    gemm: Gemm  # of the largest chunk of images
+    images: Packing
+    weights: Packing  # of the turned ones, unless the kernel turns them itself
+
+
+def _jumps(problem: Problem) -> list[int]:
+    """From one of a phase's taps to the next."""
+    return [
+        stride // gcd(stride, each) for stride, each in zip(problem.stride, problem.dilation, strict=True)
+    ]
+
+
+def _phases(problem: Problem) -> Phases | None:
+    if problem.stride == (1, 1):
+        return None
+    taps, jumps = (problem.r, problem.s), _jumps(problem)
+    axes = zip(taps, problem.dilation, turning.padding(problem), problem.stride, jumps, strict=True)
+    down, across = (
+        _Axis(taps=count, dilation=dilation, skip=skip, **divisors(stride=stride, jump=jump))
+        for count, dilation, (_, skip), stride, jump in axes
+    )
+    fewer_columns = divisor(max(1, ceil_div(problem.s, jumps[1]) - 1))
+    return Phases((problem.h, problem.w), problem.stride, prod(taps), _Phases(down, across, fewer_columns))
+
+
+def _gemm(problem: Problem) -> Gemm:
+    """Of one image, whose channels are as yet unpadded."""
+    p, q = map(ceil_div, (problem.h, problem.w), problem.stride)
+    r, s = map(ceil_div, (problem.r, problem.s), _jumps(problem))
+    top, left = (whole for whole, _ in turning.padding(problem))
+    down, across = (
+        each // gcd(each, step) for each, step in zip(problem.dilation, problem.stride, strict=True)
+    )
+    pixels = problem.h * problem.w
+    return Gemm(
+        precision=problem.precision,
+        h=problem.p,
+        w=problem.q,
+        p=p,
+        q=q,
+        groups=problem.groups,
+        group_c=problem.group_k,
+        group_k=problem.group_c,
+        r=r,
+        s=s,
+        pad=(top, left),
+        pad_after=(p - problem.p - top + (r - 1) * down, q - problem.q - left + (s - 1) * across),
+        dilation=(down, across),
+        output_plane=pixels if problem.layout == "nchw" and pixels > 1 else 0,
+        activation=problem.activation,
+        phases=_phases(problem),
+    )
+
+
+def _image_tiles(problem: Problem) -> int:
+    """A bound on what one image adds to any 32-bit index."""
+    padded = 2 * prod(map(round_up, (problem.h, problem.w), problem.stride)) + 512 * prod(problem.stride)
+    columns = problem.groups * ceil_div(max(problem.group_c, problem.group_k), 16)
+    return max(padded, problem.p * problem.q) * ceil_div(columns, 64)
+
+
+def _size_refusal(problem: Problem) -> str | None:
+    reach = max(problem.span) + max(problem.stride) + max(problem.pad)
+    packed_weights = (
+        2 * problem.groups * (problem.group_c + 8) * problem.r * problem.s * (problem.group_k + 8)
+    )
+    if max(_image_tiles(problem), packed_weights, reach, 16 * problem.k) > MOST_ROWS // 2:
+        return "one image or the weights are too large for 32-bit tile indices"
+    return None
+
+
+class _InputGemm(Algorithm[ConfigT, Program]):
+    """Packs the output's gradient where it must, a chunk at a time, and turns the filters."""
+
+    family = "implicit_gemm"
+    forward: ImplicitGemm[ConfigT]
+    turns_16_bits: ClassVar[bool] = False  # as the kernel reads them
+
+    def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[ConfigT, Cost]]:
+        return self.forward.best_tiles(gemm, device)
+
+    def _job(self, problem: Problem, device: Device) -> _Job:
+        precision, pixels, taps = problem.precision, problem.p * problem.q, problem.r * problem.s
+        planar = is_pointwise(problem) and self.forward.reads_planes(turning.forward_view(problem))
+        plane = pixels if problem.layout == "nchw" and not planar else 1
+        is_copied = plane > 1 or packed_channels(problem.group_k, problem) > problem.group_k
+        whole_lines = self.forward.wants_whole_lines
+        pitch = packed_channels(problem.group_k, problem, whole_lines and is_copied)
+        image = Packing(precision, pixels, problem.groups, problem.group_k, pitch, plane)
+
+        if self.turns_16_bits and problem.element_bytes == 2:
+            is_turned = taps > 1 and problem.weight_layout == "nchw"
+            columns = packed_channels(problem.group_c, problem, whole_lines and is_turned)
+            weights = Packing(
+                precision, problem.k * taps, 1, problem.group_c, columns, taps if is_turned else 1
+            )
+            forward_weights, turned_bytes = (problem.group_k, columns), 0
+        else:
+            split = weight_parts(precision) == 2
+            weights = Packing(precision, problem.c * taps, 1, problem.group_k, pitch, 1, split)
+            forward_weights, turned_bytes = None, turning.workspace_bytes(problem)
+
+        most = MOST_ROWS // _image_tiles(problem)
+        if is_copied:
+            spare_bytes = device.workspace_limit - turned_bytes - weights.packed_bytes - SCRATCH_ALIGNMENT
+            most = min(most, spare_bytes // image.packed_bytes)
+        gemm = replace(
+            _gemm(problem),
+            n=even_chunk(problem.n, most),
+            group_c=pitch,
+            planar=planar,
+            follows_pass=is_copied or weights.needed or not forward_weights,
+            forward_weights=forward_weights,
+        )
+        return _Job(gemm, image._replace(rows=gemm.n * pixels), weights)
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        gemm, images, weights = self._job(problem, device)
+        chunks = ceil_div(problem.n, gemm.n)
+        passes = packing.passes([images], chunks, weights, problem, device)
+        if not gemm.forward_weights:
+            passes = turning.passes(problem, device).and_then(passes)
+        useful, costed = problem.flops * gemm.n / problem.n * gemm.products, []
+        for tile, cost in self.best_tiles(gemm, device):
+            cost = replace(cost, fill=min(1.0, useful / cost.flops))
+            costed.append(Candidate(self, tile, with_passes(cost, chunks, passes)))
+        return costed
+
+    def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
+        gemm, images, weights = self._job(problem, device)
+        source, scratch_bytes, steps = WEIGHT, aligned(images.packed_bytes), []
+        if not gemm.forward_weights:
+            source, scratch_bytes = SCRATCH + scratch_bytes, scratch_bytes + problem.weight_bytes
+            steps.append(turning.launch(problem, source))
+        for first in range(0, problem.n, gemm.n):
+            chunk = replace(gemm, n=min(gemm.n, problem.n - first))
+            dy = OUTPUT + first * (problem.output_bytes // problem.n)
+            jobs = [(images._replace(rows=chunk.n * chunk.h * chunk.w), dy, SCRATCH)] * images.needed
+            if jobs := jobs + [(weights, source, FILTERS)] * (weights.needed and first == 0):
+                steps.append(packing.launch(*jobs))
+            dx = INPUT + first * (problem.input_bytes // problem.n)
+            operands = Operands(
+                SCRATCH if images.needed else dy, FILTERS if weights.needed else source, BIAS, dx
+            )
+            steps.append(self.forward.launch(chunk, config, operands, device))
+        return Program(steps=tuple(steps), scratch_bytes=scratch_bytes, filter_bytes=weights.packed_bytes)
+
+
+class PhasedDgrad(_InputGemm[mma.Tile]):
+    """On the portable kernel, for what `Turned` cannot take."""
+
+    name = "implicit_gemm_phased_dgrad"
+    scope = INPUT_GRAD_2D
+    forward: mma.ImplicitGemmMma = mma.ImplicitGemmMma()
+    detail_names = forward.detail_names
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if device.arch < 80:
+            return NEEDS_TENSOR_CORES
+        if problem.stride == (1, 1) and turning.keeps_padding(problem):
+            return "with stride 1 there is one phase, which the forward kernels take"
+        return _size_refusal(problem)
+
+    def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[mma.Tile, Cost]]:
+        return self.forward.shortlist(gemm, device, 4 if device.uses_wgmma else 7)
+
+
+class ImplicitGemmWgmmaDgrad(_InputGemm[Tile]):
+    name = "implicit_gemm_wgmma_dgrad"
+    scope = INPUT_GRAD_2D
+    forward = wgmma.ImplicitGemmWgmma()
+    detail_names = forward.detail_names
+    turns_16_bits = True
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if not device.uses_wgmma:
+            return NEEDS_HOPPER
+        gemm = _gemm(problem)
+        uppers = gemm.p - gemm.h - gemm.pad[0], gemm.q - gemm.w - gemm.pad[1]
+        reaches = map(ceil_div, problem.span, problem.stride)
+        # Beyond these the hardware's 8-bit fields wrap without an error. A halo adds up to 11.
+        if max(map(abs, (*gemm.pad, *uppers))) > 116 or max(reaches) > 255:
+            return "TMA unrolls filters that reach at most 116 pixels past their padding"
+        return _size_refusal(problem) or tile_refusal(problem)

@@ -1,0 +1,293 @@
+"""The weight gradient as a matrix product on mma.sync, whose long sums over the pixels are cut into parts."""
+
+from collections import namedtuple
+from dataclasses import dataclass
+from math import gcd, hypot
+from operator import attrgetter
+
+from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, Cost, ceil_div
+from algosel.algorithms.cuda.common import (
+    NEEDS_TENSOR_CORES,
+    element_defines,
+    is_pointwise,
+    overlapped,
+    resident_blocks,
+    transfer_us,
+)
+from algosel.algorithms.cuda.gemm.job import packed_channels
+from algosel.algorithms.cuda.gradients import weight_job
+from algosel.algorithms.cuda.gradients.weight_job import Job, Source, WeightGemm
+from algosel.algorithms.cuda.gradients.weight_parts import Parts
+from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
+from algosel.backends.cuda.structs import divisors, sides
+from algosel.device import Device
+from algosel.problem import Problem
+
+_STAGES = 3
+_STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
+_MOST_PART_PIXELS = 32768  # tensor cores truncate as they add
+_LEAST_PART_STEPS = 3
+_SHORTLIST = 8
+
+_Work = namedtuple(
+    "_Work",
+    "h w c k pitch_c pitch_k group_c group_k pixels part_pixels terms columns has_bias stride_h stride_w "
+    "pad_h pad_w dilation_h dilation_w groups filter_tiles column_tiles tap_vectors s q p plane",
+)
+
+
+class Fit:
+    tensor_slowdown: float = 1.5  # beside the tensor cores' peak
+    # Cycles of a step, for each filter or term of a tile.
+    read_cycles: float = 1.0  # that a warp reads from shared memory
+    turned_read_cycles: float = 1.0  # more, where it does so value by value
+    copy_cycles: float = 1.0
+    piece_cycles: float = 1.0  # for each four-byte piece in 16 bytes of a plane
+    cache_cycles: float = 3.0
+    narrow_cache_cycles: float = 1.5
+    wait_cycles: float = 600  # of a step, in one block
+    tile_cycles: float = 1500
+    store_cycles: float = 0.15  # a sum
+    memory_slowdown: float = 1.1
+    launch_us: float = 1.2
+
+
+@dataclass(frozen=True, slots=True)
+class WeightTile:
+    filters: int
+    bn: int  # of a filter's terms
+    warps: int
+    blocks: int = 1  # to a multiprocessor, which sets the number of parts
+
+    @property
+    def id(self) -> str:
+        return f"{self.filters}x{self.bn}-{self.warps}warps-{self.blocks}up"
+
+    @property
+    def warps_down(self) -> int:
+        return 1 if self.filters < 64 else 2
+
+    def shared_bytes(self, job: Job) -> int:
+        """A plane is padded by 16 bytes, and a row by 8 elements."""
+        widths = (self.filters, job.dy), (self.bn, job.x)
+        return _STAGES * sum(
+            _STEP_BYTES * (width + (width // 8 if each.planar else 8)) for width, each in widths
+        )
+
+    def registers(self, precision: str) -> int:
+        sums = self.filters * self.bn // (32 * self.warps)
+        return 2 * sums + 104 if precision == "fp32" else sums + 88
+
+
+_SIZES = (
+    *((16, 64, 4), (16, 192, 4), (32, 64, 4), (32, 128, 4), (32, 320, 4)),
+    *((64, 64, 4), (64, 128, 4), (64, 192, 8), (64, 256, 8), (128, 64, 4), (128, 128, 8), (128, 192, 8)),
+)
+
+
+def _piece(problem: Problem) -> int:
+    """The pixels that one copy takes from an NCHW plane as it lies, or 0 if it must be packed."""
+    pixels = problem.p * problem.q
+    piece = gcd(pixels, 16 // problem.element_bytes)
+    return piece if problem.layout == "nchw" and pixels > 1 and piece * problem.element_bytes >= 4 else 0
+
+
+def _job(problem: Problem, device: Device) -> Job:
+    merged, pixels = weight_job.merged_groups(problem, 16, 64), problem.p * problem.q
+
+    def source(planar: bool, pixels: int, channels: int) -> Source:
+        if planar:
+            return weight_job.planes(problem, pixels, channels, merged, pixels)
+        return weight_job.rows(problem, pixels, channels, merged)
+
+    in_place = _piece(problem) > 0
+    x = source(in_place and is_pointwise(problem), problem.h * problem.w, problem.c)
+    return weight_job.job_of(problem, merged, x, source(in_place, pixels, problem.k), device)
+
+
+def _terms(problem: Problem, job: Job) -> int:
+    """In a filter, with its padding."""
+    return problem.r * problem.s * packed_channels(job.x.width, problem)
+
+
+def _is_narrow(problem: Problem, job: Job) -> bool:
+    return problem.r * problem.s > 1 and job.x.pitch * problem.element_bytes < 128
+
+
+def _tiles(problem: Problem, job: Job, tile: WeightTile) -> int:
+    return job.groups * ceil_div(job.dy.width, tile.filters) * ceil_div(_terms(problem, job), tile.bn)
+
+
+def _resident(problem: Problem, job: Job, tile: WeightTile, device: Device) -> int:
+    return resident_blocks(device, 32 * tile.warps, tile.shared_bytes(job), tile.registers(problem.precision))
+
+
+def _part_pixels(problem: Problem, job: Job, tile: WeightTile, device: Device) -> int:
+    step, pixels = _STEP_BYTES // problem.element_bytes, job.images * problem.p * problem.q
+    steps = ceil_div(pixels, step * max(1, tile.blocks * device.processors // _tiles(problem, job, tile)))
+    return step * ceil_div(max(_LEAST_PART_STEPS, steps), ceil_div(step * steps, _MOST_PART_PIXELS))
+
+
+def _parts(problem: Problem, job: Job, part_pixels: int) -> Parts:
+    (whole, left), pixels = divmod(problem.n, job.images), problem.p * problem.q
+    number = whole * ceil_div(job.images * pixels, part_pixels) + ceil_div(left * pixels, part_pixels)
+    pitch = packed_channels(job.x.width, problem)
+    return Parts(number, _terms(problem, job) + 4 * problem.bias, pitch, job.merged)
+
+
+def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -> float:
+    """Of a multiprocessor."""
+    size, products = problem.element_bytes, 3 if problem.precision == "fp32" else 1
+    tensor_us = (
+        tile.filters * tile.bn * _STEP_BYTES * products * device.processors / device.tensor_flops_per_us
+    )
+    x_cache = Fit.narrow_cache_cycles if _is_narrow(problem, job) else Fit.cache_cycles
+    shared = cache = 0.0
+    for source, width, whole, readers, cache_cycles in (
+        (job.dy, tile.filters, job.dy.width, tile.warps // tile.warps_down, Fit.cache_cycles),
+        (job.x, tile.bn, _terms(problem, job), tile.warps_down, x_cache),
+    ):
+        used = whole / ceil_div(whole, width)
+        read = Fit.read_cycles + Fit.turned_read_cycles * (size == 4 and not source.planar)
+        copy = (
+            Fit.piece_cycles * 16 / (_piece(problem) * size) * used
+            if source.planar
+            else Fit.copy_cycles * width
+        )
+        shared += readers * width * read + copy
+        cache += used * cache_cycles
+    return hypot(Fit.tensor_slowdown * tensor_us * device.clock_mhz, shared, cache)
+
+
+def _product_cost(problem: Problem, job: Job, tile: WeightTile, part_pixels: int, device: Device) -> Cost:
+    pixels, most_resident = job.images * problem.p * problem.q, _resident(problem, job, tile, device)
+    parts, tiles = ceil_div(pixels, part_pixels), _tiles(problem, job, tile)
+    turns = ceil_div(tiles * parts, device.processors)
+    resident = min(turns, most_resident)
+    steps = ceil_div(min(part_pixels, pixels) * problem.element_bytes, _STEP_BYTES)
+    busy = _step_cycles(problem, job, tile, device)
+    step = hypot(busy, Fit.wait_cycles / resident)
+    ends = (
+        Fit.tile_cycles / resident
+        + Fit.store_cycles * job.groups * job.dy.width * _terms(problem, job) / tiles
+    )
+    compute_us = turns * (steps * step + ends) / device.clock_mhz
+    moved = (problem.input_bytes + problem.output_bytes) * job.images // problem.n
+    memory_us = Fit.memory_slowdown * transfer_us(moved, device)
+    flops = 2 * tiles * tile.filters * tile.bn * pixels
+    pieces = job.dy.planar * _piece(problem) * problem.element_bytes
+    return Cost(
+        flops=flops * (3 if problem.precision == "fp32" else 1),
+        bytes=moved,
+        tiles=tiles * parts,
+        waves=tiles * parts / (most_resident * device.processors),
+        fill=problem.flops * job.images / problem.n / flops,
+        compute_us=compute_us,
+        memory_us=memory_us,
+        latency_us=Fit.launch_us,
+        time_us=Fit.launch_us + overlapped(compute_us, memory_us),
+        details=(
+            steps,
+            resident,
+            turns,
+            parts,
+            pieces,
+            busy / step,
+            ends / (steps * step + ends),
+            job.merged,
+        ),
+    )
+
+
+class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
+    name = "implicit_gemm_mma_wgrad"
+    scope = WEIGHT_GRAD_2D
+    detail_names = (
+        *("passes_share", "steps", "resident_blocks", "turns", "parts", "piece_bytes"),
+        *("busy_share", "ends_share", "merged_groups"),
+    )
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return NEEDS_TENSOR_CORES if device.arch < 80 else weight_job.size_refusal(problem)
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        job, costed = _job(problem, device), {}
+        packs = weight_job.packing_passes(problem, job, device)
+        for filters, bn, warps in _SIZES:
+            tile = WeightTile(filters, bn, warps)
+            if filters >= max(17, 2 * job.dy.width) or bn >= max(65, 2 * _terms(problem, job)):
+                continue
+            if tile.shared_bytes(job) > device.shared_bytes or tile.registers(problem.precision) >= 256:
+                continue
+            for blocks in range(1, max(2, _resident(problem, job, tile, device)) + 1):
+                tile = WeightTile(filters, bn, warps, blocks)
+                part_pixels = _part_pixels(problem, job, tile, device)
+                if (filters, bn, part_pixels) not in costed:
+                    product = _product_cost(problem, job, tile, part_pixels, device)
+                    parts = _parts(problem, job, part_pixels)
+                    cost = weight_job.whole_cost(product, problem, job, parts, packs, device)
+                    costed[filters, bn, part_pixels] = Candidate(self, tile, cost)
+        return sorted(costed.values(), key=attrgetter("cost.time_us"))[:_SHORTLIST]
+
+    def job(self, problem: Problem, tile: WeightTile, device: Device) -> Job:
+        return _job(problem, device)
+
+    def parts(self, problem: Problem, job: Job, tile: WeightTile, device: Device) -> Parts:
+        return _parts(problem, job, _part_pixels(problem, job, tile, device))
+
+    def launch(
+        self,
+        problem: Problem,
+        job: Job,
+        tile: WeightTile,
+        images: int,
+        pointers: list[Pointer],
+        device: Device,
+    ) -> tuple[Launch, int]:
+        kernel = Kernel.of(
+            self.name,
+            **element_defines(problem),
+            BM=tile.filters,
+            BN=tile.bn,
+            WARPS_DOWN=tile.warps_down,
+            WARPS_ACROSS=tile.warps // tile.warps_down,
+            STAGES=_STAGES,
+            BLOCKS_PER_SM=_resident(problem, job, tile, device),
+            DY_PIECE=job.dy.planar * _piece(problem),
+            X_PIECE=job.x.planar * _piece(problem),
+            NARROW=_is_narrow(problem, job),
+        )
+        pixels, part_pixels = images * problem.p * problem.q, _part_pixels(problem, job, tile, device)
+        layout, terms = _parts(problem, job, part_pixels), _terms(problem, job)
+        work = _Work(
+            h=problem.h,
+            w=problem.w,
+            c=job.groups * job.x.pitch,
+            k=job.groups * job.dy.pitch,
+            pitch_c=job.x.pitch,
+            pitch_k=job.dy.pitch,
+            group_c=job.x.width,
+            group_k=job.dy.width,
+            pixels=pixels,
+            part_pixels=part_pixels,
+            terms=terms,
+            columns=layout.columns,
+            has_bias=int(problem.bias),
+            **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation),
+            **divisors(groups=job.groups, filter_tiles=ceil_div(job.dy.width, tile.filters)),
+            **divisors(
+                column_tiles=ceil_div(terms, tile.bn), tap_vectors=layout.pitch * problem.element_bytes // 16
+            ),
+            **divisors(s=problem.s, q=problem.q, p=problem.p, plane=problem.p * problem.q),
+        )
+        tiles, parts = _tiles(problem, job, tile), ceil_div(pixels, part_pixels)
+        flops = 2 * tiles * tile.filters * tile.bn * pixels * (3 if problem.precision == "fp32" else 1)
+        moved = (problem.input_bytes + problem.output_bytes) * images / problem.n
+        return Launch(
+            kernel,
+            grid=(tiles * parts, 1, 1),
+            threads=32 * tile.warps,
+            arguments=(*pointers, work),
+            shared_bytes=tile.shared_bytes(job),
+            work=Work(flops, moved + parts * layout.part_bytes(problem), tensor_cores=True),
+        ), parts

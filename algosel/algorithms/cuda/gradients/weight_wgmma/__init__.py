@@ -1,0 +1,1 @@
+"""The weight gradient on Hopper."""

@@ -1,0 +1,174 @@
+"""Hopper's weight gradient: TMA loads, wgmma products, and sums that are cut into parts."""
+
+from collections import namedtuple
+from math import gcd
+from operator import attrgetter
+
+from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, ceil_div
+from algosel.algorithms.cuda.common import element_defines, is_pointwise
+from algosel.algorithms.cuda.gemm.job import MOST_TERMS, Output, tile_refusal
+from algosel.algorithms.cuda.gradients import weight_job
+from algosel.algorithms.cuda.gradients.weight_job import Job, Source, WeightGemm
+from algosel.algorithms.cuda.gradients.weight_parts import Parts
+from algosel.algorithms.cuda.gradients.weight_wgmma import estimate, tiling
+from algosel.algorithms.cuda.gradients.weight_wgmma.tiling import HALO_PIXELS, STEP_BYTES, Schedule, Tile
+from algosel.algorithms.cuda.wgmma.algorithm import unrolling_refusal
+from algosel.backends.cuda.program import BIAS, WEIGHT, Kernel, Launch, Pointer, TensorMap, Work
+from algosel.backends.cuda.structs import divisors, sides
+from algosel.device import Device
+from algosel.problem import Problem
+
+_SHORTLIST = 14
+
+_Work = namedtuple(
+    "_Work",
+    "stages steps part_steps boxes x_box_bytes dy_box_bytes pointwise pitch_c pitch_k image_pixels "
+    "bias_pitch stride_h stride_w pad_h pad_w dilation_h dilation_w row_tiles filter_tiles groups tap_boxes "
+    "image_steps s q p",
+)
+
+
+def _plain_map(source: Source, at: Pointer, box: int, images: int) -> TensorMap:
+    """Of planes, or of a matrix with a row for each pixel."""
+    image = source.image
+    size = image.element_bytes
+    step = STEP_BYTES // size
+    if source.planar:
+        strides = image.pitch * size, image.rows * image.pitch * size
+        dims, shape = (image.pitch, image.rows, images), (step, min(box, image.rows), 1)
+        return TensorMap(at, image.precision, dims, strides, shape, STEP_BYTES)
+    channels, pixels = image.groups * image.pitch, images * image.rows
+    strides = channels * size, pixels * channels * size
+    return TensorMap(at, image.precision, (channels, pixels, 1), strides, (box, step, 1), box * size)
+
+
+def _maps(
+    problem: Problem, job: Job, tile: Tile, line: int, images: int, pointers: list[Pointer]
+) -> tuple[TensorMap, TensorMap]:
+    size, has_halo = problem.element_bytes, tile.taps > 1
+    step = STEP_BYTES // size
+    if is_pointwise(problem):
+        x = _plain_map(job.x, pointers[0], tile.box, images)
+    else:
+        bottom, right = (
+            after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)
+        )
+        x = TensorMap.unrolling(
+            pointers[0],
+            problem.precision,
+            (job.groups * job.x.pitch, problem.w, problem.h, images),
+            box=(tile.box, step + HALO_PIXELS * has_halo),
+            corners=((-problem.pad[1], -problem.pad[0]), (right + line - problem.q, bottom)),
+            stride=problem.stride,
+        )
+    if not has_halo:
+        return x, _plain_map(job.dy, pointers[1], tile.dy_box, images)
+    dims, corners = (job.groups * job.dy.pitch, problem.q, problem.p, images), ((0, 0), (line - problem.q, 0))
+    return x, TensorMap.unrolling(pointers[1], problem.precision, dims, (tile.dy_box, step), corners, (1, 1))
+
+
+def _output(problem: Problem, job: Job, tile: Tile, schedule: Schedule, parts: Parts) -> Output:
+    pitch, result_bytes = schedule.tap_boxes * tile.box, 4 if parts.number else problem.element_bytes
+    return Output(
+        rows=problem.r * problem.s * pitch,
+        k=problem.k,
+        group_k=job.dy.width,
+        vector=gcd(16 // result_bytes, job.x.width),
+        pixels=parts.columns,
+        first_row=0,
+        q=job.x.width,
+        **divisors(image_rows=parts.columns, line_rows=pitch),
+    )
+
+
+class ImplicitGemmWgmmaWgrad(WeightGemm[Tile]):
+    name = "implicit_gemm_wgmma_wgrad"
+    scope = WEIGHT_GRAD_2D
+    detail_names = "passes_share", *estimate.DETAILS
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if reason := unrolling_refusal(problem, device):
+            return reason
+        if problem.precision == "fp32":
+            return "strict float32 needs both operands split in registers, which only mma.sync allows"
+        return tile_refusal(problem) or weight_job.size_refusal(problem)
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        costed = []
+        for planar in tiling.planar_choices(problem):
+            job = tiling.job_of(problem, planar, device)
+            packs = weight_job.packing_passes(problem, job, device)
+            for tile, schedule in tiling.plausible(problem, job, device):
+                product = estimate.product_cost(problem, job, tile, schedule, device)
+                parts = tiling.parts_of(problem, job, tile, device)
+                costed.append(
+                    Candidate(self, tile, weight_job.whole_cost(product, problem, job, parts, packs, device))
+                )
+        return sorted(costed, key=attrgetter("cost.time_us"))[:_SHORTLIST]
+
+    def job(self, problem: Problem, tile: Tile, device: Device) -> Job:
+        return tiling.job_of(problem, bool(tile.planar), device)
+
+    def parts(self, problem: Problem, job: Job, tile: Tile, device: Device) -> Parts:
+        return tiling.parts_of(problem, job, tile, device)
+
+    def launch(
+        self, problem: Problem, job: Job, tile: Tile, images: int, pointers: list[Pointer], device: Device
+    ) -> tuple[Launch, int]:
+        schedule, parts = (
+            tiling.schedule_of(problem, job, tile, images, device),
+            self.parts(problem, job, tile, device),
+        )
+        size, most_blocks = problem.element_bytes, tile.most_blocks(tiling.through_registers(problem, job))
+        step = STEP_BYTES // size
+        kernel = Kernel.of(
+            self.name,
+            **element_defines(problem),
+            BM=tile.bm,
+            BN=tile.bn,
+            X_BOX=tile.box,
+            DY_BOX=tile.dy_box,
+            TAPS=tile.taps,
+            CONSUMERS=tile.consumers,
+            BLOCKS_PER_SM=max(1, min(2, most_blocks)),
+            X_PLANAR=job.x.planar,
+            DY_PLANAR=tile.planar,
+            SPARE_REGISTERS=not most_blocks,
+            NCHW_OUTPUT=1,
+            PADDED_LINES=1,
+            FLOAT_OUTPUT=size == 2 and parts.number > 0,
+            LONG_SUMS=schedule.part_steps * step > MOST_TERMS // 2,
+        )
+        x, dy = _maps(problem, job, tile, schedule.line, images, pointers)
+        work = _Work(
+            stages=schedule.stages,
+            steps=schedule.steps,
+            part_steps=schedule.part_steps,
+            boxes=schedule.boxes,
+            x_box_bytes=x.box[0] * x.box[1] * size,
+            dy_box_bytes=dy.box[0] * dy.box[1] * size,
+            pointwise=int(is_pointwise(problem)),
+            pitch_c=job.x.pitch,
+            pitch_k=job.dy.pitch,
+            image_pixels=problem.p * problem.q,
+            bias_pitch=problem.bias * (parts.columns if parts.number else 1),
+            **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation),
+            **divisors(row_tiles=schedule.row_tiles, filter_tiles=schedule.filter_tiles, groups=job.groups),
+            **divisors(tap_boxes=schedule.tap_boxes, image_steps=ceil_div(problem.p * problem.q, step)),
+            **divisors(s=problem.s // tile.taps, q=schedule.line, p=problem.p),
+        )
+        after_weights = 4 * problem.r * problem.s * parts.pitch
+        results = (
+            (pointers[2], pointers[2] + after_weights * problem.bias) if parts.number else (WEIGHT, BIAS)
+        )
+        tiles = job.groups * schedule.row_tiles * schedule.filter_tiles
+        written = schedule.parts * parts.part_bytes(problem) if parts.number else problem.weight_bytes
+        moved = (problem.input_bytes + problem.output_bytes) * images / problem.n + written
+        return Launch(
+            kernel,
+            grid=(tiles * schedule.parts, 1, 1),
+            threads=128 * tile.consumers + (32 if most_blocks else 128),
+            arguments=(x, dy, *results, work, _output(problem, job, tile, schedule, parts)),
+            shared_bytes=schedule.shared_bytes(tile),
+            work=Work(2 * tiles * tile.bm * tile.bn * schedule.steps * step, moved, tensor_cores=True),
+        ), schedule.parts

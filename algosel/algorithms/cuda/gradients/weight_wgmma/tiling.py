@@ -1,0 +1,203 @@
+"""How Hopper's weight gradient reads its operands, and cuts filters into tiles and pixels into parts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from algosel.algorithms.contract import ceil_div, round_up
+from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, is_pointwise
+from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, STAGING_BYTES
+from algosel.algorithms.cuda.gradients import weight_job
+from algosel.algorithms.cuda.gradients.weight_job import Job
+from algosel.algorithms.cuda.gradients.weight_parts import Parts
+from algosel.device import Device
+from algosel.problem import Problem
+
+STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
+HALO_PIXELS = 8
+_HEAD_BYTES = 1024
+_MOST_STAGES = 12
+_LEAST_PART_STEPS = 3
+_WIDTHS = {  # bn, by bm
+    64: (16, 32, 64, 128),
+    128: (16, 32, 64, 96, 128, 192, 256),
+    192: (16, 32, 48, 64, 96, 128, 160, 192),
+    256: (16, 32, 64, 96, 128),
+    384: (64, 96),
+    576: (16, 32, 48, 64),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    bm: int  # of a filter's terms
+    bn: int  # filters
+    box: int  # channels of x in one load
+    taps: int  # that one load serves: one, or a whole filter row
+    planar: int  # 1 if dy is read by planes
+    blocks: int = 1  # that share a multiprocessor
+    parts: int = 1  # of a chunk's pixels
+
+    @property
+    def id(self) -> str:
+        marks = "-halo" * (self.taps > 1) + "-planar" * self.planar
+        return f"{self.bm}x{self.bn}-box{self.box}-{self.blocks}up-{self.parts}parts{marks}"
+
+    @property
+    def consumers(self) -> int:
+        """Warpgroups that multiply."""
+        return 3 if self.bm % 3 == 0 else min(2, self.bm // SLAB_ROWS)
+
+    @property
+    def dy_box(self) -> int:
+        return self.bn if self.planar or self.bn <= 32 else 64
+
+    @property
+    def x_boxes(self) -> int:
+        return self.bm // self.taps // self.box
+
+    @property
+    def stage_bytes(self) -> int:
+        x_box_bytes = STEP_BYTES * (self.box + HALO_PIXELS * (self.taps > 1))
+        return self.x_boxes * x_box_bytes + STEP_BYTES * round_up(self.bn, self.dy_box)
+
+    def registers(self, through_registers: bool) -> int:
+        slabs, strips = self.bm // SLAB_ROWS // self.consumers, ceil_div(self.bn, 64 * self.consumers)
+        return slabs * (self.bn // 2 + 16 * through_registers) + 2 * strips + 28
+
+    def most_blocks(self, through_registers: bool) -> int:
+        """Whose registers fit a multiprocessor, each quarter of which has its own."""
+        return 4 * (512 // round_up(self.registers(through_registers), 8)) // (4 * self.consumers + 1)
+
+    def stages(self, device: Device) -> int:
+        room = (device.shared_bytes + SHARED_RESERVED_BYTES) // self.blocks - SHARED_RESERVED_BYTES
+        return min(_MOST_STAGES, (room - _HEAD_BYTES) // self.stage_bytes)
+
+
+class Schedule(NamedTuple):
+    """Of one chunk."""
+
+    line: int  # the pixels that stand for an output line
+    steps: int
+    part_steps: int
+    parts: int
+    tap_boxes: int
+    boxes: int  # in a filter
+    row_tiles: int
+    filter_tiles: int
+    stages: int
+
+    def shared_bytes(self, tile: Tile) -> int:
+        return _HEAD_BYTES + max(self.stages * tile.stage_bytes, tile.consumers * STAGING_BYTES)
+
+
+def through_registers(problem: Problem, job: Job) -> bool:
+    return problem.element_bytes == 4 and not job.x.planar
+
+
+def job_of(problem: Problem, planar: bool, device: Device) -> Job:
+    merged, pixels = weight_job.merged_groups(problem, 64, 64), problem.p * problem.q
+    x = weight_job.rows(problem, problem.h * problem.w, problem.c, merged, whole_lines=True)
+    dy = weight_job.rows(problem, pixels, problem.k, merged, whole_lines=True)
+    if planar:
+        pitch = pixels if _has_planes(problem) else round_up(pixels, STEP_BYTES // problem.element_bytes)
+        dy = weight_job.planes(problem, pixels, problem.k, merged, pitch)
+        if problem.layout == "nchw" and is_pointwise(problem):
+            x = weight_job.planes(problem, pixels, problem.c, merged, pitch)
+    return weight_job.job_of(problem, merged, x, dy, device)
+
+
+def _has_planes(problem: Problem) -> bool:
+    """Whether TMA can read dy's as they lie."""
+    return problem.layout == "nchw" and problem.p * problem.q * problem.element_bytes % 16 == 0
+
+
+def planar_choices(problem: Problem) -> tuple[bool, ...]:
+    if problem.element_bytes == 4:
+        return (True,)
+    return (False, True) if _has_planes(problem) else (False,)
+
+
+def halo_line(problem: Problem) -> int:
+    """An output line, padded to the input under it. Neighbouring lines share their zeros."""
+    return problem.q + max(0, problem.span[1] - 1 - min(problem.pad[1], problem.pad_after[1]))
+
+
+def _halo_pays(problem: Problem, job: Job) -> bool:
+    legal = problem.stride[1] == 1 and 0 < problem.span[1] - 1 <= HALO_PIXELS and problem.pad_after[1] < 120
+    return legal and not job.dy.planar and halo_line(problem) <= 1.3 * problem.q
+
+
+def _box(problem: Problem, job: Job) -> int:
+    """The widest that pads a tap's channels little."""
+    if job.x.planar or problem.element_bytes == 4:
+        return 64 if job.x.planar else 32
+    width = job.x.width
+    least = round_up(width, 16) if problem.r * problem.s > 1 or width <= 32 else round_up(width, 64)
+    return next(each for each in (64, 32, 16) if round_up(width, each) <= 1.4 * least)
+
+
+def schedule_of(problem: Problem, job: Job, tile: Tile, images: int, device: Device) -> Schedule:
+    step, line = STEP_BYTES // problem.element_bytes, halo_line(problem) if tile.taps > 1 else problem.q
+
+    def steps_of(count: int) -> int:
+        pixels = problem.p * line
+        return count * ceil_div(pixels, step) if tile.planar else ceil_div(count * pixels, step)
+
+    steps, part_steps = steps_of(images), ceil_div(steps_of(job.images), tile.parts)
+    tap_boxes = ceil_div(job.x.width, tile.box)
+    boxes = tap_boxes * problem.r * problem.s // tile.taps
+    tiles = ceil_div(boxes, tile.x_boxes), ceil_div(job.dy.width, tile.bn)
+    stages = min(tile.stages(device), max(2, part_steps))
+    return Schedule(line, steps, part_steps, ceil_div(steps, part_steps), tap_boxes, boxes, *tiles, stages)
+
+
+def parts_of(problem: Problem, job: Job, tile: Tile, device: Device) -> Parts:
+    whole, left = divmod(problem.n, job.images)
+    number = whole * tile.parts + (left and schedule_of(problem, job, tile, left, device).parts)
+    taps = problem.r * problem.s
+    if number == job.merged == 1 and (taps == 1 or problem.weight_layout == "nhwc"):
+        return Parts(0, taps * job.x.width, job.x.width)
+    return Parts(number, taps * job.x.width + 4 * problem.bias, job.x.width, job.merged)
+
+
+def _shapes(problem: Problem, job: Job) -> Iterator[Tile]:
+    """Those that the filters fill fairly well."""
+    loads = [(_box(problem, job), 1)] + [(64, problem.s)] * _halo_pays(problem, job)
+    filters = job.dy.width
+    for box, taps in loads:
+        rows = round_up(round_up(job.x.width, box) * problem.r * problem.s, SLAB_ROWS)
+        for bm, widths in _WIDTHS.items():
+            if bm // SLAB_ROWS % taps or round_up(rows, bm) > 1.35 * rows:
+                continue
+            least = min(round_up(filters, bn) for bn in (32, 64, *widths))
+            for bn in widths:
+                if round_up(filters, bn) <= 1.35 * least and 4 * bn >= min(filters, 256):
+                    yield Tile(bm, bn, box, taps, job.dy.planar)
+
+
+def plausible(problem: Problem, job: Job, device: Device) -> Iterator[tuple[Tile, Schedule]]:
+    """Each shape with the parts that fill the GPU once or twice, or half of it if they are short."""
+    registers = through_registers(problem, job)
+    part_bytes = 4 * problem.k * (problem.r * problem.s * job.x.width + 4) * ceil_div(problem.n, job.images)
+    for shape in _shapes(problem, job):
+        if shape.stages(device) < 3 or not (shape.most_blocks(registers) or shape.consumers == 2):
+            continue
+        whole = schedule_of(problem, job, shape, job.images, device)
+        tiles = job.groups * whole.row_tiles * whole.filter_tiles
+        most = min(ceil_div(whole.steps, _LEAST_PART_STEPS), device.workspace_limit // 2 // part_bytes)
+        fills = [(1, 1.0)]
+        if whole.steps * tiles < 16 * device.processors:
+            fills.append((1, 0.5))
+        elif device.processors // tiles * tiles < 0.9 * device.processors:
+            fills += (1, 2.0), (1, 3.0), (1, 4.0)
+        if shape.most_blocks(registers) > 1 and 6 * shape.stage_bytes < device.shared_bytes - 4096:
+            fills += (2, 1.0), (2, 2.0)
+        counts = (
+            (blocks, max(1, min(most, int(fill * device.processors / tiles)))) for blocks, fill in fills
+        )
+        for blocks, count in {
+            (blocks, ceil_div(whole.steps, ceil_div(whole.steps, count))): 0 for blocks, count in counts
+        }:
+            tile = Tile(shape.bm, shape.bn, shape.box, shape.taps, int(shape.planar), blocks, count)
+            yield tile, schedule_of(problem, job, tile, job.images, device)
