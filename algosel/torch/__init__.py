@@ -5,13 +5,11 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from itertools import filterfalse
 from typing import Any
 
 from algosel import files
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import Problem, check_choice
-from algosel.torch import losses
 from algosel.torch.kinds import Policy, Route
 from algosel.torch.override import Override
 from algosel.torch.router import Router
@@ -106,8 +104,8 @@ def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False)
             _follow(_router, policy)
             return routing
         router = Router(_forward.stock, _backward.stock, policy)
-        _forward.install(router.convolution, _DEVICES)
-        _backward.install(router.convolution_backward, filterfalse(losses.untried, _DEVICES))
+        _forward.install(router.convolution)
+        _backward.install(router.convolution_backward)
         _shortcut.install(router)
         _router = router
         return Routing(router, None)

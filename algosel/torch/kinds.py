@@ -106,11 +106,9 @@ class _Layer:
             if self.layout != request.problem.layout:
                 return Kind(description, reason="its result has another layout")
             in_onednn = self._backend.name.startswith("Mkldnn")
-            if arguments.form_fields:
-                reason = losses.untried(x.device.type) or losses.reason(request, in_onednn)
-            else:  # naming an algorithm asks for algosel's forward kernels, whatever their speed
-                reason = None if options.algorithm else losses.reason(request, in_onednn)
-            if reason:
+            # Naming an algorithm asks for algosel's forward kernels, whatever their speed.
+            named = options.algorithm and request.problem.direction == "forward"
+            if not named and (reason := losses.reason(request, in_onednn)):
                 return Kind(f"{request.problem} on {x.device}", stock, request.problem, reason=reason)
             if not (self._backend.name.startswith("Cudnn") or options.precision) and _rounds_to_tf32(request):
                 arguments = arguments._replace(precision="fp32")  # as in PyTorch's own depthwise kernel

@@ -8,14 +8,9 @@ _NARROW_GROUP = 64  # channels times filters, up to which tensor cores have too 
 _LARGE_FILTER = 11 * 11  # taps, from which an FFT makes up for the rest
 
 
-def untried(device: str) -> str | None:
-    """Why a gradient or a transposed convolution on this type of device runs in algosel only by name."""
-    return "algosel's gradient kernels have not been tested on a GPU" if device == "cuda" else None
-
-
 def keeps_backward(x: Array) -> bool:
     """Whether the backward pass of a direct `conv2d` is PyTorch's operator, which is faster on the CPU."""
-    return bool(x.is_cpu or untried(x.device.type))
+    return bool(x.is_cpu)
 
 
 def reason(request: Request, in_onednn: bool) -> str | None:

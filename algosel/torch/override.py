@@ -7,7 +7,7 @@ earlier, scripted and compiled code, and breaks whatever recognises that functio
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Override:
         # PyTorch frees a kernel on its removal, even while another thread is inside it.
         self._recent: deque[Any] = deque(maxlen=64)
 
-    def install(self, kernel: Callable[..., Any], devices: Iterable[str]) -> None:
+    def install(self, kernel: Callable[..., Any]) -> None:
         """`kernel` is a Python function or method that takes the operator's arguments."""
         if not hasattr(_registry, "get_kernel"):
             raise BackendError(f"algosel.torch needs PyTorch 2.9 or later, not {torch.__version__}")
@@ -37,7 +37,7 @@ class Override:
             keys = internals.DispatchKeySet(getattr(internals.DispatchKey, key))
             self._stock[key] = _registry.get_kernel(self._operator, key), keys
         library = _registry.Library("aten", "IMPL")
-        for key in map(str.upper, devices):
+        for key in _KEYS:
             with warnings.catch_warnings():  # `convolution_backward` has a CUDA kernel of its own
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 library.impl(self._operator, kernel, key)

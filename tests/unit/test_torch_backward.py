@@ -12,7 +12,6 @@ from algosel import workloads
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
-losses = pytest.importorskip("algosel.torch.losses")
 LAYOUTS = torch.contiguous_format, torch.channels_last
 
 
@@ -159,13 +158,6 @@ def test_a_wrong_gradient_raises_pytorchs_error(x):
     with algosel.torch.enable(), pytest.raises(RuntimeError) as caught:
         torch.ops.aten.convolution_backward(*arguments, [True, True, False])
     assert not isinstance(caught.value, algosel.AlgoselError)
-
-
-def test_untried_kernels_are_left_out_with_the_reason(model, x, monkeypatch):
-    monkeypatch.setattr(losses, "untried", lambda device: "untried")
-    routes = beside_stock(lambda: gradients(model, x)).routes
-    assert [route.reason for route in routes] == [None] * 2 + ["untried"]  # and no backward call at all
-    assert all(route.problem for route in routes)
 
 
 def test_the_cpu_keeps_its_faster_gradients_whatever_the_algorithm(model, x, monkeypatch):
