@@ -11,16 +11,15 @@ from algosel import workloads
 from algosel.cli.flags import given, option
 from algosel.device import Device
 from algosel.errors import ArgumentError
-from algosel.problem import as_integer
-from algosel.problem.fields import PAIRS
+from algosel.problem import as_integer, ranks
 from algosel.workloads import Layer, fields, grid, transposed
 from algosel.workloads.layer import kind_of
 
 Pasted = Annotated[
     str | None, typer.Argument(metavar='["PASTED TEXT"]', help="A MIOpenDriver line, or several.")
 ]
-Input = Annotated[str | None, option("NxCxHxW", "The input's shape.", "--input")]
-Weight = Annotated[str | None, option("KxCxRxS", "The weight's shape; its C is per group.")]
+Input = Annotated[str | None, option("NxCxHxW", "The input's shape; NxCxL for a 1-D layer.", "--input")]
+Weight = Annotated[str | None, option("KxCxRxS", "The weight's shape, or KxCxS; its C is per group.")]
 Stride = Annotated[str | None, option("N|HxW", "Default: 1.")]
 Padding = Annotated[str | None, option("N|HxW|same|valid", "Default: 0.")]
 Dilation = Annotated[str | None, option("N|HxW", "Default: 1.")]
@@ -85,8 +84,10 @@ def stated(geometry: dict[str, Any], mode: dict[str, Any]) -> dict[str, Any]:
         raise ArgumentError(
             "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
         )
-    n, c, h, w = _integers("input", geometry["input"], (4,), "NxCxHxW, such as 8x64x56x56")
-    k, group_c, r, s = _integers("weight", geometry["weight"], (4,), "KxCxRxS, such as 64x64x3x3")
+    x = _integers("input", geometry["input"], (3, 4), "NxCxHxW, such as 8x64x56x56, or NxCxL")
+    form = "KxCxS for a 1-D input, such as 64x64x3" if len(x) == 3 else "KxCxRxS, such as 64x64x3x3"
+    w = _integers("weight", geometry["weight"], (len(x),), form)
+    rank, c, (k, group_c) = len(x) - 2, x[1], w[:2]
     groups = as_integer("groups", fields.integer("--groups", geometry.get("groups", 1)), 1)
     taken = group_c * groups
     if is_transposed := "transposed" in geometry:
@@ -96,18 +97,19 @@ def stated(geometry: dict[str, Any], mode: dict[str, Any]) -> dict[str, Any]:
             f"--weight {geometry['weight']} with --groups {groups} takes {taken} channels, "
             f"but --input {geometry['input']} has {c}"
         )
-    window = {name: _pair(name, geometry[name]) for name in (*PAIRS, "output_padding") if name in geometry}
-    return dict(n=n, c=c, h=h, w=w, k=k, r=r, s=s, groups=groups, transposed=is_transposed, **window, **mode)
+    window = {name: _sides(name, geometry[name], rank) for name in ranks.NEUTRAL if name in geometry}
+    return dict(ranks.sizes(x, w), k=k, groups=groups, rank=rank, transposed=is_transposed, **window, **mode)
 
 
 def _flag(name: str) -> str:
     return name.replace("_", "-")
 
 
-def _pair(flag: str, text: str) -> Any:
+def _sides(flag: str, text: str, rank: int) -> Any:
     if flag == "padding" and text in ("same", "valid"):
         return text
-    return _integers(_flag(flag), text, (1, 2), "one integer or two, such as 2 or 2x1")
+    form = "one integer for a 1-D input" if rank == 1 else "one integer or two, such as 2 or 2x1"
+    return _integers(_flag(flag), text, (1, rank), form)
 
 
 def _integers(flag: str, text: str, counts: tuple[int, ...], form: str) -> list[int]:

@@ -34,7 +34,9 @@ def as_sides(name: str, value: Any, least: int, rank: int) -> Sides:
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
     items = list(value) if is_sequence or getattr(value, "ndim", 0) == 1 else [value]
     if len(items) not in (1, rank):
-        raise ArgumentError(f"{name} must be one integer or {'two' if rank == 2 else 'three'}, got {value!r}")
+        raise ArgumentError(
+            f"{name} must be one integer{('', ' or two', ' or three')[rank - 1]}, got {value!r}"
+        )
     return tuple([as_size(name, item, least) for item in items]) * (rank // len(items))
 
 

@@ -220,9 +220,10 @@ class Problem(_Derived):
 
 def transposed_sides(x: Sequence[int], w: Sequence[int], *window: Sequence[int]) -> list[int]:
     """Of a transposed layer's result. `window` is the stride, padding, dilation and output padding."""
+    rank = len(window[0])
     return [
         (side - 1) * stride - 2 * padding + dilation * (taps - 1) + 1 + extra
-        for side, taps, stride, padding, dilation, extra in zip(x[-2:], w[-2:], *window, strict=True)
+        for side, taps, stride, padding, dilation, extra in zip(x[-rank:], w[-rank:], *window, strict=True)
     ]
 
 

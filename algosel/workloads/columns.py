@@ -46,7 +46,12 @@ _OTHER_NAMES = {
 }
 HALVES = {"kernel_size": ("r", "s"), **PAIRS, "output_padding": ("output_padding_h", "output_padding_w")}
 # These give sizes that have fields of their own.
-SHAPES = {"input": ("n", "c", "h", "w"), "weight": ("k", "group_c", "r", "s"), "image_size": ("h", "w")}
+SHAPES = {
+    "input": ("n", "c", "h", "w"),
+    "weight": ("k", "group_c", "r", "s"),
+    "image_size": ("h", "w"),
+    "length": ("h", "w"),
+}
 # These may mean other things too, so they count only where no other column gives the field.
 _LOOSE_NAMES = {
     "n": "bs",
@@ -56,6 +61,7 @@ _LOOSE_NAMES = {
     "input": "input input_shape in_shape x_shape",
     "weight": "weight weights weight_shape filter_shape w_shape",
     "image_size": "image_size input_size in_size resolution hw",
+    "length": "length input_length in_length l_in seq_len sequence_length",
     "stride": "conv_stride",
     "stride_h": "u vertical_stride conv_stride_h",
     "stride_w": "v horizontal_stride conv_stride_w",

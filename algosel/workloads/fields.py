@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from algosel.errors import ArgumentError
-from algosel.problem import LARGEST_SIZE, Problem, as_integer
+from algosel.problem import LARGEST_SIZE, Problem, as_integer, ranks
 from algosel.workloads import transposed, words
 from algosel.workloads.columns import HALVES, SHAPES, missing_from
 
@@ -46,9 +46,10 @@ def _items(value: Any) -> list[Any]:
 
 
 def _shape(field: str, value: Any) -> tuple[int, ...]:
-    if len(items := _items(value)) != 4:
+    if len(items := _items(value)) not in (3, 4):
         raise ArgumentError(
-            f"{field} must be four whole numbers, such as 8x64x56x56; got {reprlib.repr(value)}"
+            f"{field} must be four whole numbers, such as 8x64x56x56, or three for a 1-D layer; "
+            f"got {reprlib.repr(value)}"
         )
     return tuple(integer(field, item) for item in items)
 
@@ -83,16 +84,46 @@ def parse(field: str, value: Any) -> Any:
         return (0, 0) if field in HALVES else 0
     if field == "count":
         return as_integer(field, integer(field, value, LARGEST_COUNT), 1)
+    if field == "length":
+        return 1, integer(field, value)
     if field in HALVES or field == "image_size":
         return _pair(field, value)
     return _shape(field, value) if field in SHAPES else integer(field, value)
 
 
+def _rank(values: dict[str, Any]) -> int:
+    """Takes a stated one out of `values`. Three numbers alone might as well be an image without a batch."""
+    lengths = [len(values.get(whole, ())) for whole in ("input", "weight")]
+    is_stated = values.pop("rank", 2) == 1 or "length" in values
+    if 3 in lengths and (4 in lengths or not (is_stated or lengths == [3, 3])):
+        whole = "input" if lengths[0] == 3 else "weight"
+        raise ArgumentError(f"{whole} must be four whole numbers, unless both input and weight have three")
+    return 1 if is_stated or 3 in lengths else 2
+
+
+def lengthwise(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A 1-D layer's values for a height of 1. One number, which is parsed as a pair, is the length's."""
+    result = {"r": 1, **values} if "s" in values else dict(values)
+    if (result.get("h", 1), result.get("r", 1)) != (1, 1):
+        raise ArgumentError("a 1-D layer has no height: its sizes are w and s")
+    for name, neutral in {"kernel_size": 1, **ranks.NEUTRAL}.items():
+        if not isinstance(sides := result.get(name, ""), str):
+            if sides[0] not in (neutral, sides[-1]):
+                raise ArgumentError(f"the {name} of a 1-D layer is one number, got {sides[0]}x{sides[-1]}")
+            result[name] = neutral, sides[-1]
+    return result
+
+
 def make_problem(values: Mapping[str, Any]) -> Problem:
     """From parsed cells. A pair may come whole or by halves; what is left out has Problem's default."""
     arguments = {"n": 1, **values}
+    rank = _rank(arguments)
     for whole in SHAPES.keys() & values.keys():
-        arguments.update(zip(SHAPES[whole], arguments.pop(whole), strict=True))
+        shape = arguments.pop(whole)
+        shape = (*shape[:2], *ranks.planar(shape[2:]))
+        arguments.update(zip(SHAPES[whole], shape, strict=True))
+    if rank == 1:
+        arguments = lengthwise(arguments)
     group_c = arguments.pop("group_c", None)
     if group_c is not None and arguments.get("transposed"):  # its weight is C x K / groups x R x S
         if arguments.setdefault("c", arguments["k"]) != arguments["k"]:

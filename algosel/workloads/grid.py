@@ -132,8 +132,10 @@ def changed(problem: Problem, changes: dict[str, Any]) -> Problem:
 
 
 def built(values: dict[str, Any]) -> Problem:
-    """From values under the names that `--vary` takes."""
+    """From values under the names that `--vary` takes. A `rank` of 1 among them makes a 1-D layer."""
     values = dict(values)
+    if values.pop("rank", 2) == 1:
+        values = fields.lengthwise(values)
     if "kernel_size" in values:
         values["r"], values["s"] = values.pop("kernel_size")
     return transposed.problem_of(**values)

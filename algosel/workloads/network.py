@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from algosel.errors import ArgumentError
-from algosel.problem import LARGEST_SIZE, Problem
+from algosel.problem import LARGEST_SIZE, Problem, ranks
 from algosel.workloads import transposed
 from algosel.workloads.reading import Place, Reading
 
@@ -41,7 +41,7 @@ def add(reading: Reading, place: Place, x: Shape, w: Shape, window: Window, grou
         raise ArgumentError(f"its weights take {w[1] * groups} channels, but its input has {x[1]}")
     sizes, padding = _evened(x[2:], w[2:], window)
     mode.update(stride=window.stride, padding=padding, dilation=window.dilation, groups=groups)
-    reading.tally(place, Problem(n=x[0], c=x[1], h=sizes[0], w=sizes[1], k=w[0], r=w[2], s=w[3], **mode))
+    reading.tally(place, Problem(**(ranks.sizes((*x[:2], *sizes), w) | mode)))
     if sizes != x[2:]:
         reading.remark(place, "uneven padding is counted as part of the input")
 
@@ -57,7 +57,7 @@ def add_transposed(
     **mode: Any,
 ) -> None:
     """The same for a transposed layer, whose output padding is `extra`."""
-    extra = (0, *extra) if len(x) == 3 else extra
+    extra = ranks.planar(extra, 0)
     x, w, window = _planar(x, w, window)
     if w[0] != x[1]:
         raise ArgumentError(f"its weights take {w[0]} channels, but its input has {x[1]}")
@@ -68,7 +68,7 @@ def add_transposed(
         output_padding.append(more + low - high if fits else more)
         is_exact &= fits
     mode.update(stride=window.stride, padding=padding, dilation=window.dilation, groups=groups)
-    mode.update(n=x[0], c=x[1], h=x[2], w=x[3], k=w[1] * groups, r=w[2], s=w[3])
+    mode.update(ranks.sizes(x, w), k=w[1] * groups)
     problem = transposed.problem_of(transposed=True, output_padding=output_padding, **mode)
     reading.tally(place, problem, transposed.kind_of(problem))
     if not is_exact:

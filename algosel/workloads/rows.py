@@ -23,8 +23,10 @@ _HINTS = {
     "direction": "direction|^(dir|forw)$",
 }
 _TRANSPOSED = re.compile(
-    r"(aten|nn|torchnn)?(conv(2d)?transposed?|transposed?conv(olution)?|deconv(olution)?)(2d)?|trans(posed)?"
+    r"(aten|nn|torchnn)?(conv([12]d)?transposed?|transposed?conv(olution)?|deconv(olution)?)([12]d)?"
+    r"|trans(posed)?"
 )
+_ONE_DIMENSIONAL = re.compile(r"\w*conv\w*1d\w*")
 _OTHER_OPERATORS = re.compile(
     r"\w*(transpos|deconv|conv3d)\w*|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?"
 )
@@ -49,12 +51,20 @@ def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Ce
                 given[field] = cell
         if "n" in named and "n" not in given:  # as under a merged cell, where the default would be a misread
             raise ArgumentError("no value for n")
-        if naming := [each for each in others if _names_transposed(*each)]:
+        is_1d = any(_names(_ONE_DIMENSIONAL, *each) for each in others)
+        if naming := [each for each in others if _names(_TRANSPOSED, *each)]:
             others = [each for each in others if each not in naming]
             given.setdefault("transposed", True)
         _check_operator(others)
         others += context
         values = _described(others) | fields.parse_row(given)
+        if (
+            is_1d
+            and values.get("h", 1) == 1
+            and "image_size" not in values
+            and len(values.get("input", ())) < 4
+        ):
+            values["rank"] = 1
         name, kind, count = values.pop("name", place.name), values.pop("family", ""), values.pop("count", 1)
         problem, place = fields.make_problem(values), Place(name, line)
         if values.get("transposed"):
@@ -72,12 +82,12 @@ def _is_filled(cell: Any) -> bool:
     return cell not in (None, "")
 
 
-def _names_transposed(name: str, cell: Any) -> bool:
-    return columns.is_describing(name) and bool(_TRANSPOSED.fullmatch(words.squeezed(str(cell))))
+def _names(operator: re.Pattern[str], name: str, cell: Any) -> bool:
+    return columns.is_describing(name) and bool(operator.fullmatch(words.squeezed(str(cell))))
 
 
 def _check_operator(cells: Sequence[Cell]) -> None:
-    """Refuses a row that says it is no 2-D convolution."""
+    """Refuses a row that says it is no convolution that algosel runs."""
     bare = [words.squeezed(name) for name, _ in cells]
     depths = _FILTER_DEPTHS - {"t"}  # alone, "t" may be a time, "d" a dilation and "ind" an index
     if _INPUT_DEPTHS.intersection(bare) and _FILTER_DEPTHS.intersection(bare):
@@ -90,7 +100,9 @@ def _check_operator(cells: Sequence[Cell]) -> None:
         elif columns.is_describing(name):
             is_other = bool(_OTHER_OPERATORS.fullmatch(words.squeezed(str(cell))))
         if is_other:
-            raise ArgumentError(f"{name!r} says {reprlib.repr(cell)}, and algosel runs 2-D convolutions")
+            raise ArgumentError(
+                f"{name!r} says {reprlib.repr(cell)}, and algosel runs 1-D and 2-D convolutions"
+            )
 
 
 def _stated(name: str, cell: Any) -> dict[str, str]:

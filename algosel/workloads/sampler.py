@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from algosel.device import Device
 from algosel.errors import ArgumentError
-from algosel.problem import Problem
+from algosel.problem import Problem, ranks
 from algosel.workloads import transposed
 from algosel.workloads.files import load
 from algosel.workloads.layer import LayerKey, layer_key
@@ -23,8 +23,9 @@ T = TypeVar("T")
 # Most of the networks' layers are pointwise, but the other kinds have more algorithms to tell apart.
 _KINDS = {"pointwise": 26, "spatial": 29, "depthwise": 22, "grouped": 12, "stem": 11}
 _BATCHES = {1: 36, 2: 4, 4: 4, 8: 10, 16: 6, 32: 8, 64: 24, 128: 5, 256: 3}
+_AUDIO_BATCHES = {1: 45, 2: 5, 4: 10, 8: 20, 16: 12, 32: 8}
 _NARROW_TERMS = 64  # shorter sums make poor use of tensor cores
-_ORIGINS = {"network": 26, "around": 42, "beyond": 12, "contested": 20}
+_ORIGINS = {"network": 23, "around": 38, "beyond": 11, "contested": 18, "audio": 10}
 _LARGE_SHARES = {"contested": 0.25}  # of the draws that may take `large_us`
 _USUAL_LARGE_SHARE = 0.1
 _MOST_VAIN_DRAWS = 10_000
@@ -41,6 +42,8 @@ _GPU_TRAINING_MODES = {
     ("fp32", "nhwc"): 5,
 }
 _TRANSPOSED_SHARE = 0.12  # of the input gradients
+_AUDIO_TRANSPOSED_SHARE = 0.4
+_AUDIO_CHANNELS_FIRST_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,9 @@ def sample(
         if (direction := directions[len(seen) % len(directions)]) == "forward":
             drawn = _draw_mode(random, shape, limits)
         else:
-            drawn = _draw_gradient(random, shape, direction, training)
+            drawn = _draw_gradient(random, shape, direction, training, origin == "audio")
+        if origin == "audio" and random.random() < _AUDIO_CHANNELS_FIRST_SHARE:
+            drawn = replace(drawn, layout="nchw", weight_layout=None)
         problem = _fit(drawn, device, limits, is_large)
         if problem and problem not in seen and layer_key(problem) not in excluded:
             seen.add(problem)
@@ -113,6 +118,16 @@ def _between(random: Random, least: float, most: float) -> int:
 
 
 def _draw_shape(random: Random, origin: str, layers: Mapping[str, list[Problem]]) -> Problem:
+    if origin == "audio":
+        kinds = {
+            _residual_1d: 5,
+            _sequence_1d: 3,
+            _strided_1d: 3,
+            _depthwise_1d: 4,
+            _grouped_1d: 2,
+            _end_1d: 2,
+        }
+        return _weighted(random, kinds)(random)
     if origin == "beyond":
         kinds = {_large_filter: 2, _long_filter: 1, _few_channels: 2, _narrow_groups: 3, _unusual: 3}
         return _weighted(random, kinds)(random)
@@ -137,9 +152,14 @@ def _draw_mode(random: Random, shape: Problem, limits: _Limits) -> Problem:
     return replace(shape, precision=precision, layout=layout, weight_layout=weight_layout, bias=bias)
 
 
-def _draw_gradient(random: Random, shape: Problem, direction: str, limits: _Limits) -> Problem:
-    if direction == "input_grad" and random.random() < _TRANSPOSED_SHARE:
-        return replace(_draw_mode(random, _upsampling(random), limits), bias=random.random() < 0.5)
+def _draw_gradient(
+    random: Random, shape: Problem, direction: str, limits: _Limits, is_audio: bool
+) -> Problem:
+    share, upsampling = (
+        (_AUDIO_TRANSPOSED_SHARE, _upsampling_1d) if is_audio else (_TRANSPOSED_SHARE, _upsampling)
+    )
+    if direction == "input_grad" and random.random() < share:
+        return replace(_draw_mode(random, upsampling(random), limits), bias=random.random() < 0.5)
     n = _weighted(random, _TRAINING_BATCHES) if shape.n == 1 else shape.n
     problem = _draw_mode(random, shape, limits)
     return replace(problem, n=n, direction=direction, bias=problem.bias and direction == "weight_grad")
@@ -286,3 +306,72 @@ def _unusual(random: Random) -> Problem:
     if random.random() < 0.5:
         c, k = (-(-channels // 16) * 16 for channels in (c, k))
     return Problem(n=_batch(random), c=c, h=h, w=w, k=k, r=r, s=s, dilation=dilation, padding="same")
+
+
+def _signal(random: Random, c: int, k: int, s: int, **window: int) -> dict[str, Any]:
+    """A 1-D layer's arguments. Audio networks shorten a signal as they widen it, so its size varies less."""
+    length = max(_between(random, 100_000, 20_000_000) // max(c, k, 16), 64)
+    n = _weighted(random, _AUDIO_BATCHES)
+    return ranks.sizes((n, c, length), (k, c, s)) | ranks.widened(window, 1)
+
+
+def _residual_1d(random: Random) -> Problem:
+    """The dilated blocks of vocoders and codecs."""
+    c = _channels(random, random.choice((32, 64, 128, 384)))
+    s, dilation = random.choice(
+        ((3, 1), (3, 3), (3, 5), (7, 1), (7, 3), (7, 9), (11, 1), (11, 5), (3, 32), (3, 256))
+    )
+    k = c * random.choice((1, 1, 1, 2))
+    return Problem(**_signal(random, c, k, s, dilation=dilation, padding=s // 2 * dilation))
+
+
+def _sequence_1d(random: Random) -> Problem:
+    """Wide layers over spectrograms and tokens."""
+    c, k, s = (
+        _channels(random, random.choice((96, 512))),
+        _channels(random, 640),
+        random.choice((1, 1, 3, 5, 7)),
+    )
+    return Problem(**_signal(random, c, k, s, padding=s // 2))
+
+
+def _strided_1d(random: Random) -> Problem:
+    """Encoders' downsampling."""
+    c = _channels(random, random.choice((64, 256, 512)))
+    s, stride = random.choice(((2, 2), (3, 2), (4, 2), (8, 4), (10, 5), (16, 8)))
+    padding = random.choice((0, (s - stride + 1) // 2))
+    return Problem(**_signal(random, c, c * random.choice((1, 2)), s, stride=stride, padding=padding))
+
+
+def _depthwise_1d(random: Random) -> Problem:
+    """Sequence mixers, some of them causal, and low-pass filters."""
+    c = _channels(random, random.choice((256, 768, 2048)))
+    s, stride = random.choice(((3, 1), (4, 1), (4, 1), (7, 1), (15, 1), (31, 1), (31, 1), (12, 2), (7, 2)))
+    padding = random.choice((0, s // 2, s // 2, s - 1))
+    return Problem(**_signal(random, c, c, s, stride=stride, padding=padding, groups=c))
+
+
+def _grouped_1d(random: Random) -> Problem:
+    """Discriminators and position embeddings."""
+    groups, width = random.choice((4, 8, 16, 16, 64)), random.choice((4, 8, 16, 32, 48, 64))
+    s, stride = random.choice(((41, 1), (41, 2), (41, 4), (31, 1), (128, 1)))
+    c, k = groups * width, groups * width * random.choice((1, 1, 2))
+    return Problem(**_signal(random, c, k, s, stride=stride, padding=s // 2, groups=groups))
+
+
+def _end_1d(random: Random) -> Problem:
+    """First and last layers, which read or write the waveform."""
+    wide, thin = _channels(random, random.choice((32, 64, 384))), random.choice((1, 1, 1, 2))
+    if random.random() < 0.4:
+        return Problem(**_signal(random, wide, thin, 7, padding=3))
+    s, stride = random.choice(((7, 1), (15, 1), (10, 5), (16, 8)))
+    return Problem(**_signal(random, thin, wide, s, stride=stride, padding=s // 2))
+
+
+def _upsampling_1d(random: Random) -> Problem:
+    """The transposed layers of vocoders and codecs."""
+    c = _channels(random, random.choice((64, 256, 768)))
+    s, stride = random.choice(((4, 2), (4, 2), (8, 4), (10, 5), (16, 8), (16, 8), (12, 2)))
+    k, groups = (c, c) if s == 12 else (max(1, c // 2), 1)
+    layer = _signal(random, c, k, s, stride=stride, padding=(s - stride) // 2, groups=groups)
+    return transposed.problem_of(transposed=True, **layer)

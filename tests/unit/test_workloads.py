@@ -35,7 +35,7 @@ def test_shipped_workloads():
     assert len(scoreboard) == 890
     assert Counter(layer.kind for layer in scoreboard)["cliff"] == 40
     assert len({layer.name for layer in workloads.load("networks")}) == 54
-    with pytest.raises(FileError, match="networks, scoreboard"):
+    with pytest.raises(FileError, match="networks, ranks, scoreboard"):
         workloads.load("netwerks")
 
 
@@ -229,7 +229,7 @@ def test_the_sample_is_seeded_varied_and_free_of_excluded_layers():
     assert excluded.isdisjoint(map(workloads.layer_key, problems))
     assert 500 < sum(problem.n == 1 for problem in problems) < 800
     assert len({(problem.precision, problem.layout) for problem in problems}) == 8
-    assert len({(problem.r, problem.s, problem.stride, problem.dilation) for problem in problems}) < 60
+    assert len({(problem.r, problem.s, problem.stride, problem.dilation) for problem in problems}) < 85
     assert any(problem.r > 30 for problem in problems)
     assert any(problem.n > 4000 for problem in problems)
     assert max(problem.input_bytes + problem.output_bytes for problem in problems) <= 2 << 30
