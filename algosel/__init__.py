@@ -5,7 +5,7 @@ from types import ModuleType
 
 from algosel import grad
 from algosel.decision import Decision
-from algosel.dispatch import conv2d, conv_transpose2d, explain, options, prepare
+from algosel.dispatch import conv1d, conv2d, conv_transpose1d, conv_transpose2d, explain, options, prepare
 from algosel.errors import (
     AlgoselError,
     ArgumentError,
@@ -28,7 +28,9 @@ __all__ = [
     "Problem",
     "RefusedError",
     "__version__",
+    "conv1d",
     "conv2d",
+    "conv_transpose1d",
     "conv_transpose2d",
     "explain",
     "grad",

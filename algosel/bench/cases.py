@@ -41,8 +41,7 @@ class Filters:
 
     def passes(self, case: Layer) -> bool:
         return self.passes_labels(case) and all(
-            not values or getattr(case.problem, field) in values
-            for field, values in self.problem_fields.items()
+            not values or _value(case, field) in values for field, values in self.problem_fields.items()
         )
 
     def passes_labels(self, case: Layer) -> bool:
@@ -52,6 +51,11 @@ class Filters:
 
 def is_transposed(case: Layer) -> bool:
     return case.kind.startswith(transposed.KIND)
+
+
+def direction_of(case: Layer) -> str:
+    """The layer's own: a transposed layer's forward pass is its problem's input gradient."""
+    return str(_value(case, "direction"))
 
 
 def mode_of(case: Layer) -> str:
@@ -96,8 +100,17 @@ def interleave(cases: Iterable[Layer]) -> list[Layer]:
 
 
 def _having(cases: list[Layer], field: str, value: Any) -> list[Layer]:
-    found = [case for case in cases if getattr(case.problem, field) == value]
-    return found or [_changed(case, **{field: value}) for case in cases]
+    found = [case for case in cases if _value(case, field) == value]
+    return found or [_changed(case, **{field: _turned(case, value)}) for case in cases]
+
+
+def _value(case: Layer, field: str) -> Any:
+    return _turned(case, getattr(case.problem, field))
+
+
+def _turned(case: Layer, value: Any) -> Any:
+    """A direction from the layer's terms into its problem's, or back. Other values pass through."""
+    return transposed.SWAPPED.get(value, value) if is_transposed(case) else value
 
 
 def _changed(case: Layer, **changes: Any) -> Layer:

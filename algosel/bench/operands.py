@@ -6,7 +6,8 @@ import torch
 
 from algosel import reference
 from algosel.algorithms.contract import round_up
-from algosel.problem import Problem
+from algosel.backends.arrays.library import Shape
+from algosel.problem import Operand, Problem, ranks
 
 MOST_COPIES = 16
 _ROTATION_BYTES = 512 << 20  # many times a GPU's L2 cache, so that more would change nothing
@@ -14,6 +15,17 @@ _ALIGNMENT_BYTES = 512  # as PyTorch allocates; cuDNN's choice depends on it
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 Tensors = tuple[torch.Tensor, ...]  # the operands that a problem reads, in their order
+
+
+def rank_of(problem: Problem) -> int:
+    """Of the call that is timed. PyTorch's 1-D one would first copy a channels-last input."""
+    return ranks.least_rank(problem) if problem.layout == "nchw" else problem.rank
+
+
+def form_of(problem: Problem, operand: Operand) -> tuple[Shape, Shape]:
+    """The operand's shape and strides in that call."""
+    rank = rank_of(problem)
+    return ranks.narrowed(operand.shape, rank), ranks.narrowed(operand.strides, rank)
 
 
 class Operands:
@@ -32,7 +44,7 @@ class Operands:
         pool = self._pool(_DTYPES[problem.precision], count * copy_size)
         placed = list(zip(read, offsets, strict=True))
         return [
-            tuple(pool.as_strided(each.shape, each.strides, start + offset) for each, offset in placed)
+            tuple(pool.as_strided(*form_of(problem, each), start + offset) for each, offset in placed)
             for start in range(0, count * copy_size, copy_size)
         ]
 

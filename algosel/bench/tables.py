@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from algosel.bench.cases import DENSE, mode_of
+from algosel.bench.cases import DENSE, direction_of, mode_of
 from algosel.bench.results import Row
 from algosel.problem import DIRECTIONS
 from algosel.report.text import spelled
@@ -39,11 +39,16 @@ class Summary:
 def summarize(rows: Sequence[Row]) -> Summary:
     timed = [row for row in rows if row.speed_up()]
     sections = []
-    is_forward = all(row.case.problem.direction == "forward" for row in rows)
+    is_forward = all(direction_of(row.case) == "forward" for row in rows)
     for direction in DIRECTIONS:
-        if own := [row for row in timed if row.case.problem.direction == direction]:
+        if own := [row for row in timed if direction_of(row.case) == direction]:
             lead = "" if is_forward else f"{_DIRECTION_TITLES[direction]}: "
             sections += [replace(each, title=lead + each.title) for each in _of_one_direction(own)]
+    gradients = [row for row in timed if direction_of(row.case) != "forward"]
+    if len({direction_of(row.case) for row in gradients}) > 1:
+        sections.append(
+            _grid(f"Both gradients: Speed-up over {timed[0].setup.peer}, geometric mean", gradients, _mean)
+        )
     if troubled := [row for row in rows if row.outcome.note]:
         sections.append(_troubles(troubled))
     return Summary(_preamble(rows, timed), sections)

@@ -34,7 +34,7 @@ def command(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time conv2d or its gradients beside cuDNN, or beside PyTorch on the CPU.
+    """Time convolutions or their gradients beside cuDNN, or beside PyTorch on the CPU.
 
     Filters and --algorithm may be repeated. A precision, layout, batch size or direction that no row has
     is given to all rows. The exit status is 1 if a row failed or gave a wrong result.
@@ -43,6 +43,7 @@ def command(
     Examples:
       algosel bench --family depthwise --precision fp16 --out depthwise.csv
       algosel bench --workload gradients --direction weight_grad
+      algosel bench --workload ranks --family 1d
     """
     if markdown and as_json:
         raise ArgumentError("--markdown cannot go with --json")

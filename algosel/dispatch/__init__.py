@@ -17,7 +17,7 @@ from algosel.dispatch.settings import ACTIVE, Algorithms, Settings, options
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
-__all__ = ["conv2d", "conv_transpose2d", "explain", "options", "prepare"]
+__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "explain", "options", "prepare"]
 
 ArrayT = TypeVar("ArrayT")
 Sizes = SupportsIndex | Sequence[SupportsIndex]
@@ -78,7 +78,50 @@ def conv_transpose2d(
     out: ArrayT | None = None,
 ) -> ArrayT:
     """A transposed convolution: the arguments of PyTorch's `conv_transpose2d`, then `conv2d`'s keywords."""
-    form = "conv_transpose2d", output_padding
+    form = "conv_transpose", 2, output_padding
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
+    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+
+
+def conv1d(
+    input: ArrayT,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: SupportsIndex = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """A 1-D convolution: the arguments of PyTorch's `conv1d`, then `conv2d`'s keywords."""
+    form = "conv", 1
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
+    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+
+
+def conv_transpose1d(
+    input: ArrayT,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: SupportsIndex = 1,
+    dilation: Sizes = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """`conv_transpose2d` in one dimension, with the arguments of PyTorch's `conv_transpose1d`."""
+    form = "conv_transpose", 1, output_padding
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
     return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
 
@@ -131,8 +174,8 @@ def prepare(
 ) -> Callable[[Any], Any]:
     """Returns `f(input)`, which is `conv2d` with these arguments and a copy of `weight` and `bias`.
 
-    On a GPU, a candidate that transforms its filters does so on the first call only. The options in force
-    now stay with `f`.
+    For a weight of three dimensions it is `conv1d`. On a GPU, a candidate that transforms its filters does so
+    on the first call only. The options in force now stay with `f`.
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
     convolve = Prepared(weight, bias, arguments).run
@@ -163,6 +206,8 @@ def explain(
 ) -> Decision:
     """What `conv2d` runs for the same arguments, or for a `Problem` in place of the arrays. Runs nothing.
 
+    A weight of three dimensions asks about `conv1d`.
+
     `device` is "cpu", "cuda", or a known GPU such as "h100", which need not be present. It defaults to
     that of the arrays, and for a Problem to the GPU if there is one.
     """
@@ -185,7 +230,9 @@ def explain(
 def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Request:
     x, w, bias = dlpack.borrow("input", x), dlpack.borrow("weight", w), dlpack.borrow("bias", bias)
     library = library_for(arguments.names, x, w, bias, out)
-    request = read_request(library, *library.admit(arguments.names, x, w, bias), arguments, ACTIVE.get())
+    x, w, bias = library.admit(arguments.names, x, w, bias)
+    arguments = arguments.for_weight(library.view("weight", w).shape)
+    request = read_request(library, x, w, bias, arguments, ACTIVE.get())
     if out is not None:
         request.check_out(library, out)
     if request.is_empty:
@@ -197,7 +244,7 @@ def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Reque
 
 def _without_kernels(request: Request) -> ArgumentTypeError:
     return ArgumentTypeError(
-        f"{request.x.dtype} data has no candidates to rank: conv2d always computes it slowly, with one "
+        f"{request.x.dtype} data has no candidates to rank: algosel always computes it slowly, with one "
         "product for each filter tap. The kernels take float32, float16 and bfloat16"
     )
 

@@ -1,5 +1,6 @@
 """The arguments of a call that are not arrays, as the caller gave them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from algosel.dispatch.settings import Settings
@@ -10,18 +11,20 @@ class Function(NamedTuple):
     names: tuple[str, str, str]  # of the arrays that it reads, in the order of the problem's operands
 
 
+# Each is a public function at every rank, as "conv_input" is `grad.conv1d_input` and `grad.conv2d_input`.
 FUNCTIONS = {
-    "conv2d": Function("forward", ("input", "weight", "bias")),
-    "conv_transpose2d": Function("input_grad", ("input", "weight", "bias")),
-    "conv2d_input": Function("input_grad", ("grad_output", "weight", "bias")),
-    "conv2d_weight": Function("weight_grad", ("input", "grad_output", "bias")),
+    "conv": Function("forward", ("input", "weight", "bias")),
+    "conv_transpose": Function("input_grad", ("input", "weight", "bias")),
+    "conv_input": Function("input_grad", ("grad_output", "weight", "bias")),
+    "conv_weight": Function("weight_grad", ("input", "grad_output", "bias")),
 }
 
 
 class Form(NamedTuple):
     """What sets a call apart from a plain `conv2d`."""
 
-    function: str = "conv2d"
+    function: str = "conv"
+    rank: int = 2  # how many sides its arrays have
     size: Any = None  # that function's `output_padding`, `input_size` or `weight_size`
     # Only the steps of a backward pass have these. They inherit `algorithm`, and use what applies of it.
     layout: str | None = None  # that of the forward pass
@@ -46,6 +49,10 @@ class Arguments(NamedTuple):
     @property
     def names(self) -> tuple[str, str, str]:
         return FUNCTIONS[self.form.function].names
+
+    def for_weight(self, shape: Sequence[int]) -> "Arguments":
+        """Those of the forward function whose rank the weight has."""
+        return self._replace(form_fields=("conv", 1)) if len(shape) == 3 else self
 
     def bare(self) -> tuple[Any, ...]:
         """As the public functions build them: plain tuples, and no form for `conv2d`."""

@@ -14,14 +14,14 @@ from algosel.errors import BackendError, warn
 _GPU_ALIGNMENT = 16
 
 
-def dense_copy(library: Library, array: Array, shape: Shape, layout: str) -> Array:
-    copy = library.empty(array, shape, dense_strides(shape, layout))
+def dense_copy(library: Library, array: Array, shape: Shape, layout: str, rank: int) -> Array:
+    copy = library.empty(array, shape, dense_strides(shape, layout, rank))
     library.copy(copy, array)
     return copy
 
 
-def zeros(library: Library, like: Array, shape: Shape, layout: str = "nchw") -> Array:
-    array = library.empty(like, shape, dense_strides(shape, layout))
+def zeros(library: Library, like: Array, shape: Shape, layout: str = "nchw", rank: int = 2) -> Array:
+    array = library.empty(like, shape, dense_strides(shape, layout, rank))
     with library.computing(like):
         array[...] = 0
     return array
@@ -29,8 +29,9 @@ def zeros(library: Library, like: Array, shape: Shape, layout: str = "nchw") -> 
 
 def extended(library: Library, images: Array, sides: Shape, layout: str) -> Array:
     """With zeros below and to the right. An `output_padding` of a stride or more asks for such pixels."""
-    whole = zeros(library, images, (*images.shape[:-2], *sides), layout)
-    library.copy(whole[..., : images.shape[-2], : images.shape[-1]], images)
+    rank = len(sides)
+    whole = zeros(library, images, (*images.shape[:-rank], *sides), layout, rank)
+    library.copy(whole[..., *map(slice, images.shape[-rank:])], images)
     return whole
 
 
@@ -42,11 +43,15 @@ class Call:
         self._library, self._load = library, partial(runners.load, library, request, filters)
         self._address, self._doubtful_below = library.address, library.doubtful_below
         *self._read, self._result = request.problem.operands
-        shape = request.result_shape
-        self._new_result = library.allocator(request.x, shape, dense_strides(shape, self._result.layout))
+        shape, rank = request.result_shape, request.rank
+        self._new_result = library.allocator(
+            request.x, shape, dense_strides(shape, self._result.layout, rank)
+        )
         self._low_bits = (request.problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
-        self._dense = list(map(is_dense, request.views, (each.layout for each in self._read)))
-        self._is_short = request.x.shape[-2:] != self._read[0].shape[-2:]
+        self._dense = [
+            is_dense(view, each.layout, rank) for view, each in zip(request.views, self._read, strict=False)
+        ]
+        self._is_short = request.x.shape[-rank:] != self._read[0].shape[-rank:]
         self._all_dense = all(self._dense) and not self._is_short
         self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
@@ -115,12 +120,12 @@ class Call:
         self._choose()(like, addresses)
 
     def _staged(self, *arrays: Array | None) -> list[Array]:
-        staged = list(arrays)
+        staged, rank = list(arrays), self.request.rank
         for index, (view, operand) in enumerate(zip(self.request.views, self._read, strict=False)):
             if index == 0 and self._is_short:
-                staged[0] = extended(self._library, arrays[0], operand.shape[2:], operand.layout)
+                staged[0] = extended(self._library, arrays[0], operand.shape[-rank:], operand.layout)
             elif not self._dense[index] or self._address(arrays[index]) & self._low_bits:
-                staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout)
+                staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout, rank)
         return staged
 
     def _can_write_to(self, out: Array, like: Array, addresses: Sequence[int]) -> bool:
@@ -131,7 +136,11 @@ class Call:
         end = start + self._result.size_bytes
         read = zip(addresses, self._read, strict=False)
         overlaps = any(at < end and start < at + operand.size_bytes for at, operand in read)
-        return is_dense(view, self._result.layout) and not overlaps and not start & self._low_bits
+        return (
+            is_dense(view, self._result.layout, self.request.rank)
+            and not overlaps
+            and not start & self._low_bits
+        )
 
     def _fall_back(self, error: Exception, like: Array, addresses: Sequence[int]) -> None:
         """Goes down the ranking for this call alone: the next one may find the memory free again."""

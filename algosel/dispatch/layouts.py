@@ -4,35 +4,37 @@ from algosel.backends.arrays.library import Shape, View
 from algosel.problem import strides
 
 
-def dense_strides(shape: Shape, layout: str) -> tuple[int, ...]:
-    """For one image as for a batch of them."""
-    return strides((1, *shape), layout)[1:] if len(shape) == 3 else strides(shape, layout)
+def dense_strides(shape: Shape, layout: str, rank: int = 2) -> tuple[int, ...]:
+    """For one sample as for a batch of them. Only the call's `rank` tells the two apart."""
+    return strides((1, *shape), layout)[1:] if len(shape) == rank + 1 else strides(shape, layout)
 
 
-def is_dense(view: View, layout: str) -> bool:
+def is_dense(view: View, layout: str, rank: int) -> bool:
     """A dimension of size 1 is never stepped along, so its stride does not matter."""
-    wanted = dense_strides(view.shape, layout)
+    wanted = dense_strides(view.shape, layout, rank)
     return view.strides == wanted or all(
         size == 1 or stride == dense
         for size, stride, dense in zip(view.shape, view.strides, wanted, strict=True)
     )
 
 
-def suggested_layout(view: View) -> str:
+def suggested_layout(view: View, rank: int = 2) -> str:
     """The layout that PyTorch reads into these strides, which need not be dense.
 
     Here dimensions of size 1 do count: their strides are all that tells the layouts of a 1x1 filter apart.
     """
     shape, steps = view.shape, [abs(stride) for stride in view.strides]
-    if len(shape) == 3:  # as `unsqueeze(0)` would make it
+    if len(shape) == rank + 1:  # as `unsqueeze(0)` would make it
         shape, steps = (1, *shape), [shape[0] * steps[0], *steps]
+    if rank == 1:  # and `unsqueeze(2)`
+        shape, steps = (*shape[:2], 1, shape[2]), [*steps[:2], shape[2] * steps[2], steps[2]]
     (_, c, h, w), (step_n, step_c, step_h, step_w) = shape, steps
     nested = step_w >= c * step_c > 0 and step_h >= w * step_w and step_n >= h * step_h
     ambiguous = h * step_h == step_c  # one value to an image
     return "nhwc" if nested and not ambiguous and 0 not in shape else "nchw"
 
 
-def stored_layout(view: View, preferred: str) -> str:
+def stored_layout(view: View, preferred: str, rank: int) -> str:
     """The layout in which the array can be read as it lies; `preferred` if that is both or neither."""
     other = "nchw" if preferred == "nhwc" else "nhwc"
-    return other if is_dense(view, other) and not is_dense(view, preferred) else preferred
+    return other if is_dense(view, other, rank) and not is_dense(view, preferred, rank) else preferred

@@ -26,14 +26,17 @@ class Prepared:
         weight, bias = dlpack.borrow("weight", weight), dlpack.borrow("bias", bias)
         self._library = library = common_library(weight=weight, **({} if bias is None else {"bias": bias}))
         weight_view, bias_view = read_filters(library, weight, bias)
-        check_without_input(library, weight_view, Arguments(*arguments))
-        self._arguments = deepcopy(arguments)  # the caller may go on to change a list
+        given, rank = Arguments(*arguments).for_weight(weight_view.shape), len(weight_view.shape) - 2
+        check_without_input(library, weight_view, given)
+        self._arguments = deepcopy(given.bare())  # the caller may go on to change a list
         library.check_memory("weight", weight)
-        self._weight = dense_copy(library, weight, weight_view.shape, suggested_layout(weight_view))
+        self._weight = dense_copy(
+            library, weight, weight_view.shape, suggested_layout(weight_view, rank), rank
+        )
         self._bias = None
         if bias_view is not None:
             library.check_memory("bias", bias)
-            self._bias = dense_copy(library, bias, bias_view.shape, "nchw")
+            self._bias = dense_copy(library, bias, bias_view.shape, "nchw", rank)
         if lent:
             dlpack.finish(self._weight)
         self._dispatcher = Dispatcher(_CALLS, ACTIVE.get(), WeakValueDictionary())

@@ -16,7 +16,7 @@ from algosel.dispatch import shapes
 from algosel.dispatch.arguments import FUNCTIONS, Arguments
 from algosel.dispatch.settings import Settings
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError
-from algosel.problem import ACTIVATIONS, LARGEST_SIZE, Problem, as_integer, check_choice
+from algosel.problem import ACTIVATIONS, LARGEST_SIZE, Problem, as_integer, check_choice, ranks
 
 _PRECISIONS = {"float32": ("fp32", "tf32"), "float16": ("fp16",), "bfloat16": ("bf16",)}
 # The dtypes that have no kernels, and the activations that are defined on each.
@@ -34,7 +34,8 @@ class Request:
     problem: Problem
     settings: Settings
     views: tuple[View, ...]  # of the operands that the problem reads, in its order
-    function: str = "conv2d"
+    function: str = "conv"
+    rank: int = 2  # of the call, whose arrays have no height if it is 1
 
     @property
     def x(self) -> View:
@@ -48,9 +49,10 @@ class Request:
 
     @property
     def result_shape(self) -> Shape:
+        shape = ranks.narrowed(self.problem.operands[-1].shape, self.rank)
         if self.problem.direction == "weight_grad":
-            return self.problem.weight_shape
-        return *self.x.shape[:-3], *self.problem.operands[-1].shape[1:]
+            return shape
+        return *self.x.shape[: -self.rank - 1], *shape[1:]
 
     @property
     def is_empty(self) -> bool:
@@ -118,7 +120,9 @@ def read_request(
     settings = arguments.settings().over(defaults)
     precision = _precision(library, views[0], arguments.precision, settings.precision)
     _check_without_kernels(views[0], arguments.activation, settings)
-    request = Request(shapes.problem_of(views, arguments, precision), settings, views, form.function)
+    request = Request(
+        shapes.problem_of(views, arguments, precision), settings, views, form.function, form.rank
+    )
     if form.layout and settings.algorithm and request.has_kernels:
         names_here = selection.inherited(settings.algorithm, request.problem, request.device)
         return replace(request, settings=settings._replace(algorithm=names_here))
@@ -128,7 +132,7 @@ def read_request(
 def read_filters(library: Library, w: Array, bias: Array | None) -> tuple[View, View | None]:
     w_view = library.view("weight", w)
     _check_dtype("weight", w_view)
-    shapes.check_filters("weight", w_view.shape)
+    shapes.check_filters("weight", w_view.shape, Arguments().for_weight(w_view.shape).form)
     if bias is None:
         return w_view, None
     bias_view = library.view("bias", bias)
@@ -141,10 +145,10 @@ def check_without_input(library: Library, w_view: View, arguments: Arguments) ->
     """Raises what any input would, so that `prepare` fails where the mistake is made."""
     _precision(library, w_view, arguments.precision, arguments.settings().precision)
     _check_without_kernels(w_view, arguments.activation, arguments.settings())
-    k, _, r, s = w_view.shape
+    rank = arguments.form.rank
     side = LARGEST_SIZE // 2  # large enough for any filter, and leaves room for padding
     channels = as_integer("groups", arguments.groups, 1)
-    Problem(n=1, c=channels, h=side, w=side, k=k, r=r, s=s, **shapes.geometry(arguments))
+    Problem(**ranks.sizes((1, channels, *[side] * rank), w_view.shape), **shapes.geometry(arguments))
 
 
 def _check_dtype(name: str, view: View) -> None:

@@ -39,16 +39,17 @@ class TapCall:
             if array is not None:
                 library.check_memory(name, array)
         if out is None:
-            out = library.empty(first, shape, dense_strides(shape, request.problem.layout))
+            out = library.empty(first, shape, dense_strides(shape, request.problem.layout, request.rank))
         else:
             request.check_out(common_library(**{request.names[0]: first}, out=out), out)
             library.claim(out)
         sums = {"forward": self._output, "input_grad": self._input, "weight_grad": self._weight}
         with library.computing(first):
-            batches = (each if each.ndim == 4 else each[None] for each in (first, second))
-            y = sums[request.problem.direction](*batches).reshape(shape)
+            batches = (each if each.ndim == request.rank + 2 else each[None] for each in (first, second))
+            images = (each if request.rank == 2 else each[:, :, None] for each in batches)
+            y = sums[request.problem.direction](*images).reshape(shape)
             if bias is not None:
-                y = y + bias[:, None, None]
+                y = y + bias[:, *[None] * request.rank]
             library.copy(out, self._activated(y))
         return out
 

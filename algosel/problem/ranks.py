@@ -15,7 +15,7 @@ def planar(sides: Sequence[int], height: int = 1) -> tuple[int, ...]:
     return (height, *sides) if len(sides) == 1 else tuple(sides)
 
 
-def sizes(x: Sequence[int], w: Sequence[int]) -> dict[str, int]:
+def sizes(x: Sequence[int], w: Sequence[int]) -> dict[str, Any]:
     """Problem's sizes, from the shapes of a batch and of a weight."""
     return dict(zip("nchwkrs", (*x[:2], *planar(x[2:]), w[0], *planar(w[2:])), strict=True))
 

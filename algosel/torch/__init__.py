@@ -1,4 +1,4 @@
-"""Switches a PyTorch program's 2-D convolutions to algosel, and back. See docs/torch.md."""
+"""Switches a PyTorch program's 1-D and 2-D convolutions to algosel, and back. See docs/torch.md."""
 
 import csv
 import os
@@ -22,7 +22,7 @@ _DEVICES = ("cuda", "cpu")
 _lock = threading.Lock()
 _forward = Override("aten::convolution")
 _backward = Override("aten::convolution_backward")
-_shortcut = Shortcut()
+_shortcuts = Shortcut(1), Shortcut(2)
 _router: Router | None = None
 
 
@@ -88,7 +88,7 @@ class Routing:
 
 
 def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False) -> Routing:
-    """Routes 2-D convolutions and their gradients to algosel, in every thread, until `disable`.
+    """Routes 1-D and 2-D convolutions and their gradients to algosel, in every thread, until `disable`.
 
     It is also a context manager.
 
@@ -106,7 +106,8 @@ def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False)
         router = Router(_forward.stock, _backward.stock, policy)
         _forward.install(router.convolution)
         _backward.install(router.convolution_backward)
-        _shortcut.install(router)
+        for shortcut in _shortcuts:
+            shortcut.install(router)
         _router = router
         return Routing(router, None)
 
@@ -115,7 +116,8 @@ def disable() -> None:
     """Gives convolutions back to PyTorch. Does nothing if they are PyTorch's already."""
     global _router
     with _lock:
-        _shortcut.remove()
+        for shortcut in _shortcuts:
+            shortcut.remove()
         _backward.remove()
         _forward.remove()
         _router = None
@@ -137,7 +139,8 @@ def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
 def _follow(router: Router, policy: Policy) -> None:
     if policy != router.policy:
         router.policy = policy
-        _shortcut.known.clear()
+        for shortcut in _shortcuts:
+            shortcut.known.clear()
 
 
 def _cell(value: Any) -> Any:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import floordiv, sub
 from typing import Any, NamedTuple
 
 import torch
 
 from algosel import dispatch
 from algosel.backends.arrays.library import Array
-from algosel.dispatch import shapes
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call
+from algosel.problem import ranks
 from algosel.problem.geometry import transposed_sides
 from algosel.torch import losses, steps
 
@@ -40,12 +41,10 @@ def backward(ctx: Any, gradient: Array, of_bias_sums: Array | None = None) -> tu
         if arguments.activation in _CLAMPS:
             gradient = _aten.hardtanh_backward(gradient, result, 0.0, _CLAMPS[arguments.activation])
         elif arguments.activation:  # the fused kernel never stored the activation's argument
-            linear = arguments._replace(
-                activation=None, form_fields=(form.function, form.size, record.layout)
-            )
+            linear = arguments._replace(activation=None, form_fields=(*form[:3], record.layout))
             sums = record.run(first, second, bias, linear)
             gradient = _through_smooth_activation(arguments.activation, gradient, sums)
-        if form.function == "conv2d" and losses.keeps_backward(first):
+        if form.function == "conv" and losses.keeps_backward(first):
             gradients = _pytorchs_gradients(gradient, first, second, arguments, needed[:3])
         else:
             gradients = _gradients(record, (first, second, gradient), of_bias_sums, needed[:3])
@@ -56,13 +55,15 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Array, second: Array, bias: Array | None, call: Call) -> Array:
         request, problem = call.request, call.request.problem
+        window, rank = ranks.window(problem, request.rank), request.rank
         # Only a transposed layer is computed again, and it needs its own `output_padding` for that.
         extra = None
-        if request.function == "conv_transpose2d":
-            window = problem.stride, problem.pad, problem.dilation, (0, 0)
-            least = transposed_sides(first.shape, second.shape, *window)
-            extra = problem.h - least[0], problem.w - least[1]
-        arguments = Arguments(**shapes.geometry(problem), form_fields=(request.function, extra))
+        if request.function == "conv_transpose":
+            geometry = window["stride"], window["padding"], window["dilation"], (0,) * rank
+            least = transposed_sides(first.shape, second.shape, *geometry)
+            extra = tuple(map(sub, problem.input_shape[-rank:], least))
+        form = request.function, rank, extra
+        arguments = Arguments(**window, activation=problem.activation, form_fields=form)
         run = partial(dispatch.run_under, request.settings._replace(precision=problem.precision))
         result = call.run(first, second, bias)
         save(ctx, (first, second, bias), result, Record(arguments, problem.layout, run, fuses_bias=True))
@@ -82,19 +83,17 @@ def _gradients(
     record: Record, given: Sequence[Array], of_bias_sums: Array | None, needed: Sequence[bool]
 ) -> list[Array | None]:
     """`given` are the two arrays that the call read, then the gradient of its result."""
-    arguments, (function, extra, *_) = record.arguments, record.arguments.form
-    roles, sides = steps.ROLES[function], given[0].shape[-2:]
+    arguments, (function, rank, extra, *_) = record.arguments, record.arguments.form
+    roles, sides = steps.ROLES[function], given[0].shape[-rank:]
     arrays = dict(zip(roles, given, strict=True))
-    if given[2].ndim == 4 and roles[2] != "weight":  # one copy, if any, serves both gradients
-        arrays[roles[2]] = given[2].contiguous(memory_format=steps.MEMORY_FORMATS[record.layout])
+    if given[2].ndim == rank + 2 and roles[2] != "weight":  # one copy, if any, serves both gradients
+        arrays[roles[2]] = steps.dense(given[2], record.layout)
     # With an `output_padding` of a stride or more, the convolution has outputs that the layer never read.
-    rows, columns = (0, 0)
-    if function == "conv_transpose2d":
-        rows, columns = extra[0] // arguments.stride[0], extra[1] // arguments.stride[1]
-    if rows or columns:
-        arrays["output"] = torch.nn.functional.pad(given[0], (0, columns, 0, rows))
+    unread = list(map(floordiv, extra, arguments.stride)) if function == "conv_transpose" else []
+    if any(unread):
+        arrays["output"] = _padded_after(given[0], unread)
 
-    fused = record.fuses_bias and function == "conv2d" and needed[1] and needed[2]
+    fused = record.fuses_bias and function == "conv" and needed[1] and needed[2]
     gradients: list[Array] = [None, None, None]
     for index, role in enumerate(roles[:2]):
         if needed[index]:
@@ -104,25 +103,31 @@ def _gradients(
     if fused:
         gradients[1:] = gradients[1]
     elif needed[2]:
-        gradients[2] = steps.channel_sums(given[2])
-    if needed[0] and (rows or columns):
-        gradients[0] = gradients[0][..., : sides[0], : sides[1]]
+        gradients[2] = steps.channel_sums(given[2], rank)
+    if needed[0] and any(unread):
+        gradients[0] = gradients[0][..., *map(slice, sides)]
     return gradients
 
 
 def _pytorchs_gradients(
     gradient: Array, x: Array, w: Array, arguments: Arguments, needed: Sequence[bool]
 ) -> list[Array | None]:
-    unbatched, (height, width), padding = x.ndim == 3, x.shape[-2:], arguments.padding
+    rank = arguments.form.rank
+    unbatched, sides, padding = x.ndim == rank + 1, x.shape[-rank:], arguments.padding
     if unbatched:
         x, gradient = x[None], gradient[None]
     if padding == "same":  # PyTorch's operator pads evenly
-        rows, columns = (arguments.dilation[axis] * (w.shape[2 + axis] - 1) for axis in (0, 1))
-        padding = rows // 2, columns // 2
-        if rows % 2 or columns % 2:
-            x = torch.nn.functional.pad(x, (0, columns % 2, 0, rows % 2))
-    window = arguments.stride, padding, arguments.dilation, False, (0, 0), arguments.groups
+        reaches = [arguments.dilation[axis] * (w.shape[2 + axis] - 1) for axis in range(rank)]
+        padding, odd = [each // 2 for each in reaches], [each % 2 for each in reaches]
+        if any(odd):
+            x = _padded_after(x, odd)
+    window = arguments.stride, padding, arguments.dilation, False, (0,) * rank, arguments.groups
     dx, dw, dbias = _aten.convolution_backward(gradient, x, w, [w.shape[0]], *window, needed)
     if needed[0]:
-        dx = (dx[0] if unbatched else dx)[..., :height, :width]
+        dx = (dx[0] if unbatched else dx)[..., *map(slice, sides)]
     return [each if wanted else None for each, wanted in zip((dx, dw, dbias), needed, strict=True)]
+
+
+def _padded_after(array: Array, counts: Sequence[int]) -> Array:
+    """With so many zeros at the end of each side."""
+    return torch.nn.functional.pad(array, [each for count in reversed(counts) for each in (0, count)])

@@ -73,7 +73,7 @@ class _Layer:
         shapes = " * ".join("x".join(map(str, each.shape)) for each in (x, w))
         self.description = f"{shapes} {str(x.dtype).removeprefix('torch.')} on {x.device}"
         self.description += " transposed" * self.transposed
-        self.function = "conv_transpose2d" if self.transposed else "conv2d"
+        self.function, self.rank = "conv_transpose" if self.transposed else "conv", w.ndim - 2
         self.obstacle = _obstacle(x, w)
         if self.obstacle:
             return
@@ -82,8 +82,11 @@ class _Layer:
         except RuntimeError:
             self.obstacle = "invalid"  # PyTorch's kernel raises its own error
             return
-        self.memory_format = internals.result_layout(x, w, self._backend)
-        self.layout = "nhwc" if self.memory_format == torch.channels_last else "nchw"
+        if self.rank == 1:  # as PyTorch passes them on: the input contiguous, and both of height 1
+            x, w = (x if x.is_contiguous() else x.new_empty(x.shape)).unsqueeze(2), w.unsqueeze(2)
+        self.layout = (
+            "nhwc" if internals.result_layout(x, w, self._backend) == torch.channels_last else "nchw"
+        )
         self._left_out = x.device.type not in policy.devices
         families = None if policy.transforms or ACTIVE.get().algorithm else WITHOUT_TRANSFORMS
         self.arguments = Arguments(
@@ -92,7 +95,7 @@ class _Layer:
             tuple(dilation),
             groups=groups,
             algorithm=families,
-            form_fields=(self.function, tuple(output_padding)) if self.transposed else (),
+            form_fields=(self.function, self.rank, tuple(output_padding) if self.transposed else None),
         )
 
     def kind(self, what: str, arrays: Sequence[Array], arguments: Arguments, stock: Any = None) -> Kind:
@@ -139,17 +142,17 @@ def of_backward(
 ) -> Backward:
     """The gradients of one call all go the same way."""
     layer = _Layer(policy, x, w, None, geometry)
-    obstacle = layer.obstacle or _backward_obstacle(gradient, geometry, mask)
+    obstacle = layer.obstacle or _backward_obstacle(gradient, x, geometry, mask)
     if obstacle:
         return Backward((Kind(f"{layer.description} backward", reason=obstacle),))
 
-    roles, memory_format = steps.ROLES[layer.function], layer.memory_format
+    roles, layout, rank = steps.ROLES[layer.function], layer.layout, layer.rank
     fused = mask[1] and mask[2] and not layer.transposed
-    arrays = dict(zip(roles, (x, w, gradient.contiguous(memory_format=memory_format)), strict=True))
+    arrays = dict(zip(roles, (x, w, steps.dense(gradient, layout)), strict=True))
     kinds, plans = [], []
     for index, role in enumerate(roles[:2]):
         if mask[index]:
-            step = steps.step(role, arrays[role].shape, layer.arguments, layer.layout, fused and index == 1)
+            step = steps.step(role, arrays[role].shape, layer.arguments, layout, fused and index == 1)
             kind = layer.kind(" backward", (arrays[step.first], arrays[step.second], None), step.arguments)
             kinds.append(kind)
             plans.append((index, kind.call, roles.index(step.first), roles.index(step.second)))
@@ -160,8 +163,8 @@ def of_backward(
     sums_apart = mask[2] and not fused
 
     def run(gradient: Array, x: Array, w: Array) -> tuple[Array | None, ...]:
-        given = x, w, gradient.contiguous(memory_format=memory_format)  # one copy serves both gradients
-        results: list[Array] = [None, None, steps.channel_sums(given[2]) if sums_apart else None]
+        given = x, w, steps.dense(gradient, layout)  # one copy serves both gradients
+        results: list[Array] = [None, None, steps.channel_sums(given[2], rank) if sums_apart else None]
         for index, compute, first, second in calls:
             results[index] = compute(given[first], given[second], None)
         return (results[0], *results[1]) if fused else tuple(results)
@@ -170,16 +173,18 @@ def of_backward(
 
 
 def _obstacle(x: Array, w: Array) -> str | None:
-    if x.ndim != 4 or w.ndim != 4:
-        return "not 2-D"
+    if x.ndim != w.ndim or x.ndim not in (3, 4):
+        return "neither 1-D nor 2-D"
     if x.dtype not in _DTYPES:
         return "no fast kernel for the dtype"
     return None if x.numel() else "empty"
 
 
-def _backward_obstacle(gradient: Array, geometry: Sequence[Any], mask: Sequence[bool]) -> str | None:
+def _backward_obstacle(
+    gradient: Array, x: Array, geometry: Sequence[Any], mask: Sequence[bool]
+) -> str | None:
     stride, _, _, transposed, output_padding, _ = geometry
-    if gradient.ndim != 4:
+    if gradient.ndim != x.ndim:
         return "invalid"
     if not (mask[0] or mask[1]):
         return "neither the input's gradient nor the weight's is wanted"

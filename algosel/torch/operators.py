@@ -11,11 +11,11 @@ from algosel import dispatch
 from algosel.backends.arrays import torch_internals as internals
 from algosel.backends.arrays.library import Array, View
 from algosel.backends.arrays.torch_library import autocast
-from algosel.dispatch.arguments import Arguments
+from algosel.dispatch.arguments import Arguments, Form
 from algosel.dispatch.shapes import result_layout
-from algosel.problem import ACTIVATIONS
+from algosel.problem import ACTIVATIONS, strides
 from algosel.problem.geometry import transposed_sides
-from algosel.torch import autograd, steps
+from algosel.torch import autograd
 
 
 def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> Array | None:
@@ -24,23 +24,24 @@ def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> 
     None for a call that no operator can express. That one runs, or is refused, at a graph break.
     """
     stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit = arguments[:8]
-    function, size = arguments[8] if len(arguments) > 8 else ("conv2d", None)
+    function, rank, size = Form(*(arguments[8] if len(arguments) > 8 else ()))[:3]
     tensors = (x, w) if bias is None else (x, w, bias)
     # A custom operator has no forward-mode derivative, and would give zeros for one without a word.
     if internals.any_transform() or internals.dual_level() >= 0:
         return None
-    if not all(isinstance(each, torch.Tensor) for each in tensors) or x.ndim not in (3, 4):
+    if not all(isinstance(each, torch.Tensor) for each in tensors) or x.ndim - rank not in (1, 2):
         return None
-    if w.ndim != (x.ndim if function == "conv2d_weight" else 4):
+    if w.ndim != (x.ndim if function == "conv_weight" else rank + 2):
         return None
-    if function == "conv_transpose2d":
-        size = None if isinstance(padding, str) else _pair(size)
-    elif function != "conv2d":
-        size = _shape(size, x.ndim if function == "conv2d_input" else 4)
-    if function != "conv2d" and size is None:
+    if function == "conv_transpose":
+        size = None if isinstance(padding, str) else _sides(size, rank)
+    elif function != "conv":
+        size = _shape(size, x.ndim if function == "conv_input" else rank + 2, rank)
+    if function != "conv" and size is None:
         return None
-    stride, dilation = _pair(stride), _pair(dilation)
-    padding = [] if padding == "same" and stride == [1, 1] else _pair(0 if padding == "valid" else padding)
+    stride, dilation = _sides(stride, rank), _sides(dilation, rank)
+    is_same = padding == "same" and stride == [1] * rank
+    padding = [] if is_same else _sides(0 if padding == "valid" else padding, rank)
     if None in (stride, padding, dilation) or not _is_integer(groups) or activation not in ACTIVATIONS:
         return None
 
@@ -49,32 +50,34 @@ def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> 
     apart = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     names = algorithm if algorithm is None or isinstance(algorithm, str) else " ".join(algorithm)
     rest = stride, padding, dilation, groups, None if apart else activation, precision, names, workspace_limit
-    if function == "conv2d":
-        y = _conv2d(_batch(x), w, bias, *rest)
+    if function == "conv" and rank == 2:
+        y = _conv2d(_batch(x, rank), w, bias, *rest)
     else:
-        y = _convolution(_batch(x), _batch(w), bias, *rest, function, size, None)
+        y = _convolution(_batch(x, rank), _batch(w, rank), bias, *rest, function, rank, size, None)
     if apart and activation is not None:
         y = getattr(torch.nn.functional, activation)(y)
-    return y if x.ndim == 4 or function == "conv2d_weight" else y.squeeze(0)
+    return y if x.ndim == rank + 2 or function == "conv_weight" else y.squeeze(0)
 
 
-def _batch(images: Array) -> Array:
-    return images if images.ndim == 4 else images.unsqueeze(0)
+def _batch(images: Array, rank: int) -> Array:
+    return images if images.ndim == rank + 2 else images.unsqueeze(0)
 
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
 
 
-def _pair(value: Any) -> list[int] | None:
+def _sides(value: Any, rank: int) -> list[int] | None:
     items = value if isinstance(value, (list, tuple)) else [value]
-    return [items[0], items[-1]] if len(items) in (1, 2) and all(map(_is_integer, items)) else None
+    if len(items) not in (1, rank) or not all(map(_is_integer, items)):
+        return None
+    return list(items) * (rank // len(items))
 
 
-def _shape(value: Any, length: int) -> list[int] | None:
+def _shape(value: Any, length: int, rank: int) -> list[int] | None:
     if not isinstance(value, (list, tuple)) or len(value) != length or not all(map(_is_integer, value)):
         return None
-    return [1, *value][-4:]
+    return [1, *value][-rank - 2 :]
 
 
 # A schema has no union and no list of strings: an empty padding is "same", and spaces separate algorithms.
@@ -82,7 +85,7 @@ _ARGUMENTS = (
     "Tensor x, Tensor w, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, "
     "str? activation, str? precision, str? algorithms, SymInt? workspace_limit"
 )
-_FORM = "str function, SymInt[]? size, str? layout"
+_FORM = "str function, int rank, SymInt[]? size, str? layout"
 
 
 def _decoded(*rest: Any) -> Arguments:
@@ -96,7 +99,7 @@ def _encoded(x: Array, w: Array, bias: Array | None, arguments: Arguments) -> Ar
     padding = [] if arguments.padding == "same" else arguments.padding
     names = arguments.algorithm and " ".join(arguments.algorithm)
     rest = arguments._replace(padding=padding, algorithm=names)[:8]
-    return _convolution(x, w, bias, *rest, *arguments.form[:3])
+    return _convolution(x, w, bias, *rest, *arguments.form[:4])
 
 
 def _run(x: Array, w: Array, bias: Array | None, *rest: Any) -> Array:
@@ -111,18 +114,18 @@ def _layout(x: Array, w: Array, arguments: Arguments) -> str:
 
 def _result(x: Array, w: Array, bias: Array | None, *rest: Any) -> Array:
     arguments, (stride, padding, dilation, groups) = _decoded(*rest), rest[:4]
-    function, shape = arguments.form[:2]
-    if function == "conv_transpose2d":
+    function, _, shape = arguments.form[:3]
+    if function == "conv_transpose":
         sides = transposed_sides(x.shape, w.shape, stride, padding, dilation, shape)
         shape = x.shape[0], w.shape[1] * groups, *sides
-    elif function == "conv2d":
+    elif function == "conv":
         sides = list(x.shape[2:])
         for axis, pad in enumerate(padding):
             span = dilation[axis] * (w.shape[2 + axis] - 1) + 1
             sides[axis] = (sides[axis] + 2 * pad - span) // stride[axis] + 1
         shape = x.shape[0], w.shape[0], *sides
-    layout = steps.MEMORY_FORMATS[_layout(x, w, arguments)]
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+    steps = strides(shape, _layout(x, w, arguments))
+    return torch.empty_strided(shape, steps, dtype=x.dtype, device=x.device)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:

@@ -1,4 +1,4 @@
-"""Takes a plain `nn.Conv2d` call straight to its plan, past PyTorch's dispatcher.
+"""Takes a plain `nn.Conv1d` or `nn.Conv2d` call straight to its plan, past PyTorch's dispatcher.
 
 The trip through the dispatcher and back into Python costs as much as the launch. It can be left out when
 nothing on the way would act: no gradient, autocast, mode, transform, tracer, profiler or compiler. Any other
@@ -8,6 +8,7 @@ call goes PyTorch's way and meets the router in the operator's kernel, as all do
 from contextlib import suppress
 from functools import update_wrapper
 from operator import attrgetter
+from sys import intern
 from types import FunctionType
 from typing import Any
 
@@ -24,34 +25,34 @@ from algosel.torch.router import Router
 
 _LAYERS = 16384  # pairs of a layer and an input shape that are remembered
 
-_layer_class: Any = torch.nn.Conv2d
-
 
 class Shortcut:
-    """Replaces the method that `nn.Conv2d.forward` calls. Layers are left alone, so they copy and pickle."""
+    """Replaces the method that one rank's layers call. The layers are left alone, so they copy and pickle."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self._layer_class = getattr(torch.nn, f"Conv{rank}d")
         self.router: Router | None = None
         self.known: Bounded[tuple[Guard, tuple[Any, ...], Kind]] = Bounded(_LAYERS)
         self._stock: Any = None
         self._method: Any = None  # made once, so that compiled graphs outlast a `disable`
 
     def install(self, router: Router) -> None:
-        found = vars(_layer_class).get(internals.CONV_FORWARD)
+        found = vars(self._layer_class).get(internals.CONV_FORWARD)
         with suppress(AttributeError, RuntimeError, TypeError):  # a private name has gone or changed
             if self._method is None and _is_pytorchs(found) and guards_work():
                 self._stock, self._method = found, _method(self, found)
         self.known.clear()
         self.router = router
         if self._method is not None and found is self._stock:
-            setattr(_layer_class, internals.CONV_FORWARD, self._method)
+            setattr(self._layer_class, internals.CONV_FORWARD, self._method)
 
     def remove(self) -> None:
         """Whoever has wrapped the method meanwhile keeps their wrapper, and reaches PyTorch through it."""
         self.router = None
         self.known.clear()
-        if self._method is not None and vars(_layer_class).get(internals.CONV_FORWARD) is self._method:
-            setattr(_layer_class, internals.CONV_FORWARD, self._stock)
+        if self._method is not None and vars(self._layer_class).get(internals.CONV_FORWARD) is self._method:
+            setattr(self._layer_class, internals.CONV_FORWARD, self._stock)
 
     def learn(self, key: Any, window: tuple[Any, ...], x: Array, w: Array, bias: Array | None) -> Kind | None:
         """The kind of this call, if it may skip the dispatcher."""
@@ -63,13 +64,15 @@ class Shortcut:
             or any(type(each) not in PLAIN_TYPES for each in tensors)
             or LIBRARY.wants_gradient(x, w, bias)
             or padding_mode != "zeros"
-            or not all(type(pair) is tuple and list(map(type, pair)) == [int, int] for pair in geometry)
+            or not all(
+                type(each) is tuple and list(map(type, each)) == [int] * self.rank for each in geometry
+            )
             or type(groups) is not int
             or (guard := guard_of(*tensors)) is None
-            or x.ndim != 4
+            or x.ndim != self.rank + 2
         ):
             return None
-        policy, kind = router.policy, router.kind(x, w, bias, (*geometry, False, (0, 0), groups))
+        policy, kind = router.policy, router.kind(x, w, bias, (*geometry, False, (0,) * self.rank, groups))
         self.known.put(key, (guard, window, kind))
         if self.router is not router or router.policy is not policy:  # switched meanwhile, in another thread
             self.known.pop(key, None)
@@ -88,7 +91,8 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
     window_of = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
     unseen: Any = None, None, None
     profiling, dual_level = internals.profiling, internals.dual_level
-    functional, conv2d, float32 = torch.nn.functional, torch.conv2d, torch.float32
+    name, float32 = intern(f"conv{shortcut.rank}d"), torch.float32
+    functional, convolve = vars(torch.nn.functional), getattr(torch, name)
 
     def forward(self: Any, input: Array, weight: Array, bias: Array | None) -> Array:
         if (
@@ -98,7 +102,7 @@ def _method(shortcut: Shortcut, stock: Any) -> Any:
             or dispatch_modes()
             or profiling()
             or dual_level() >= 0
-            or functional.conv2d is not conv2d
+            or functional[name] is not convolve
             or ((recording := grad_enabled()) and getattr(weight, "requires_grad", True))
         ):
             return stock(self, input, weight, bias)

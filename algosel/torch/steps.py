@@ -5,7 +5,7 @@ whichever one a call computed, put the incoming gradient in its place: the gradi
 then the call that computes that one.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +15,7 @@ from algosel.problem.geometry import FLOWS
 
 # The roles that each function reads, and the one that it computes.
 ROLES = {name: FLOWS[each.direction] for name, each in FUNCTIONS.items()}
-MEMORY_FORMATS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
-_COMPUTING = {"output": "conv2d", "input": "conv2d_input", "weight": "conv2d_weight"}
+_COMPUTING = {"output": "conv", "input": "conv_input", "weight": "conv_weight"}
 
 
 class Step(NamedTuple):
@@ -30,10 +29,19 @@ class Step(NamedTuple):
 def step(role: str, shape: Shape, arguments: Arguments, layout: str, sums_bias: bool = False) -> Step:
     """`shape` is that of the role's array. `arguments` and `layout` are those of the forward pass."""
     function = _COMPUTING[role]
-    form: tuple[Any, ...] = function, None if role == "output" else tuple(shape), layout, sums_bias
+    form = function, arguments.form.rank, None if role == "output" else tuple(shape), layout, sums_bias
     return Step(*ROLES[function][:2], arguments._replace(activation=None, form_fields=form))
 
 
-def channel_sums(gradient: Array) -> Array:
+def dense(batch: Array, layout: str) -> Array:
+    """The batch itself if it is dense in `layout`, or else a copy."""
+    if layout == "nchw":
+        return batch.contiguous()
+    if batch.ndim == 4:
+        return batch.contiguous(memory_format=torch.channels_last)
+    return batch.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def channel_sums(gradient: Array, rank: int) -> Array:
     """A bias's gradient, where no weight gradient is there to sum it in passing."""
-    return gradient.sum((0, 2, 3) if gradient.ndim == 4 else (1, 2))
+    return gradient.sum([axis for axis in range(-gradient.ndim, 0) if axis != -rank - 1])

@@ -100,7 +100,7 @@ def sample(
         else:
             drawn = _draw_gradient(random, shape, direction, training, origin == "audio")
         if origin == "audio" and random.random() < _AUDIO_CHANNELS_FIRST_SHARE:
-            drawn = replace(drawn, layout="nchw", weight_layout=None)
+            drawn = replace(drawn, layout="nchw", weight_layout="nchw")
         problem = _fit(drawn, device, limits, is_large)
         if problem and problem not in seen and layer_key(problem) not in excluded:
             seen.add(problem)

@@ -97,7 +97,7 @@ PythonNode = _find("autograd.function.BackwardCFunction")  # the base of every `
 CheckpointFrame = _find("utils.checkpoint._CheckpointFrame")  # of `checkpoint(use_reentrant=False)`
 
 # For `enable`.
-CONV_FORWARD = "_conv_forward"  # the method of nn.Conv2d; without it, every call goes through the dispatcher
+CONV_FORWARD = "_conv_forward"  # the layers' method; without it, every call goes through the dispatcher
 select_backend = _find("_C._select_conv_backend")
 result_layout = _find("_C._conv_determine_backend_memory_format")
 destroy_library = _find("library.Library._destroy")
