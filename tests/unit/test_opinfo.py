@@ -1,4 +1,4 @@
-"""PyTorch's own samples and error inputs for `conv2d` and `conv_transpose2d`, from the installed package."""
+"""PyTorch's own samples and error inputs for the convolutions and their transposes, from the installed package."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ pytest.importorskip("expecttest")
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3, "complex64": 1e-5}
 
 
-@pytest.fixture(scope="module", params=["conv2d", "conv_transpose2d"])
+@pytest.fixture(scope="module", params=["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"])
 def function(request):
     return getattr(algosel, request.param)
 
@@ -37,8 +37,10 @@ def test_samples(function, opinfo, name, channels_last):
     assert samples
     for sample in samples:
         x, (w, bias) = sample.input, sample.args
-        if channels_last and x.ndim == 4:
+        if channels_last and x.ndim == w.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
+        elif channels_last and w.ndim == 3:
+            w = w.mT.contiguous().mT
         y = function(x, w, bias, **sample.kwargs)
         expected = opinfo.op(x.to(wide), w.to(wide), None if bias is None else bias.to(wide), **sample.kwargs)
         assert (y.shape, y.dtype) == (expected.shape, dtype)
@@ -47,14 +49,14 @@ def test_samples(function, opinfo, name, channels_last):
             assert y.is_contiguous(memory_format=layout) == expected.is_contiguous(memory_format=layout)
 
 
-@pytest.mark.parametrize("function", ["conv2d"], indirect=True)  # PyTorch lists none for the other
-def test_error_inputs(opinfo):
+@pytest.mark.parametrize("function", ["conv1d", "conv2d"], indirect=True)  # PyTorch lists none for the rest
+def test_error_inputs(function, opinfo):
     cases = list(opinfo.error_inputs("cpu"))
     assert cases
     for case in cases:
         sample = case.sample_input
         with pytest.raises(case.error_type, match=r"bias|weight|stride|padding|dilation|groups") as caught:
-            algosel.conv2d(sample.input, *sample.args, **sample.kwargs)
+            function(sample.input, *sample.args, **sample.kwargs)
         assert isinstance(caught.value, algosel.AlgoselError)
 
 

@@ -12,6 +12,9 @@ F = torch.nn.functional
 X, W, Y = (2, 4, 7, 6), (6, 2, 3, 2), (2, 6, 4, 3)
 WINDOW = {"stride": 2, "padding": (1, 0), "groups": 2}
 WIDE = {"stride": (1, 2), "padding": (4, 0), "output_padding": (2, 2), "dilation": 3, "groups": 2}
+X1, W1, Y1 = (2, 4, 9), (6, 2, 4), (2, 6, 4)
+LINE = {"stride": 2, "padding": 1, "groups": 2}
+WIDE1 = {"stride": 2, "padding": 1, "output_padding": 2, "dilation": 3, "groups": 2}
 # What to call, in either of two namespaces; and the shapes of its arrays.
 CALLS = {
     "conv2d": (lambda f, grad, *arrays: f.conv2d(*arrays, **WINDOW), (X, W, (6,))),
@@ -22,6 +25,12 @@ CALLS = {
     "output_padding": (lambda f, grad, *arrays: f.conv_transpose2d(*arrays, **WIDE), (Y, W, (4,))),
     "input": (lambda f, grad, w, dy: grad.conv2d_input(X, w, dy, **WINDOW), (W, Y)),
     "weight": (lambda f, grad, x, dy: grad.conv2d_weight(x, W, dy, **WINDOW), (X, Y)),
+    "conv1d": (lambda f, grad, *arrays: f.conv1d(*arrays, **LINE), (X1, W1, (6,))),
+    "1-D same": (lambda f, grad, *arrays: f.conv1d(*arrays, padding="same", groups=2), (X1[1:], W1, (6,))),
+    "1-D transposed": (lambda f, grad, *arrays: f.conv_transpose1d(*arrays, **LINE), (Y1[1:], W1, (4,))),
+    "1-D output_padding": (lambda f, grad, *arrays: f.conv_transpose1d(*arrays, **WIDE1), (Y1, W1, (4,))),
+    "1-D input": (lambda f, grad, w, dy: grad.conv1d_input(X1, w, dy, **LINE), (W1, Y1)),
+    "1-D weight": (lambda f, grad, x, dy: grad.conv1d_weight(x, W1, dy, **LINE), (X1, Y1)),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding=")
 
@@ -35,6 +44,8 @@ def own_backward(monkeypatch):
 
 def leaves(shapes, layout=torch.contiguous_format):
     arrays = [torch.randn(shape) for shape in shapes]
+    if layout == torch.channels_last:
+        arrays = [each.mT.contiguous().mT if each.shape in (X1, W1, Y1) else each for each in arrays]
     return [(each.to(memory_format=layout) if each.ndim == 4 else each).requires_grad_() for each in arrays]
 
 
@@ -59,12 +70,12 @@ def test_first_and_second_derivatives(name, layout):
     arrays = leaves(shapes, layout)
     ours = derivatives(partial(call, algosel, algosel.grad), arrays)
     assert len({each.problem.direction for each in requests()}) == 3
-    if name == "output_padding":  # PyTorch's own second derivative fails here; float64 takes another path
+    if "output_padding" in name:  # PyTorch's own second derivative fails here; float64 takes another path
         wide = [each.detach().double().requires_grad_() for each in arrays]
         assert_close(ours, derivatives(partial(call, algosel, None), wide), check_dtype=False)
-    stock = derivatives(partial(call, F, torch.nn.grad), arrays, second=name != "output_padding")
+    stock = derivatives(partial(call, F, torch.nn.grad), arrays, second="output_padding" not in name)
     assert_close(ours[: len(stock)], stock)
-    assert ours[0].stride() == stock[0].stride() or ours[0].ndim == 3
+    assert ours[0].stride() == stock[0].stride() or shapes[0] in (X[1:], Y[1:])
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -72,7 +83,9 @@ def test_in_a_compiled_graph(name):
     call, shapes = CALLS[name]
     function, arrays = partial(call, algosel, algosel.grad), leaves(shapes, torch.channels_last)
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=name == "transposed")
+    compiled = torch.compile(
+        function, backend="aot_eager", fullgraph=True, dynamic=name in ("transposed", "conv1d")
+    )
     assert_close(derivatives(compiled, arrays, second=False), derivatives(function, arrays, second=False))
 
 
