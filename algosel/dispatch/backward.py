@@ -24,10 +24,17 @@ def _remember(record: Any) -> None:
 
 
 def _replay(record: Any, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    token = ACTIVE.set(vars(record).get(_OPTIONS, UNSET))
+    options, started_in = vars(record).get(_OPTIONS, UNSET), internals.context_of_backward()
+    token = ACTIVE.set(options)
+    if differs := started_in is not None and started_in.get(ACTIVE, UNSET) != options:
+        context = started_in.copy()
+        context.run(ACTIVE.set, options)
+        internals.set_context_of_backward(context)
     try:
         return function(*arguments, **keywords)
     finally:
+        if differs:
+            internals.set_context_of_backward(started_in)
         ACTIVE.reset(token)
 
 

@@ -112,6 +112,15 @@ def test_gradients_have_the_layout_and_the_settings_of_the_forward_call():
     assert [each.problem.bias for each in requests()] == [True, False, True]  # summed with the weight's
 
 
+def test_a_compiled_graphs_gradients_have_the_options_of_its_forward_pass():
+    torch.compiler.reset()
+    compiled = torch.compile(partial(algosel.conv2d, **WINDOW), backend="aot_eager", fullgraph=True)
+    with algosel.options(workspace_limit=0):
+        y = compiled(*leaves((X, W)))
+    y.sum().backward()
+    assert [each.settings.workspace_limit for each in requests()] == [0] * 3
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("algorithm", ["fft", "winograd", "direct:128x384", ["fft", "direct"]])
 def test_an_algorithm_that_only_the_forward_pass_has(algorithm):

@@ -153,6 +153,20 @@ def test_options_reach_a_thread_of_autograds(x):
     assert [route.problem.precision for route in routing.routes] == ["tf32"]
 
 
+def test_gradients_follow_the_options_at_backward_unless_the_model_is_compiled(model, x):
+    def precisions(run):
+        with algosel.torch.enable() as routing:
+            with algosel.options(precision="tf32"):
+                y = run(x)
+            forward = len(routing.routes)
+            with algosel.options(precision="fp32"):
+                y.sum().backward()
+        return {route.problem.precision for route in routing.routes[forward:]}
+
+    assert precisions(model) == {"fp32"}
+    assert precisions(torch.compile(model, backend="aot_eager", fullgraph=True)) == {"tf32"}
+
+
 def test_a_wrong_gradient_raises_pytorchs_error(x):
     arguments = x[..., 1:].detach(), x.detach(), torch.randn(4, 4, 1, 1), None, [1], [0], [1], False, [0], 1
     with algosel.torch.enable(), pytest.raises(RuntimeError) as caught:

@@ -106,11 +106,17 @@ _FrameStrategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
 _set_frame_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
 _is_stashed = _find("_C._is_key_in_tls", lambda key: False)
 _stashed = _find("_C._get_obj_in_tls", lambda key: None)
+_stash = _find("_C._stash_obj_in_tls", lambda key, value: None)
 
 
 def context_of_backward() -> Any:
     """The `contextvars.Context` in which the running backward pass was started, if PyTorch tells."""
     return _stashed("context") if _is_stashed("context") else None
+
+
+def set_context_of_backward(context: Any) -> None:
+    """For this thread. A compiled graph's backward pass runs in that context."""
+    _stash("context", context)
 
 
 def hide_from_dynamo(function: Any) -> None:
