@@ -114,6 +114,8 @@ def _one_line(match: re.Match[str]) -> str:
 
 def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
     """One for each pass that the command asks for."""
+    if given.get("dimensions") == "1":
+        raise ArgumentError("MIOpenDriver has no --spatial_dim 1; a 1-D layer is written with -H 1 -y 1")
     for name, (only, other) in _ONLY.items():
         if (value := given.pop(name, only)) != only:
             raise ArgumentError(f"{_FLAGS[name][1]} {value} is {other}, which algosel does not run")

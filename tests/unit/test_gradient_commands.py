@@ -1,6 +1,5 @@
 """Every command on gradients and transposed layers, on the CPU."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,16 +27,6 @@ def layers(tmp_path):
     rows = [f"{name},{direction},{shape}" for name, shape in SHAPES.items() for direction in DIRECTIONS]
     (tmp_path / "layers.csv").write_text("\n".join([HEADER, *rows]))
     return tmp_path / "layers.csv"
-
-
-@pytest.fixture
-def shell(capsys):
-    def printed(line):
-        status, output = cli.run(line.split()), capsys.readouterr()
-        assert status == 0 and "warning" not in output.err, output.err
-        return json.loads(output.out) if "--json" in line else output.out
-
-    return printed
 
 
 def test_a_sweep_trains_a_model_that_chooses_in_every_direction(shell, layers, tmp_path):

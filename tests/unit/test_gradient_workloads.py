@@ -22,17 +22,6 @@ FLAGS = "--input 2x8x5x7 --weight 8x3x3x3 --stride 2 --padding 1 --groups 2 --tr
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-@pytest.fixture(params=["table", "json"])
-def load(request, tmp_path):
-    def loaded(row):
-        table = f"{','.join(row)}\n{','.join(map(str, row.values()))}\n"
-        (tmp_path / "layers").write_text(table if request.param == "table" else json.dumps(row))
-        (layer,) = workloads.load(tmp_path / "layers")
-        return layer
-
-    return loaded
-
-
 def explained(capsys, flags):
     assert cli.run(["explain", *flags.split(), "--device", "cpu", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)

@@ -113,6 +113,7 @@ def test_a_log_yields_its_convolutions_and_a_table_may_quote_commands(tmp_path):
         ("MIOpenDriver conv -n 1 -c 1 -H 9 -W 9 -k 1 -r 3 -s 3", "pasted text:1: no value for -y, -x"),
         (f"{LINE} -m turned", "--mode must be one of"),
         (f"{LINE} --spatial_dim 3", "spatial_dim"),
+        (f"{LINE} --spatial_dim 1", "written with -H 1 -y 1"),
         (f"{LINE} -m trans -X 1", "must be smaller than the stride"),
         (f"{LINE} -F 8", "-F must be from 0 to 7"),
         (f"{LINE} -U fp8", "--in_cast_type fp8 is a cast"),

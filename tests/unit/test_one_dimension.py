@@ -131,3 +131,19 @@ def test_onnx_node_cases():
     (case,) = (each for each in node._NodeTestCases if each.name == "test_convtranspose_1d")
     (x, w), (expected,) = case.data_sets[0]
     np.testing.assert_allclose(algosel.conv_transpose1d(x, w), expected, case.rtol, case.atol, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "arguments"),
+    [
+        ({"pads": [2, 2], "strides": [3]}, {"padding": 2, "stride": 3}),
+        ({"dilations": [2], "group": 2}, {"dilation": 2, "groups": 2}),
+        ({"auto_pad": "SAME_UPPER"}, {"padding": "same"}),
+    ],
+)
+def test_onnxs_reference_agrees(attributes, arguments):
+    """ONNX has no node case of a 1-D `Conv`."""
+    node = pytest.importorskip("onnx").helper.make_node("Conv", ["x", "w"], ["y"], **attributes)
+    w = draw((6, 4 // attributes.get("group", 1), 4), "float32")
+    (expected,) = import_module("onnx.reference").ReferenceEvaluator(node).run(None, {"x": X, "w": w})
+    assert_exact(algosel.conv1d(X, w, **arguments), expected, "float32")

@@ -1,4 +1,4 @@
-"""PyTorch's own samples and error inputs for the convolutions and their transposes, from the installed package."""
+"""PyTorch's own samples and error inputs for each forward function, from the installed package."""
 
 from functools import partial
 
