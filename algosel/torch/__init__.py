@@ -1,17 +1,15 @@
-"""Switches a PyTorch program's 2-D convolutions to algosel, and back. See docs/torch.md."""
+"""Switches a PyTorch program's 1-D and 2-D convolutions to algosel, and back. See docs/torch.md."""
 
 import csv
 import os
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from itertools import filterfalse
 from typing import Any
 
 from algosel import files
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError
 from algosel.problem import Problem, check_choice
-from algosel.torch import losses
 from algosel.torch.kinds import Policy, Route
 from algosel.torch.override import Override
 from algosel.torch.router import Router
@@ -24,7 +22,7 @@ _DEVICES = ("cuda", "cpu")
 _lock = threading.Lock()
 _forward = Override("aten::convolution")
 _backward = Override("aten::convolution_backward")
-_shortcut = Shortcut()
+_shortcuts = Shortcut(1), Shortcut(2)
 _router: Router | None = None
 
 
@@ -90,7 +88,7 @@ class Routing:
 
 
 def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False) -> Routing:
-    """Routes 2-D convolutions and their gradients to algosel, in every thread, until `disable`.
+    """Routes 1-D and 2-D convolutions and their gradients to algosel, in every thread, until `disable`.
 
     It is also a context manager.
 
@@ -106,9 +104,10 @@ def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False)
             _follow(_router, policy)
             return routing
         router = Router(_forward.stock, _backward.stock, policy)
-        _forward.install(router.convolution, _DEVICES)
-        _backward.install(router.convolution_backward, filterfalse(losses.untried, _DEVICES))
-        _shortcut.install(router)
+        _forward.install(router.convolution)
+        _backward.install(router.convolution_backward)
+        for shortcut in _shortcuts:
+            shortcut.install(router)
         _router = router
         return Routing(router, None)
 
@@ -117,7 +116,8 @@ def disable() -> None:
     """Gives convolutions back to PyTorch. Does nothing if they are PyTorch's already."""
     global _router
     with _lock:
-        _shortcut.remove()
+        for shortcut in _shortcuts:
+            shortcut.remove()
         _backward.remove()
         _forward.remove()
         _router = None
@@ -139,7 +139,8 @@ def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
 def _follow(router: Router, policy: Policy) -> None:
     if policy != router.policy:
         router.policy = policy
-        _shortcut.known.clear()
+        for shortcut in _shortcuts:
+            shortcut.known.clear()
 
 
 def _cell(value: Any) -> Any:

@@ -12,7 +12,6 @@ from algosel import workloads
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
-losses = pytest.importorskip("algosel.torch.losses")
 LAYOUTS = torch.contiguous_format, torch.channels_last
 
 
@@ -154,18 +153,25 @@ def test_options_reach_a_thread_of_autograds(x):
     assert [route.problem.precision for route in routing.routes] == ["tf32"]
 
 
+def test_gradients_follow_the_options_at_backward_unless_the_model_is_compiled(model, x):
+    def precisions(run):
+        with algosel.torch.enable() as routing:
+            with algosel.options(precision="tf32"):
+                y = run(x)
+            forward = len(routing.routes)
+            with algosel.options(precision="fp32"):
+                y.sum().backward()
+        return {route.problem.precision for route in routing.routes[forward:]}
+
+    assert precisions(model) == {"fp32"}
+    assert precisions(torch.compile(model, backend="aot_eager", fullgraph=True)) == {"tf32"}
+
+
 def test_a_wrong_gradient_raises_pytorchs_error(x):
     arguments = x[..., 1:].detach(), x.detach(), torch.randn(4, 4, 1, 1), None, [1], [0], [1], False, [0], 1
     with algosel.torch.enable(), pytest.raises(RuntimeError) as caught:
         torch.ops.aten.convolution_backward(*arguments, [True, True, False])
     assert not isinstance(caught.value, algosel.AlgoselError)
-
-
-def test_untried_kernels_are_left_out_with_the_reason(model, x, monkeypatch):
-    monkeypatch.setattr(losses, "untried", lambda device: "untried")
-    routes = beside_stock(lambda: gradients(model, x)).routes
-    assert [route.reason for route in routes] == [None] * 2 + ["untried"]  # and no backward call at all
-    assert all(route.problem for route in routes)
 
 
 def test_the_cpu_keeps_its_faster_gradients_whatever_the_algorithm(model, x, monkeypatch):
