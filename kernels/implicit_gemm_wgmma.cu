@@ -72,7 +72,7 @@ static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 struct Tile {
   int row, group, filter, filters;  // `filter` counts over all groups; `filters` are left in this one
 #if PHASED
-  static_assert(TAPS == 1 && !(PLANAR || SPLIT || RESIDENT));
+  static_assert(TAPS == 1 && !SPLIT && !RESIDENT);
   int top, left;
   Taps down, across;
 #endif

@@ -20,6 +20,7 @@ from algosel.algorithms.cuda.gradients.direct import DirectDgrad, DirectWgrad
 from algosel.algorithms.cuda.gradients.input_gemm import ImplicitGemmWgmmaDgrad, PhasedDgrad
 from algosel.algorithms.cuda.gradients.turned import Turned
 from algosel.algorithms.cuda.gradients.weight_mma import ImplicitGemmMmaWgrad
+from algosel.algorithms.cuda.gradients.weight_thin import ImplicitGemmThinWgrad
 from algosel.algorithms.cuda.gradients.weight_wgmma.algorithm import ImplicitGemmWgmmaWgrad
 from algosel.algorithms.cuda.implicit_gemm_fma import ImplicitGemmFma
 from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
@@ -59,6 +60,7 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         DirectDepthwiseWgrad(),
         ImplicitGemmWgmmaWgrad(),
         ImplicitGemmMmaWgrad(),
+        ImplicitGemmThinWgrad(),
     ),
     "cpu": (
         cpu_direct.Direct(),

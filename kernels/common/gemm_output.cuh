@@ -27,7 +27,6 @@ struct Output {
   Divisor line_rows;   // PADDED_LINES: the rows that stand for one line; those past `q` are padding
 #if PHASED  // the rows are the pixels of one phase, spread over images of h x w
   int h, w, stride_h, stride_w, top, left;
-  Divisor lines;
 
   __device__ Output of_phase(int down, int across) const {
     Output phase = *this;
@@ -40,7 +39,8 @@ struct Output {
   __device__ i64 offset(int row) const {
     if (row >= rows) return -1;
 #if PHASED
-    const int column = line_rows.peel(row) * stride_w + left, line = lines.peel(row) * stride_h + top;
+    int in_image = image_rows.peel(row);
+    const int column = line_rows.peel(in_image) * stride_w + left, line = in_image * stride_h + top;
     if (line >= h || column >= w) return -1;
     return (i64)row * k * pixels + (i64)(line * w + column) * (NCHW_OUTPUT ? 1 : k);
 #endif

@@ -25,7 +25,7 @@ _MOST_PADDING = 1.34  # times the channels, to fill whole cache lines
 Output = namedtuple("Output", "rows k group_k vector pixels first_row q image_rows line_rows")
 _PhasedOutput = namedtuple(
     "_PhasedOutput",
-    "rows k group_k vector pixels first_row q image_rows line_rows h w stride_h stride_w top left lines",
+    "rows k group_k vector pixels first_row q image_rows line_rows h w stride_h stride_w top left",
 )
 
 
@@ -35,6 +35,7 @@ class Phases(NamedTuple):
     result: Sides  # of one image, over which the phases' pixels are spread
     stride: Sides
     taps: int  # of the whole filter
+    most_work: float  # of a phase, over the mean
     argument: Struct
 
 
@@ -174,7 +175,7 @@ class Gemm:
         )
         if not self.phases:
             return output
-        (h, w), places = self.phases.result, divisors(line_rows=self.q, lines=self.p)
+        (h, w), places = self.phases.result, divisors(image_rows=self.image_rows, line_rows=self.q)
         spread = {"pixels": h * w, "h": h, "w": w, **sides(stride=self.phases.stride), **places}
         return _PhasedOutput(**output._asdict() | spread, top=0, left=0)  # each tile sets its own phase
 

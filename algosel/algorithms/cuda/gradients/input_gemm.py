@@ -3,12 +3,13 @@
 from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from math import gcd, prod
 from typing import ClassVar, NamedTuple
 
 from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, ConfigT, Cost, ceil_div, round_up
 from algosel.algorithms.cuda import implicit_gemm_mma as mma
-from algosel.algorithms.cuda.common import NEEDS_HOPPER, NEEDS_TENSOR_CORES, is_pointwise
+from algosel.algorithms.cuda.common import NEEDS_HOPPER, NEEDS_TENSOR_CORES
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import (
@@ -51,6 +52,23 @@ class _Job(NamedTuple):
     weights: Packing  # of the turned ones, unless the kernel turns them itself
 
 
+@lru_cache(maxsize=8)
+def _simplest(problem: Problem) -> Problem:
+    """Along an axis with one output the stride is free. That of the filter's span gives each tap a phase."""
+    axes = zip(
+        (problem.p, problem.q), (problem.h, problem.w), problem.pad, problem.span, problem.stride, strict=True
+    )
+    stride = tuple(
+        max(step, span) if outputs == 1 < side and not pad else step
+        for outputs, side, pad, span, step in axes
+    )
+    return (
+        problem
+        if stride == problem.stride or problem.pad != problem.pad_after
+        else replace(problem, stride=stride)
+    )
+
+
 def _jumps(problem: Problem) -> list[int]:
     """From one of a phase's taps to the next."""
     return [
@@ -68,7 +86,11 @@ def _phases(problem: Problem) -> Phases | None:
         for count, dilation, (_, skip), stride, jump in axes
     )
     fewer_columns = divisor(max(1, ceil_div(problem.s, jumps[1]) - 1))
-    return Phases((problem.h, problem.w), problem.stride, prod(taps), _Phases(down, across, fewer_columns))
+    most_work = (
+        prod(map(ceil_div, taps, jumps)) * prod(problem.stride) / max(prod(taps), prod(problem.stride))
+    )
+    argument = _Phases(down, across, fewer_columns)
+    return Phases((problem.h, problem.w), problem.stride, prod(taps), most_work, argument)
 
 
 def _gemm(problem: Problem) -> Gemm:
@@ -100,6 +122,17 @@ def _gemm(problem: Problem) -> Gemm:
     )
 
 
+def _is_pointwise(problem: Problem) -> bool:
+    """Whether each phase reads only the pixel under it."""
+    sides = zip((problem.h, problem.w), (problem.p, problem.q), problem.span, problem.stride, strict=True)
+    tiled = all(span <= stride and side <= outputs * stride for side, outputs, span, stride in sides)
+    return tiled and problem.pad_after == (0, 0)
+
+
+def _pointwise_view(problem: Problem) -> Problem:
+    return replace(problem, c=problem.k, k=problem.c, h=problem.p, w=problem.q, r=1, s=1, stride=(1, 1))
+
+
 def _image_tiles(problem: Problem) -> int:
     """A bound on what one image adds to any 32-bit index."""
     padded = 2 * prod(map(round_up, (problem.h, problem.w), problem.stride)) + 512 * prod(problem.stride)
@@ -129,7 +162,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
 
     def _job(self, problem: Problem, device: Device) -> _Job:
         precision, pixels, taps = problem.precision, problem.p * problem.q, problem.r * problem.s
-        planar = is_pointwise(problem) and self.forward.reads_planes(turning.forward_view(problem))
+        planar = _is_pointwise(problem) and self.forward.reads_planes(_pointwise_view(problem))
         plane = pixels if problem.layout == "nchw" and not planar else 1
         is_copied = plane > 1 or packed_channels(problem.group_k, problem) > problem.group_k
         whole_lines = self.forward.wants_whole_lines
@@ -163,6 +196,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
         return _Job(gemm, image._replace(rows=gemm.n * pixels), weights)
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        problem = _simplest(problem)
         gemm, images, weights = self._job(problem, device)
         chunks = ceil_div(problem.n, gemm.n)
         passes = packing.passes([images], chunks, weights, problem, device)
@@ -175,6 +209,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
         return costed
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
+        problem = _simplest(problem)
         gemm, images, weights = self._job(problem, device)
         source, scratch_bytes, steps = WEIGHT, aligned(images.packed_bytes), []
         if not gemm.forward_weights:
@@ -205,6 +240,7 @@ class PhasedDgrad(_InputGemm[mma.Tile]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
             return NEEDS_TENSOR_CORES
+        problem = _simplest(problem)
         if problem.stride == (1, 1) and turning.keeps_padding(problem):
             return "with stride 1 there is one phase, which the forward kernels take"
         return _size_refusal(problem)
@@ -223,6 +259,7 @@ class ImplicitGemmWgmmaDgrad(_InputGemm[Tile]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if not device.uses_wgmma:
             return NEEDS_HOPPER
+        problem = _simplest(problem)
         gemm = _gemm(problem)
         uppers = gemm.p - gemm.h - gemm.pad[0], gemm.q - gemm.w - gemm.pad[1]
         reaches = map(ceil_div, problem.span, problem.stride)

@@ -13,6 +13,9 @@ from algosel.backends.cuda.program import INPUT, OUTPUT, SCRATCH, Launch, Pointe
 from algosel.device import Device
 from algosel.problem import Problem
 
+STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
+LEAST_PART_STEPS = 3
+
 
 class Source(NamedTuple):
     """x or dy as a kernel reads it: with a row for each pixel, or with a plane for each channel."""

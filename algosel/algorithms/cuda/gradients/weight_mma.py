@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from dataclasses import dataclass
-from math import gcd, hypot
+from math import hypot
 from operator import attrgetter
 
 from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, Cost, ceil_div
@@ -15,23 +15,20 @@ from algosel.algorithms.cuda.common import (
     transfer_us,
 )
 from algosel.algorithms.cuda.gemm.job import packed_channels
-from algosel.algorithms.cuda.gradients import weight_job
-from algosel.algorithms.cuda.gradients.weight_job import Job, Source, WeightGemm
+from algosel.algorithms.cuda.gradients import pixel_steps, weight_job
+from algosel.algorithms.cuda.gradients.pixel_steps import STAGES, stage_bytes
+from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
 from algosel.backends.cuda.structs import divisors, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
-_STAGES = 3
-_STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
-_MOST_PART_PIXELS = 32768  # tensor cores truncate as they add
-_LEAST_PART_STEPS = 3
 _SHORTLIST = 8
 
 _Work = namedtuple(
     "_Work",
-    "h w c k pitch_c pitch_k group_c group_k pixels part_pixels terms columns has_bias stride_h stride_w "
+    "h w c k pitch_c pitch_k group_k pixels part_pixels terms columns has_bias stride_h stride_w "
     "pad_h pad_w dilation_h dilation_w groups filter_tiles column_tiles tap_vectors s q p plane",
 )
 
@@ -68,11 +65,7 @@ class WeightTile:
         return 1 if self.filters < 64 else 2
 
     def shared_bytes(self, job: Job) -> int:
-        """A plane is padded by 16 bytes, and a row by 8 elements."""
-        widths = (self.filters, job.dy), (self.bn, job.x)
-        return _STAGES * sum(
-            _STEP_BYTES * (width + (width // 8 if each.planar else 8)) for width, each in widths
-        )
+        return STAGES * (stage_bytes(job.dy, self.filters) + stage_bytes(job.x, self.bn))
 
     def registers(self, precision: str) -> int:
         sums = self.filters * self.bn // (32 * self.warps)
@@ -85,24 +78,12 @@ _SIZES = (
 )
 
 
-def _piece(problem: Problem) -> int:
-    """The pixels that one copy takes from an NCHW plane as it lies, or 0 if it must be packed."""
-    pixels = problem.p * problem.q
-    piece = gcd(pixels, 16 // problem.element_bytes)
-    return piece if problem.layout == "nchw" and pixels > 1 and piece * problem.element_bytes >= 4 else 0
-
-
 def _job(problem: Problem, device: Device) -> Job:
-    merged, pixels = weight_job.merged_groups(problem, 16, 64), problem.p * problem.q
-
-    def source(planar: bool, pixels: int, channels: int) -> Source:
-        if planar:
-            return weight_job.planes(problem, pixels, channels, merged, pixels)
-        return weight_job.rows(problem, pixels, channels, merged)
-
-    in_place = _piece(problem) > 0
-    x = source(in_place and is_pointwise(problem), problem.h * problem.w, problem.c)
-    return weight_job.job_of(problem, merged, x, source(in_place, pixels, problem.k), device)
+    merged = weight_job.merged_groups(problem, 16, 64)
+    x = weight_job.rows(problem, problem.h * problem.w, problem.c, merged)
+    if is_pointwise(problem):
+        x = pixel_steps.source(problem, problem.c, merged)
+    return weight_job.job_of(problem, merged, x, pixel_steps.source(problem, problem.k, merged), device)
 
 
 def _terms(problem: Problem, job: Job) -> int:
@@ -123,15 +104,13 @@ def _resident(problem: Problem, job: Job, tile: WeightTile, device: Device) -> i
 
 
 def _part_pixels(problem: Problem, job: Job, tile: WeightTile, device: Device) -> int:
-    step, pixels = _STEP_BYTES // problem.element_bytes, job.images * problem.p * problem.q
-    steps = ceil_div(pixels, step * max(1, tile.blocks * device.processors // _tiles(problem, job, tile)))
-    return step * ceil_div(max(_LEAST_PART_STEPS, steps), ceil_div(step * steps, _MOST_PART_PIXELS))
+    return pixel_steps.part_pixels(
+        problem, job, tile.blocks * device.processors // _tiles(problem, job, tile)
+    )
 
 
 def _parts(problem: Problem, job: Job, part_pixels: int) -> Parts:
-    (whole, left), pixels = divmod(problem.n, job.images), problem.p * problem.q
-    number = whole * ceil_div(job.images * pixels, part_pixels) + ceil_div(left * pixels, part_pixels)
-    pitch = packed_channels(job.x.width, problem)
+    number, pitch = pixel_steps.part_count(problem, job, part_pixels), packed_channels(job.x.width, problem)
     return Parts(number, _terms(problem, job) + 4 * problem.bias, pitch, job.merged)
 
 
@@ -139,7 +118,7 @@ def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -
     """Of a multiprocessor."""
     size, products = problem.element_bytes, 3 if problem.precision == "fp32" else 1
     tensor_us = (
-        tile.filters * tile.bn * _STEP_BYTES * products * device.processors / device.tensor_flops_per_us
+        tile.filters * tile.bn * STEP_BYTES * products * device.processors / device.tensor_flops_per_us
     )
     x_cache = Fit.narrow_cache_cycles if _is_narrow(problem, job) else Fit.cache_cycles
     shared = cache = 0.0
@@ -150,7 +129,7 @@ def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -
         used = whole / ceil_div(whole, width)
         read = Fit.read_cycles + Fit.turned_read_cycles * (size == 4 and not source.planar)
         copy = (
-            Fit.piece_cycles * 16 / (_piece(problem) * size) * used
+            Fit.piece_cycles * 16 / (pixel_steps.piece(problem) * size) * used
             if source.planar
             else Fit.copy_cycles * width
         )
@@ -164,7 +143,7 @@ def _product_cost(problem: Problem, job: Job, tile: WeightTile, part_pixels: int
     parts, tiles = ceil_div(pixels, part_pixels), _tiles(problem, job, tile)
     turns = ceil_div(tiles * parts, device.processors)
     resident = min(turns, most_resident)
-    steps = ceil_div(min(part_pixels, pixels) * problem.element_bytes, _STEP_BYTES)
+    steps = ceil_div(min(part_pixels, pixels) * problem.element_bytes, STEP_BYTES)
     busy = _step_cycles(problem, job, tile, device)
     step = hypot(busy, Fit.wait_cycles / resident)
     ends = (
@@ -175,7 +154,7 @@ def _product_cost(problem: Problem, job: Job, tile: WeightTile, part_pixels: int
     moved = (problem.input_bytes + problem.output_bytes) * job.images // problem.n
     memory_us = Fit.memory_slowdown * transfer_us(moved, device)
     flops = 2 * tiles * tile.filters * tile.bn * pixels
-    pieces = job.dy.planar * _piece(problem) * problem.element_bytes
+    pieces = job.dy.planar * pixel_steps.piece(problem) * problem.element_bytes
     return Cost(
         flops=flops * (3 if problem.precision == "fp32" else 1),
         bytes=moved,
@@ -250,11 +229,11 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
             BM=tile.filters,
             BN=tile.bn,
             WARPS_DOWN=tile.warps_down,
-            WARPS_ACROSS=tile.warps // tile.warps_down,
-            STAGES=_STAGES,
+            THREADS=32 * tile.warps,
+            STAGES=STAGES,
             BLOCKS_PER_SM=_resident(problem, job, tile, device),
-            DY_PIECE=job.dy.planar * _piece(problem),
-            X_PIECE=job.x.planar * _piece(problem),
+            DY_PIECE=job.dy.planar * pixel_steps.piece(problem),
+            X_PIECE=job.x.planar * pixel_steps.piece(problem),
             NARROW=_is_narrow(problem, job),
         )
         pixels, part_pixels = images * problem.p * problem.q, _part_pixels(problem, job, tile, device)
@@ -266,7 +245,6 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
             k=job.groups * job.dy.pitch,
             pitch_c=job.x.pitch,
             pitch_k=job.dy.pitch,
-            group_c=job.x.width,
             group_k=job.dy.width,
             pixels=pixels,
             part_pixels=part_pixels,

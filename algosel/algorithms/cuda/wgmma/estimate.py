@@ -46,6 +46,7 @@ class Fit:
     store_tile: float = 194
     staged_byte: float = 0.0256
     store_vector: float = 0.189
+    spread_store: float = 0.03
     split_tile: float = 56
     split_result: float = 0.333
     load_wait: float = 168.0
@@ -59,6 +60,7 @@ class Fit:
     idle_compute_saving: float = 0.275
     idle_memory_loss: float = 0.96
     split_loss: float = 0.15
+    uneven_phases: float = 1.0
     # Latency.
     launch_us: float = 0.033
     team_block_us: float = 0.88
@@ -116,6 +118,8 @@ def _terms(
     results, written = tiles.bm * tiles.bn, tiles.bm * filters
     store = Fit.store_tile + Fit.staged_byte * result_bytes * results
     store += Fit.store_vector / gemm.store_vector * written
+    if gemm.phases and gemm.output_plane:  # each phase writes a little of every sector
+        store += Fit.spread_store * min(32, gemm.phases.stride[1] * result_bytes) * written
     store = np.where(is_split, Fit.split_tile + Fit.split_result * results, store)
 
     # Where a multiprocessor has room to spare, the next kernel starts early. But a launch that starts early
@@ -131,6 +135,8 @@ def _terms(
     held_stages = 0.5 if through_registers(gemm.precision, gemm.planar) else 1.0
     waits = tiles.serial_cycles + Fit.load_wait / (schedule.stages - held_stages)
     turn_us = schedule.turns * crowding * per_cycle
+    if gemm.phases:  # a block that does not get to them all may have the longest
+        tensor = tensor * (1 + Fit.uneven_phases * (gemm.phases.most_work - 1) / schedule.turns)
     tensor_us, store_us = turn_us * schedule.block_steps * tensor, turn_us * store
     waits_us = per_cycle * schedule.block_steps * rounds * waits
     compute_us = (tensor_us + store_us + waits_us) * (1.0 - Fit.idle_compute_saving * idle)

@@ -8,10 +8,10 @@ from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, ceil_div
 from algosel.algorithms.cuda.common import element_defines, is_pointwise
 from algosel.algorithms.cuda.gemm.job import MOST_TERMS, Output, tile_refusal
 from algosel.algorithms.cuda.gradients import weight_job
-from algosel.algorithms.cuda.gradients.weight_job import Job, Source, WeightGemm
+from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.algorithms.cuda.gradients.weight_wgmma import estimate, tiling
-from algosel.algorithms.cuda.gradients.weight_wgmma.tiling import HALO_PIXELS, STEP_BYTES, Schedule, Tile
+from algosel.algorithms.cuda.gradients.weight_wgmma.tiling import HALO_PIXELS, Schedule, Tile
 from algosel.algorithms.cuda.wgmma.algorithm import unrolling_refusal
 from algosel.backends.cuda.program import BIAS, WEIGHT, Kernel, Launch, Pointer, TensorMap, Work
 from algosel.backends.cuda.structs import divisors, sides

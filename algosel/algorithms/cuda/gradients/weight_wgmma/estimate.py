@@ -3,9 +3,8 @@
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda.common import overlapped, transfer_us
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS
-from algosel.algorithms.cuda.gradients.weight_job import Job, Source
+from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source
 from algosel.algorithms.cuda.gradients.weight_wgmma.tiling import (
-    STEP_BYTES,
     Schedule,
     Tile,
     through_registers,

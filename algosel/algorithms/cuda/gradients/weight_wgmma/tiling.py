@@ -8,16 +8,14 @@ from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, is_pointwise
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, STAGING_BYTES
 from algosel.algorithms.cuda.gradients import weight_job
-from algosel.algorithms.cuda.gradients.weight_job import Job
+from algosel.algorithms.cuda.gradients.weight_job import LEAST_PART_STEPS, STEP_BYTES, Job
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.device import Device
 from algosel.problem import Problem
 
-STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
 HALO_PIXELS = 8
 _HEAD_BYTES = 1024
 _MOST_STAGES = 12
-_LEAST_PART_STEPS = 3
 _WIDTHS = {  # bn, by bm
     64: (16, 32, 64, 128),
     128: (16, 32, 64, 96, 128, 192, 256),
@@ -185,7 +183,7 @@ def plausible(problem: Problem, job: Job, device: Device) -> Iterator[tuple[Tile
             continue
         whole = schedule_of(problem, job, shape, job.images, device)
         tiles = job.groups * whole.row_tiles * whole.filter_tiles
-        most = min(ceil_div(whole.steps, _LEAST_PART_STEPS), device.workspace_limit // 2 // part_bytes)
+        most = min(ceil_div(whole.steps, LEAST_PART_STEPS), device.workspace_limit // 2 // part_bytes)
         fills = [(1, 1.0)]
         if whole.steps * tiles < 16 * device.processors:
             fills.append((1, 0.5))

@@ -1,0 +1,43 @@
+"""The host side of kernels/common/pixel_steps.cuh, which the weight gradients on mma.sync share."""
+
+from math import gcd
+
+from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.cuda.gradients import weight_job
+from algosel.algorithms.cuda.gradients.weight_job import LEAST_PART_STEPS, STEP_BYTES, Job, Source
+from algosel.problem import Problem
+
+STAGES = 3
+_MOST_PART_PIXELS = 32768  # tensor cores truncate as they add
+
+
+def piece(problem: Problem) -> int:
+    """The pixels that one copy takes from an NCHW plane as it lies, or 0 if it must be packed."""
+    pixels = problem.p * problem.q
+    count = gcd(pixels, 16 // problem.element_bytes)
+    return count if problem.layout == "nchw" and pixels > 1 and count * problem.element_bytes >= 4 else 0
+
+
+def source(problem: Problem, channels: int, merged: int) -> Source:
+    """An operand with the output's pixels."""
+    pixels = problem.p * problem.q
+    if piece(problem):
+        return weight_job.planes(problem, pixels, channels, merged, pixels)
+    return weight_job.rows(problem, pixels, channels, merged)
+
+
+def stage_bytes(operand: Source, width: int) -> int:
+    """A plane is padded by 16 bytes, and a row by 8 elements."""
+    return STEP_BYTES * (width + (width // 8 if operand.planar else 8))
+
+
+def part_pixels(problem: Problem, job: Job, wanted_parts: int) -> int:
+    step = STEP_BYTES // problem.element_bytes
+    steps = ceil_div(job.images * problem.p * problem.q, step * max(1, wanted_parts))
+    return step * ceil_div(max(LEAST_PART_STEPS, steps), ceil_div(step * steps, _MOST_PART_PIXELS))
+
+
+def part_count(problem: Problem, job: Job, each_pixels: int) -> int:
+    """In all chunks."""
+    (whole, left), pixels = divmod(problem.n, job.images), problem.p * problem.q
+    return whole * ceil_div(job.images * pixels, each_pixels) + ceil_div(left * pixels, each_pixels)

@@ -1,0 +1,249 @@
+"""The weight gradient of a stem or another thin layer, which gathers its windows from x as it lies."""
+
+from collections import namedtuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, Cost, ceil_div, round_up
+from algosel.algorithms.cuda.common import (
+    INT32_MAX,
+    NEEDS_TENSOR_CORES,
+    element_defines,
+    overlapped,
+    resident_blocks,
+    transfer_us,
+)
+from algosel.algorithms.cuda.gemm.job import even_chunk, tile_refusal
+from algosel.algorithms.cuda.gemm.packing import Packing
+from algosel.algorithms.cuda.gradients import pixel_steps, weight_job
+from algosel.algorithms.cuda.gradients.pixel_steps import STAGES
+from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source, WeightGemm
+from algosel.algorithms.cuda.gradients.weight_parts import Parts
+from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
+from algosel.backends.cuda.structs import divisors, sides
+from algosel.device import Device
+from algosel.problem import Problem
+
+_MOST_TERMS = 1024
+_MOST_SIDES = 31  # a bit for each row and column of a window
+_MOST_WARPS = 8
+_SHORTLIST = 8
+
+_Work = namedtuple(
+    "_Work",
+    "h w k pitch_k group_k pixels part_pixels terms has_bias columns channels_last image_step channel_step "
+    "line_step pixel_step stride_h stride_w pad_h pad_w dilation_h dilation_w groups filter_tiles "
+    "column_tiles group_c r s q p plane",
+)
+
+
+class Fit:
+    # Cycles of a step.
+    gather_cycles: float = 2.0  # a warp's load
+    spread_cycles: float = 0.05  # more, for each byte between neighbouring windows
+    product_cycles: float = 0.8
+    fragment_cycles: float = 4.0  # a warp's read of dy
+    window_cycles: float = 8  # for each row and column
+    wait_cycles: float = 1200
+    serial_share: float = 1.0  # of its own busy cycles, that a block waits for besides
+    tile_cycles: float = 2500
+    memory_slowdown: float = 1.1
+    launch_us: float = 1.2
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    filters: int
+    terms: int  # of a warp
+    warps: int
+    blocks: int  # to a multiprocessor, which sets the number of parts
+
+    @property
+    def id(self) -> str:
+        return f"{self.filters}x{self.terms}-{self.warps}warps-{self.blocks}up"
+
+    def registers(self, problem: Problem) -> int:
+        gathered = 4 if problem.precision == "fp32" else 2.5 if problem.element_bytes == 2 else 1.5
+        return round_up(self.filters * self.terms // 32 + int(gathered * self.terms) + 56, 8)
+
+    def shared_bytes(self, job: Job) -> int:
+        return STAGES * pixel_steps.stage_bytes(job.dy, self.filters)
+
+    def most_blocks(self, problem: Problem, job: Job, device: Device) -> int:
+        """Each quarter of a multiprocessor has its own registers. The windows take a kilobyte."""
+        by_registers = 4 * (512 // self.registers(problem)) // self.warps
+        return min(
+            8, by_registers, resident_blocks(device, 32 * self.warps, self.shared_bytes(job) + 1024, 1)
+        )
+
+
+def _terms(problem: Problem) -> int:
+    return problem.group_c * problem.r * problem.s
+
+
+def _job(problem: Problem, device: Device) -> Job:
+    pixels = problem.h * problem.w
+    x = Source(
+        Packing(problem.precision, problem.c, 1, pixels, pixels, 1), problem.group_c, True
+    )  # never packed
+    job = weight_job.job_of(problem, 1, x, pixel_steps.source(problem, problem.k, 1), device)
+    return job._replace(images=even_chunk(problem.n, min(job.images, INT32_MAX // (problem.c * pixels))))
+
+
+def _tile_counts(problem: Problem, tile: Tile) -> tuple[int, int]:
+    """Of one group: along its filters, and along a filter."""
+    columns = ceil_div(_terms(problem) + problem.bias, tile.terms * tile.warps)
+    return ceil_div(problem.group_k, tile.filters), columns
+
+
+def _tiles(problem: Problem, tile: Tile) -> int:
+    down, across = _tile_counts(problem, tile)
+    return problem.groups * down * across
+
+
+def _part_pixels(problem: Problem, job: Job, tile: Tile, device: Device) -> int:
+    return pixel_steps.part_pixels(problem, job, tile.blocks * device.processors // _tiles(problem, tile))
+
+
+def _plausible(problem: Problem, job: Job, device: Device) -> Iterator[Tile]:
+    products = ceil_div(_terms(problem) + problem.bias, 8)
+    widths = {
+        next(each for each in (16, 32, 48, 64, 96, 128) if each >= even_chunk(problem.group_k, most))
+        for most in (64, 128)
+    }
+    for filters in sorted(widths):
+        for across in range(1, min(5, ceil_div(products, 2)) + 1):
+            tile = Tile(filters, 8 * across, max(2, even_chunk(ceil_div(products, across), _MOST_WARPS)), 1)
+            if tile.registers(problem) < 256:
+                most = tile.most_blocks(problem, job, device)
+                yield from (replace(tile, blocks=each) for each in sorted({most, ceil_div(most, 2)}))
+
+
+def _product_cost(problem: Problem, job: Job, tile: Tile, device: Device) -> Cost:
+    size, pixels, tiles = problem.element_bytes, job.images * problem.p * problem.q, _tiles(problem, tile)
+    part_pixels, products = _part_pixels(problem, job, tile, device), 3 if problem.precision == "fp32" else 1
+    parts, steps = ceil_div(pixels, part_pixels), ceil_div(min(part_pixels, pixels) * size, STEP_BYTES)
+    turns = ceil_div(tiles * parts, device.processors)
+    resident, terms = min(turns, tile.most_blocks(problem, job, device)), tile.terms * tile.warps
+
+    apart_bytes = min(128, problem.stride[1] * size * (problem.c if problem.layout == "nhwc" else 1))
+    gather = terms * 4 / size * (Fit.gather_cycles + Fit.spread_cycles * apart_bytes)
+    reading = Fit.fragment_cycles * tile.filters / 4 * tile.warps
+    tensor = Fit.product_cycles * products * tile.filters * terms / 32
+    busy = overlapped(gather + reading, tensor) + Fit.window_cycles * (problem.r + problem.s)
+    step = overlapped(busy, (Fit.wait_cycles + Fit.serial_share * busy) / resident)
+    compute_us = turns * (steps * step + Fit.tile_cycles / resident) / device.clock_mhz
+    moved = (problem.input_bytes + problem.output_bytes) * job.images // problem.n
+    memory_us, flops = (
+        Fit.memory_slowdown * transfer_us(moved, device),
+        2 * tiles * tile.filters * terms * pixels,
+    )
+    pieces = pixel_steps.piece(problem) * size
+    return Cost(
+        flops=flops * products,
+        bytes=moved,
+        tiles=tiles * parts,
+        waves=tiles * parts / (tile.blocks * device.processors),
+        fill=problem.flops * job.images / problem.n / flops,
+        compute_us=compute_us,
+        memory_us=memory_us,
+        latency_us=Fit.launch_us,
+        time_us=Fit.launch_us + overlapped(compute_us, memory_us),
+        details=(steps, resident * tile.warps, parts, pieces, apart_bytes, gather / step, busy / step),
+    )
+
+
+class ImplicitGemmThinWgrad(WeightGemm[Tile]):
+    name = "implicit_gemm_thin_wgrad"
+    scope = WEIGHT_GRAD_2D
+    detail_names = (
+        *("passes_share", "steps", "resident_warps", "parts", "piece_bytes"),
+        *("window_step_bytes", "gather_share", "busy_share"),
+    )
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if device.arch < 80:
+            return NEEDS_TENSOR_CORES
+        if problem.group_c > 16 and (problem.r * problem.s == 1 or problem.group_c > 48):
+            return f"is for thin layers, not for {problem.group_c} channels to a group"
+        if _terms(problem) > _MOST_TERMS or problem.r + problem.s > _MOST_SIDES:
+            return (
+                f"takes filters of up to {_MOST_TERMS:,} weights, whose sides add up to {_MOST_SIDES} at most"
+            )
+        if (
+            problem.c * (problem.h + 2 * problem.pad_after[0]) * (problem.w + 2 * problem.pad_after[1])
+            > INT32_MAX
+        ):
+            return "one image is too large for 32-bit offsets"
+        return tile_refusal(problem) or weight_job.size_refusal(problem)
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        job, costed = _job(problem, device), []
+        packs = weight_job.packing_passes(problem, job, device)
+        for tile in _plausible(problem, job, device):
+            product, parts = _product_cost(problem, job, tile, device), self.parts(problem, job, tile, device)
+            costed.append(
+                Candidate(self, tile, weight_job.whole_cost(product, problem, job, parts, packs, device))
+            )
+        return sorted(costed, key=attrgetter("cost.time_us"))[:_SHORTLIST]
+
+    def job(self, problem: Problem, tile: Tile, device: Device) -> Job:
+        return _job(problem, device)
+
+    def parts(self, problem: Problem, job: Job, tile: Tile, device: Device) -> Parts:
+        number = pixel_steps.part_count(problem, job, _part_pixels(problem, job, tile, device))
+        return Parts(number, _terms(problem) + 4 * problem.bias, problem.group_c)
+
+    def launch(
+        self, problem: Problem, job: Job, tile: Tile, images: int, pointers: list[Pointer], device: Device
+    ) -> tuple[Launch, int]:
+        kernel = Kernel.of(
+            self.name,
+            **element_defines(problem),
+            BM=tile.filters,
+            ACROSS=tile.terms // 8,
+            THREADS=32 * tile.warps,
+            DY_PIECE=pixel_steps.piece(problem),
+            STAGES=STAGES,
+            BLOCKS_PER_SM=tile.most_blocks(problem, job, device),
+        )
+        pixels, part_pixels = images * problem.p * problem.q, _part_pixels(problem, job, tile, device)
+        layout, (filter_tiles, column_tiles) = (
+            self.parts(problem, job, tile, device),
+            _tile_counts(problem, tile),
+        )
+        image_step, channel_step, line_step, pixel_step = problem.operands[0].strides
+        work = _Work(
+            h=problem.h,
+            w=problem.w,
+            k=problem.groups * job.dy.pitch,
+            pitch_k=job.dy.pitch,
+            group_k=problem.group_k,
+            pixels=pixels,
+            part_pixels=part_pixels,
+            terms=_terms(problem),
+            has_bias=int(problem.bias),
+            columns=layout.columns,
+            channels_last=int(problem.layout == "nhwc"),
+            image_step=image_step,
+            channel_step=channel_step,
+            line_step=line_step,
+            pixel_step=pixel_step,
+            **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation),
+            **divisors(groups=problem.groups, filter_tiles=filter_tiles, column_tiles=column_tiles),
+            **divisors(group_c=problem.group_c, r=problem.r, s=problem.s),
+            **divisors(q=problem.q, p=problem.p, plane=problem.p * problem.q),
+        )
+        cost, parts = (
+            _product_cost(problem, job._replace(images=images), tile, device),
+            ceil_div(pixels, part_pixels),
+        )
+        return Launch(
+            kernel,
+            grid=(_tiles(problem, tile) * parts, 1, 1),
+            threads=32 * tile.warps,
+            arguments=(*pointers, work),
+            shared_bytes=tile.shared_bytes(job),
+            work=Work(cost.flops, cost.bytes + parts * layout.part_bytes(problem), tensor_cores=True),
+        ), parts
