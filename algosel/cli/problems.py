@@ -85,7 +85,9 @@ def stated(geometry: dict[str, Any], mode: dict[str, Any]) -> dict[str, Any]:
             "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
         )
     x = _integers("input", geometry["input"], (3, 4), "NxCxHxW, such as 8x64x56x56, or NxCxL")
-    form = "KxCxS for a 1-D input, such as 64x64x3" if len(x) == 3 else "KxCxRxS, such as 64x64x3x3"
+    form = "KxCxRxS, such as 64x64x3x3"
+    if len(x) == 3:
+        form = f"KxCxS, such as 64x64x3, as --input {reprlib.repr(geometry['input'])} is 1-D"
     w = _integers("weight", geometry["weight"], (len(x),), form)
     rank, c, (k, group_c) = len(x) - 2, x[1], w[:2]
     groups = as_integer("groups", fields.integer("--groups", geometry.get("groups", 1)), 1)

@@ -11,7 +11,7 @@ from algosel import dispatch
 from algosel.backends.arrays import torch_internals as internals
 from algosel.backends.arrays.library import Array, View
 from algosel.backends.arrays.torch_library import autocast
-from algosel.dispatch.arguments import Arguments, Form
+from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.shapes import result_layout
 from algosel.problem import ACTIVATIONS, strides
 from algosel.problem.geometry import transposed_sides
@@ -24,7 +24,8 @@ def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> 
     None for a call that no operator can express. That one runs, or is refused, at a graph break.
     """
     stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit = arguments[:8]
-    function, rank, size = Form(*(arguments[8] if len(arguments) > 8 else ()))[:3]
+    function, rank, *given = arguments[8] if len(arguments) > 8 else ("conv", 2)
+    size = given[0] if given else None
     tensors = (x, w) if bias is None else (x, w, bias)
     # A custom operator has no forward-mode derivative, and would give zeros for one without a word.
     if internals.any_transform() or internals.dual_level() >= 0:

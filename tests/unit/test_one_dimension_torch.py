@@ -6,14 +6,18 @@ from itertools import product
 import pytest
 
 import algosel
-from algosel import workloads
 from algosel.problem import DIRECTIONS
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from algosel.torch.router import Router  # noqa: E402
-from tests.unit.test_torch_backward import beside_stock, directions, gradients  # noqa: E402
+from tests.unit.test_torch_backward import (  # noqa: E402
+    assert_nine_calls_are_reported_and_saved,
+    beside_stock,
+    directions,
+    gradients,
+)
 
 STOCK = nn.Conv1d._conv_forward
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding=")
@@ -65,11 +69,7 @@ def steps(tensor):
 
 
 def test_a_step_is_routed_reported_and_saved(model, x, tmp_path):
-    routing = beside_stock(lambda: gradients(model, x))
-    assert str(routing).startswith("9 convolutions ran in algosel and 0 in PyTorch")
-    routing.save(tmp_path / "calls.csv")
-    saved = {layer.problem for layer in workloads.load(tmp_path / "calls.csv")}
-    assert saved == {route.problem for route in routing.routes}
+    assert_nine_calls_are_reported_and_saved(model, x, tmp_path)
 
 
 def test_routed_under_autocast_in_a_compiled_model_and_without_a_batch(model, x):

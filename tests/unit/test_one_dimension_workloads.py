@@ -77,7 +77,7 @@ def test_flags_and_their_variations_concern_the_length(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--weight 6x8x1x5", "--weight must be KxCxS for a 1-D input"),
+        ("--weight 6x8x1x5", "--input '2x8x21' is 1-D"),
         ("--stride 1x2", "--stride must be one integer for a 1-D input"),
         ("--vary h=2", "has no height"),
     ],

@@ -73,6 +73,10 @@ def test_every_mask_layout_and_form_of_gradient(mask, transposed):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_is_reported_and_saved(model, x, layout, tmp_path):
     model.to(memory_format=layout)
+    assert_nine_calls_are_reported_and_saved(model, x, tmp_path)
+
+
+def assert_nine_calls_are_reported_and_saved(model, x, tmp_path):
     routing = beside_stock(lambda: gradients(model, x))
     assert str(routing).startswith("9 convolutions ran in algosel and 0 in PyTorch")
     routing.save(tmp_path / "calls.csv")
