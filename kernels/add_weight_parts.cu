@@ -43,7 +43,8 @@ add_weight_parts(const float* parts, Element* w, Element* bias, const Work work)
   const bool exists = k < work.vectors && column < columns && lane < work.lanes;
   const int vector = work.tap_vectors.peel(k), tap = column + work.row_taps.peel(k);
   int group = work.group_k.divide(k);
-  const i64 mine = (i64)k * work.columns + tap * work.pitch + (work.merged.peel(group) * work.tap_vectors.value + vector) * VECTOR;
+  const int channel = (work.merged.peel(group) * work.tap_vectors.value + vector) * VECTOR;
+  const i64 mine = (i64)k * work.columns + tap * work.pitch + channel;
 
   wait_for_inputs();
   if (blockIdx.x >= work.weight_blocks) return add_bias(parts, bias, work);

@@ -124,7 +124,8 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
                      exists && inside(top[i] + down, work.h) && inside(left[i] + across, work.w));
 #pragma unroll
     for (int i = 0; i < PARTS * BN; i += ROWS_AT_ONCE)
-      copy_async<16>(to + X_BYTES + i * ROW_BYTES, w + (i % BN + i / BN * out.k) * filter_elements + in_filter(vector) * VECTOR_ELEMENTS,
+      copy_async<16>(to + X_BYTES + i * ROW_BYTES,
+                     w + (i % BN + i / BN * out.k) * filter_elements + in_filter(vector) * VECTOR_ELEMENTS,
                      exists && my_row + i % BN < filters);
   };
 

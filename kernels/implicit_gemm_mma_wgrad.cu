@@ -83,10 +83,11 @@ implicit_gemm_mma_wgrad(const Element* x, const Element* dy, float* parts, const
   const auto copy_step = [&](int step, int stage) {
     Element* const staged = stages + stage * STAGE_ELEMENTS;
     const int first = first_pixel + step * STEP;
-    Dy::copy(staged, dy, work.k, group * work.pitch_k + first_filter, work.pitch_k - first_filter, first, end_pixel, work.plane);
+    Dy::copy(staged, dy, work.k, group * work.pitch_k + first_filter, work.pitch_k - first_filter, first, end_pixel,
+             work.plane);
     if (X_PIECE)
-      return X::copy(staged + Dy::ELEMENTS, x, work.c, group * work.pitch_c + first_column, work.pitch_c - first_column, first,
-                     end_pixel, work.plane);
+      return X::copy(staged + Dy::ELEMENTS, x, work.c, group * work.pitch_c + first_column, work.pitch_c - first_column,
+                     first, end_pixel, work.plane);
 #pragma unroll
     for (int pass = 0; pass < STEP; pass += THREADS / 8) {
       const int row = pass + threadIdx.x / 8, pixel = first + row;

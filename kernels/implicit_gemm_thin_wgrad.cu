@@ -59,7 +59,8 @@ struct Reader {
   __device__ void aim(const Element* x, int group, int index, const Work& work) {
     const Term term(min(index, work.terms - 1), work);
     corner = (const Raw*)x + (i64)(group * work.group_c.value + term.channel) * work.channel_step +
-             (i64)(term.r * work.dilation_h - work.pad_h) * work.line_step + (i64)(term.s * work.dilation_w - work.pad_w) * work.pixel_step;
+             (i64)(term.r * work.dilation_h - work.pad_h) * work.line_step +
+             (i64)(term.s * work.dilation_w - work.pad_w) * work.pixel_step;
     needs = index < work.terms ? 1u << term.r | 1u << (work.r.value + term.s) : NEVER;
     otherwise = index == work.terms ? Raw(ONES) : 0;
   }

@@ -65,7 +65,7 @@ static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 || SLABS == 1);
 static_assert(PAIRED + SPLIT + RESIDENT <= 1 && !(RESIDENT && LONG_SUMS));
 constexpr bool TURNED = W_BOX > 0;
-constexpr int W_ROW_BYTES = TURNED ? W_BOX * ELEMENT_BYTES : ROW_BYTES, W_BOX_BYTES = TURNED ? W_BOX * ROW_BYTES : 8 * ROW_BYTES;
+constexpr int W_ROW_BYTES = TURNED ? W_BOX * ELEMENT_BYTES : ROW_BYTES, W_BOX_BYTES = (TURNED ? W_BOX : 8) * ROW_BYTES;
 constexpr int TEAM = PAIRED ? 2 : 1;  // blocks that walk over the tiles together
 static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
@@ -111,8 +111,9 @@ struct Window {
   __device__ bool is_empty() const { return taps() == 0; }
   __device__ Tap at(int, int r, int s) const {
     const Phases& phases = work.phases;
+    const int row = tile.down.first + r * phases.down.jump.value, column = tile.across.first + s * phases.across.jump.value;
     return {tile.down.offset + r * work.dilation_h, tile.across.offset + s * work.dilation_w,
-            (tile.down.first + r * phases.down.jump.value) * phases.across.taps + tile.across.first + s * phases.across.jump.value};
+            row * phases.across.taps + column};
   }
 #else
   __device__ int columns() const { return work.s.value; }
@@ -190,7 +191,8 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
 #pragma unroll
           for (int column = 0; column < BN; column += W_BOX)
             if (column < columns)
-              load_weights(to + column * ROW_BYTES + line * W_ROW_BYTES, w, ring.full(), first + column, channel + line, tile.group);
+              load_weights(to + column * ROW_BYTES + line * W_ROW_BYTES, w, ring.full(), first + column,
+                           channel + line, tile.group);
         } else {
           load_weights(to + skipped * ROW_BYTES, w, ring.full(), channel + w_tap * work.tap_channels,
                        work.tap_channels ? 0 : w_tap, tile.filter + skipped + i / TAPS * out.k);
@@ -217,7 +219,8 @@ __device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab) {
   if (PLANAR) return load_turned_fragments(a, slab);
   const int lane = threadIdx.x % 32, line = (threadIdx.x % 128 / 32 * 16 + lane % 16) * ROW_BYTES;
 #pragma unroll
-  for (int k = 0; k < PRODUCTS; ++k) load_matrices(a[k], slab + line + ((2 * k + lane / 16) ^ line / 128 % (ROW_BYTES / 16)) * 16);
+  for (int k = 0; k < PRODUCTS; ++k)
+    load_matrices(a[k], slab + line + ((2 * k + lane / 16) ^ line / 128 % (ROW_BYTES / 16)) * 16);
 }
 #endif
 
@@ -272,7 +275,8 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
     for (int i = 0; i < TAPS * PRODUCTS * SLABS; ++i) {
       const int slab = i % SLABS, k = i / SLABS % PRODUCTS, tap = i / SLABS / PRODUCTS;
       const u32 x_bytes = slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32) + tap * tap_rows * ROW_BYTES;
-      wgmma_shared<PLANAR, TURNED>(sums[slab], x + x_bytes / 16, w + (tap * W_BYTES + k * (TURNED ? 16 * W_ROW_BYTES : 32)) / 16);
+      const u32 w_bytes = tap * W_BYTES + k * (TURNED ? 16 * W_ROW_BYTES : 32);
+      wgmma_shared<PLANAR, TURNED>(sums[slab], x + x_bytes / 16, w + w_bytes / 16);
     }
     wgmma_end<1>();  // this step stays in flight; the one before is done
     if (step > 0) release(previous);

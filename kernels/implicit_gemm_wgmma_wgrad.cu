@@ -33,7 +33,7 @@ struct Work {
   Divisor row_tiles, filter_tiles, groups, tap_boxes, image_steps, s, q, p;
 };
 
-constexpr int STEP = 128 / ELEMENT_BYTES, PRODUCTS = 4;
+constexpr int STEP = 128 / ELEMENT_BYTES, PRODUCTS = 4, DEPTH = STEP / PRODUCTS;
 constexpr int SLABS = BM / 64 / CONSUMERS, WARPS = 4 * CONSUMERS;
 constexpr int X_BOXES = BM / TAPS / X_BOX, DY_BOXES = ceil_div(BN, DY_BOX);
 constexpr int X_BOX_BYTES = X_BOX * 128 + (TAPS > 1 ? 1024 : 0), DY_BOX_BYTES = DY_BOX * 128;
@@ -117,11 +117,13 @@ __device__ inline void sum_biases(float (&biases)[STRIPS][2], u32 dy) {
 #pragma unroll
     for (int k = 0; k < PRODUCTS; ++k) {
       const int filter = first + (DY_PLANAR ? lane % 16 : lane & 8);
-      const u32 at = DY_PLANAR ? filter * 128 + k * 32 + (lane & 16)
-                               : filter / DY_BOX * DY_BOX_BYTES + (k * 16 + lane / 16 * 8 + lane % 8) * DY_ROW_BYTES + filter % DY_BOX * 2;
+      const int pixel = k * DEPTH + lane / 16 * VECTOR_ELEMENTS + (DY_PLANAR ? 0 : lane % 8);
+      const u32 at = DY_PLANAR ? filter * DY_ROW_BYTES + pixel * ELEMENT_BYTES
+                               : filter / DY_BOX * DY_BOX_BYTES + pixel * DY_ROW_BYTES + filter % DY_BOX * ELEMENT_BYTES;
       u32 values[4];
-      if (DY_PLANAR) load_matrices(values, dy + (at ^ (at >> 3 & 112)));
-      else load_matrices_turned(values, dy + (at ^ (at >> 3 & DY_ROW_BYTES - 16)));
+      const u32 swizzled = dy + (at ^ (at >> 3 & (DY_ROW_BYTES - 16)));
+      if (DY_PLANAR) load_matrices(values, swizzled);
+      else load_matrices_turned(values, swizzled);
       mma(sums, values, ones);
     }
     biases[i][0] += sums[0], biases[i][1] += sums[2];
@@ -153,7 +155,8 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], float (&biases)[ST
     wgmma_end<0>();
     release(ring.empty());
 #else
-    constexpr int X_PRODUCT_BYTES = X_PLANAR ? 32 : 16 * X_ROW_BYTES, DY_PRODUCT_BYTES = DY_PLANAR ? 32 : 16 * DY_ROW_BYTES;
+    constexpr int X_PRODUCT_BYTES = X_PLANAR ? 32 : DEPTH * X_ROW_BYTES;
+    constexpr int DY_PRODUCT_BYTES = DY_PLANAR ? 32 : DEPTH * DY_ROW_BYTES;
     u64 x[SLABS];
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) x[slab] = operand<X_ROW_BYTES, X_BOX_BYTES>(ring.data() + slabs[slab]);
@@ -183,7 +186,9 @@ __device__ inline void consume(Ring ring, const Tile& tile, int warpgroup, Resul
   for (int i = 0, slab = warpgroup * SLABS; i < SLABS; ++i, ++slab)
     slabs[i] = slab / TAPS * (64 / X_BOX) * X_BOX_BYTES + slab % TAPS * work.dilation_w * X_ROW_BYTES;
   wait_for_inputs();
-  sum_in_parts<PART_TERMS / STEP>(sums, tile.steps, [&](int steps) { multiply(sums, biases, sums_bias, ring, steps, slabs); });
+  sum_in_parts<PART_TERMS / STEP>(sums, tile.steps, [&](int steps) {
+    multiply(sums, biases, sums_bias, ring, steps, slabs);
+  });
 
   const int filter = tile.group * out.group_k + tile.column, filters = out.group_k - tile.column;
   const i64 part_at = (i64)tile.part * out.k * out.pixels;

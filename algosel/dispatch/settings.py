@@ -60,8 +60,7 @@ def options(
 
     A call's own arguments override them, and an inner block inherits what it does not set.
     `precision="fp32"` and `"tf32"` concern float32 data alone. `model` is a folder from `algosel train`.
-    A direct call's gradients, and what a checkpoint recomputes, keep the options of the forward pass. The
-    gradients that `algosel.torch.enable` routes in eager code follow those in force at `backward()`.
+    Gradients, and what a checkpoint recomputes, keep the options of the forward pass.
     """
     settings = Settings.checked(precision, algorithm, workspace_limit, model)
     if "torch" in sys.modules:

@@ -1,6 +1,7 @@
 """Sends each convolution and each backward pass of one to algosel or back to PyTorch, and counts them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,18 @@ from algosel.backends.arrays.torch_internals import (
     cudnn_enabled,
     fp32_precision,
     jit_tracing,
+    next_node_number,
+    number_of,
+    running_node,
 )
+from algosel.backends.arrays.torch_library import LIBRARY
 from algosel.bounded import Bounded
-from algosel.dispatch.settings import ACTIVE, UNSET, Settings, activate
+from algosel.dispatch.settings import ACTIVE, UNSET, Settings
 from algosel.torch import kinds
 from algosel.torch.kinds import Backward, Kind, Policy, Route
 
 _KINDS = 4096  # of call that a router remembers, for each operator
+_RECORDED = 16384  # forward calls whose options await their backward pass
 _FLOAT32 = torch.float32
 
 _options = ACTIVE.get
@@ -32,6 +38,7 @@ class Router:
         self._stock, self._stock_backward = stock, stock_backward
         self._kinds: Bounded[Kind] = Bounded(_KINDS)
         self._backwards: Bounded[Backward] = Bounded(_KINDS)
+        self._recorded: Bounded[Settings] = Bounded(_RECORDED)
         self._unread = {
             reason: Kind("any convolution", reason=reason) for reason in ("being traced", "tensor subclass")
         }
@@ -81,9 +88,27 @@ class Router:
         kind = self._kinds.get(key)
         if kind is None:
             kind = kinds.of_forward(policy, self._stock, x, w, bias, geometry)
+            if kind.run is not None and _options() != UNSET:
+                kind.run = partial(self._run_recording, kind.run)
             kind = self._kinds.get(key, kind)  # another thread may have been quicker
             self._kinds.put(key, kind)
         return kind
+
+    def _run_recording(self, run: Callable[..., Array], x: Array, w: Array, bias: Array | None) -> Array:
+        """Autograd has just made this call's node. Threads count theirs alike, so the weight is noted too."""
+        if LIBRARY.wants_gradient(x, w, bias):
+            self._recorded.put((next_node_number() - 1, w.data_ptr()), _options())
+        return run(x, w, bias)
+
+    def _options_of_backward(self, w: Array) -> Settings:
+        """Those of the forward call, if it had any, and else those of whoever called `backward`."""
+        node = running_node() if self._recorded else None
+        if node is not None and (recorded := self._recorded.get((number_of(node), w.data_ptr()))):
+            return recorded
+        options = _options()
+        if options is UNSET and (context := context_of_backward()) is not None:  # in autograd's own thread
+            options = context.get(ACTIVE, UNSET)
+        return options
 
     def convolution_backward(self, gradient: Array, x: Array, w: Array, *rest: Any) -> Any:
         """The other kernel. `rest` is the bias's shape, the geometry, and the mask of wanted gradients."""
@@ -108,21 +133,16 @@ class Router:
             (*stride, None, *padding, None, *dilation, None, *extra, transposed, groups, *mask),
             x.dtype is _FLOAT32 and fp32_precision(),
             cudnn_enabled(),
-            options := _options_of_backward(),
+            options := self._options_of_backward(w),
             policy := self.policy,
         )
         backward = self._backwards.get(key)
         if backward is None:
-            with activate(options):
+            token = ACTIVE.set(options)
+            try:
                 backward = kinds.of_backward(policy, gradient, x, w, geometry, mask)
+            finally:
+                ACTIVE.reset(token)
             backward = self._backwards.get(key, backward)  # another thread may have been quicker
             self._backwards.put(key, backward)
         return backward
-
-
-def _options_of_backward() -> Settings:
-    """A GPU's backward pass runs in a thread of autograd's, which has none of its caller's options."""
-    options = _options()
-    if options is UNSET and (context := context_of_backward()) is not None:
-        options = context.get(ACTIVE, UNSET)
-    return options

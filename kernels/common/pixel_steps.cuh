@@ -25,21 +25,25 @@ struct Staged {
       load_matrices_turned(values, shared_address(corner + at(lane % 8 + 8 * later, 8 * further)));
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        values[i] = *(const u32*)(corner + at(lane % 4 + 4 * (IS_FIRST ? i / 2 : i % 2), lane / 4 + 8 * (IS_FIRST ? i % 2 : i / 2)));
+      for (int i = 0; i < 4; ++i) {
+        const int pixel = lane % 4 + 4 * (IS_FIRST ? i / 2 : i % 2), column = lane / 4 + 8 * (IS_FIRST ? i % 2 : i / 2);
+        values[i] = *(const u32*)(corner + at(pixel, column));
+      }
     }
     round_operands(values);
   }
 
   // `from` is the tile's first channel in the first pixel. A pixel has `channels`, of which the tile takes `count`.
-  __device__ static void copy_rows(Element* to, const Element* from, int channels, int count, int first_pixel, int end_pixel) {
+  __device__ static void copy_rows(Element* to, const Element* from, int channels, int count, int first_pixel,
+                                   int end_pixel) {
     constexpr int IN_ROW = WIDTH / VECTOR_ELEMENTS;
     from += (i64)first_pixel * channels;
 #pragma unroll
     for (int first = 0; first < STEP * IN_ROW; first += THREADS) {
       const int row = (first + threadIdx.x) / IN_ROW, column = (first + threadIdx.x) % IN_ROW * VECTOR_ELEMENTS;
       if (row < STEP && column < count)
-        copy_async<16>(shared_address(to + at(row, column)), from + row * (u32)channels + column, first_pixel + row < end_pixel);
+        copy_async<16>(shared_address(to + at(row, column)), from + row * (u32)channels + column,
+                       first_pixel + row < end_pixel);
     }
   }
 
@@ -56,7 +60,8 @@ struct Staged {
       const u32 address = shared_address(to + at(pixel, first));
 #pragma unroll
       for (int row = 0; row < WIDTH; row += AT_ONCE, from = displace(from, AT_ONCE * plane.value))
-        if (first + row < min(count, WIDTH)) copy_async<PIECE * ELEMENT_BYTES>(address + row * PITCH * ELEMENT_BYTES, from, exists);
+        if (first + row < min(count, WIDTH))
+          copy_async<PIECE * ELEMENT_BYTES>(address + row * PITCH * ELEMENT_BYTES, from, exists);
     }
   }
 

@@ -95,9 +95,12 @@ def test_a_compiled_model_and_a_gradient_penalty(model, x):
         assert_close(penalty(), expected[1], 1e-2)
 
 
-def test_options_reach_autograds_thread(model, x):
-    with algosel.torch.enable() as routing, algosel.options(precision="fp32"):
-        step(model, x)
+def test_the_forward_calls_options_reach_autograds_thread(model, x):
+    with algosel.torch.enable() as routing:
+        with algosel.options(precision="fp32"):
+            y = model(x)
+        y.sum().backward()
+    assert directions(routing) == DIRECTIONS
     assert {route.problem.precision for route in routing.routes} == {"fp32"}
 
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+from functools import partial
 from itertools import product
 
 import pytest
@@ -157,18 +158,34 @@ def test_options_reach_a_thread_of_autograds(x):
     assert [route.problem.precision for route in routing.routes] == ["tf32"]
 
 
-def test_gradients_follow_the_options_at_backward_unless_the_model_is_compiled(model, x):
-    def precisions(run):
-        with algosel.torch.enable() as routing:
-            with algosel.options(precision="tf32"):
-                y = run(x)
-            forward = len(routing.routes)
-            with algosel.options(precision="fp32"):
-                y.sum().backward()
-        return {route.problem.precision for route in routing.routes[forward:]}
+@pytest.mark.parametrize("how", ["eager", "compiled", "checkpointed"])
+def test_gradients_follow_the_options_of_their_forward_call(model, x, how):
+    run = {
+        "eager": model,
+        "compiled": torch.compile(model, backend="aot_eager", fullgraph=True),
+        "checkpointed": partial(checkpoint, model, use_reentrant=False),
+    }[how]
+    with algosel.torch.enable() as routing:
+        with algosel.options(precision="tf32"):
+            y = run(x)
+        with algosel.options(precision="fp32"):
+            y.sum().backward()
+    assert directions(routing) == {"forward", "input_grad", "weight_grad"}
+    assert {route.problem.precision for route in routing.routes} == {"tf32"}
 
-    assert precisions(model) == {"fp32"}
-    assert precisions(torch.compile(model, backend="aot_eager", fullgraph=True)) == {"tf32"}
+
+def test_two_calls_of_one_layer_keep_their_own_options(x):
+    layer = nn.Conv2d(4, 4, 3)
+    with algosel.torch.enable() as routing:
+        with algosel.options(precision="tf32"):
+            first = layer(x)
+        with algosel.options(precision="fp32"):
+            with torch.no_grad():
+                F.conv2d(x, layer.weight)
+            second = layer(x)
+        (first + second).sum().backward()
+    found = [(each.problem.precision, each.calls) for each in routing.routes if "weight_grad" in each.call]
+    assert sorted(found) == [("fp32", 1), ("tf32", 1)]
 
 
 def test_a_wrong_gradient_raises_pytorchs_error(x):

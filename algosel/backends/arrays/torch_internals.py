@@ -4,7 +4,7 @@ A name that this PyTorch lacks becomes its fallback or, without one, raises a cl
 """
 
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from sys import intern
 from typing import Any, NoReturn
 
@@ -95,6 +95,10 @@ without_dispatch_modes = _find("_C._DisableTorchDispatch")
 # For `options`, which follow a forward pass into its backward pass.
 PythonNode = _find("autograd.function.BackwardCFunction")  # the base of every `autograd.Function`'s `ctx`
 CheckpointFrame = _find("utils.checkpoint._CheckpointFrame")  # of `checkpoint(use_reentrant=False)`
+
+next_node_number = _find("_C._autograd._get_sequence_nr", lambda: 0)  # in this thread's autograd graph
+running_node = _find("_C._current_autograd_node", lambda: None)
+number_of = methodcaller("_sequence_nr")
 
 # For `enable`.
 CONV_FORWARD = "_conv_forward"  # the layers' method; without it, every call goes through the dispatcher
