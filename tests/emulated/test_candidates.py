@@ -1,4 +1,4 @@
-"""Every GPU algorithm that the emulator can run, against the float64 reference."""
+"""Every GPU algorithm in the emulator, against the float64 reference."""
 
 import itertools
 from dataclasses import replace
@@ -16,7 +16,7 @@ FIRST_MODES = ("fp16", "nchw"), ("fp32", "nhwc"), ("tf32", "nchw"), ("bf16", "nh
 
 
 def emulated(algorithm, problem):
-    """Candidates with their device. A plan that uses Hopper's features may do without them on an A100."""
+    """Candidates with their device. A plan that uses clusters does without them on an A100."""
     for device in (H100, A100):
         offered = candidates_of(algorithm, problem, device)
         if runnable := [(each, device) for each in offered if emulator.can_run(each.plan(problem, device))]:
@@ -39,8 +39,7 @@ def emulated_cases(algorithm):
 def cases(request):
     assert accepted_problems(request.param), "no random problem reaches this algorithm"
     found = list(itertools.islice(emulated_cases(request.param), PROBLEMS_EACH))
-    if not found:
-        pytest.skip("it uses features of Hopper that are not emulated")
+    assert found
     return found
 
 

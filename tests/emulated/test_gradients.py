@@ -13,6 +13,16 @@ from tests.support.gpus import A100, candidates_of
 
 BY_NAME = {each.name: each for each in ALGORITHMS["cuda"]}
 MODES = ("bf16", "nhwc"), ("tf32", "nchw"), ("fp16", "nchw"), ("fp32", "nhwc")
+PRODUCTS = [
+    f"implicit_gemm_{each}"
+    for each in ("phased_dgrad", "wgmma_dgrad", "mma_wgrad", "wgmma_wgrad", "thin_wgrad")
+]
+PORTABLE_SUMS = (
+    "direct_wgrad",
+    "direct_depthwise_wgrad",
+    "implicit_gemm_mma_wgrad",
+    "implicit_gemm_thin_wgrad",
+)
 
 
 def layer(n, c, h, w, k, r, s, **rest):
@@ -45,22 +55,28 @@ def offered(name, sizes, mode, device=A100):
     algorithm = BY_NAME[name]
     problem = Problem(**sizes, precision=mode[0], layout=mode[1], direction=algorithm.scope.directions[0])
     found = candidates_of(algorithm, problem, device)
+    found = [each for each in found if emulator.can_run(each.plan(problem, device))]
     assert found, algorithm.refusal(problem, device)
     return problem, found
 
 
+def device_for(name):
+    """Few multiprocessors give each block many steps and tiles."""
+    return replace(H100, processors=3) if "wgmma" in name else A100
+
+
 def check_in_turn(name, layers, case):
     """Two modes for each layer, with the configurations taking turns."""
-    turn = list(layers).index(case)
+    turn, device = list(layers).index(case), device_for(name)
     for mode in MODES[turn % 2 * 2 :][:2]:
-        problem, found = offered(name, layers[case], mode)
-        emulator.check_exactly(problem, found[turn % len(found)], A100)
+        if name == "implicit_gemm_wgmma_wgrad" and mode[0] == "fp32":
+            mode = "tf32", mode[1]
+        problem, found = offered(name, layers[case], mode, device)
+        emulator.check_exactly(problem, found[turn % len(found)], device)
 
 
 @pytest.mark.parametrize("case", DENSE)
-@pytest.mark.parametrize(
-    "name", ["direct_dgrad", "implicit_gemm_phased_dgrad", "direct_wgrad", "implicit_gemm_mma_wgrad"]
-)
+@pytest.mark.parametrize("name", ["direct_dgrad", "direct_wgrad", *PRODUCTS])
 def test_dense_layers(name, case):
     few = {"c": 6, "k": 4, "groups": 2} if name == "direct_wgrad" else {}  # it has a block for each weight
     check_in_turn(name, {key: each | few for key, each in DENSE.items()}, case)
@@ -78,26 +94,61 @@ def test_the_weight_gradient_of_a_channel_multiplier(mode):
     emulator.check_exactly(problem, found[0], A100)
 
 
-@pytest.mark.parametrize("name", ["implicit_gemm_phased_dgrad", "implicit_gemm_mma_wgrad"])
+@pytest.mark.parametrize(
+    ("mark", "sizes", "mode"),
+    [
+        ("-halo", layer(2, 72, 9, 14, 40, 3, 3, padding=1), ("bf16", "nhwc")),
+        ("-halo", layer(2, 64, 6, 20, 24, 2, 3, padding=(0, 1), dilation=(1, 2)), ("fp16", "nchw")),
+        ("-planar", layer(3, 72, 4, 10, 40, 1, 1), ("fp16", "nchw")),
+        ("-planar", layer(3, 40, 7, 7, 24, 1, 1), ("tf32", "nchw")),
+        ("-planar", layer(3, 24, 8, 12, 72, 3, 3, padding=1), ("bf16", "nchw")),
+        ("-box16", layer(2, 16, 9, 9, 32, 3, 3, stride=2), ("fp16", "nhwc")),
+        ("-1parts", layer(1, 136, 7, 7, 136, 1, 1), ("bf16", "nhwc")),
+    ],
+)
+def test_each_way_in_which_hopper_reads_a_weight_gradients_operands(mark, sizes, mode):
+    device = device_for("wgmma")
+    problem, found = offered("implicit_gemm_wgmma_wgrad", sizes, mode, device)
+    emulator.check_exactly(problem, next(each for each in found if mark in each.id), device)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mode", "launches"),
+    [
+        (layer(2, 72, 9, 14, 40, 3, 3, padding=1), ("bf16", "nhwc"), 1),
+        (layer(2, 32, 10, 12, 48, 3, 3, stride=2, padding=1, groups=2), ("fp16", "nhwc"), 1),
+        (layer(3, 24, 16, 20, 32, 1, 1, stride=2), ("fp16", "nchw"), 1),
+        (layer(3, 24, 16, 20, 32, 2, 2, stride=2), ("tf32", "nchw"), 2),
+        (layer(5, 16, 4, 4, 24, 4, 4), ("bf16", "nchw"), 2),
+    ],
+)
+def test_hoppers_input_gradient_packs_and_turns_only_what_it_must(sizes, mode, launches):
+    device = device_for("wgmma")
+    problem, (first, *_) = offered("implicit_gemm_wgmma_dgrad", sizes, mode, device)
+    assert first.cost.launches == launches
+    emulator.check_exactly(problem, first, device)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_images_go_in_chunks_under_a_workspace_limit(name):
-    sizes = layer(7, 8, 40, 40, 8, 2, 2, stride=2)
-    problem, (whole, *_) = offered(name, sizes, ("fp16", "nchw"))
-    device = replace(A100, workspace_limit=whole.cost.workspace_bytes * 2 // 3)
+    sizes, device = layer(7, 8, 42, 42, 8, 2, 2, stride=2), replace(device_for(name), processors=3)
+    problem, (whole, *_) = offered(name, sizes, ("fp16", "nchw"), device)
+    device = replace(device, workspace_limit=whole.cost.workspace_bytes * 2 // 3)
     _, (chunked, *_) = offered(name, sizes, ("fp16", "nchw"), device)
     assert chunked.cost.launches > whole.cost.launches
     emulator.check_exactly(problem, chunked, device)
 
 
-@pytest.mark.parametrize("name", ["direct_wgrad", "direct_depthwise_wgrad", "implicit_gemm_mma_wgrad"])
+@pytest.mark.parametrize("name", PORTABLE_SUMS)
 def test_an_overflowing_weight_gradient_is_infinite(name):
-    problem, (first, *_) = offered(name, layer(2, 2, 20, 20, 2, 1, 1, groups=2), ("fp16", "nchw"))
+    problem, (first, *_) = offered(name, layer(2, 1, 20, 20, 2, 1, 1), ("fp16", "nchw"))
     x, dy = np.ones(problem.input_shape), np.full(problem.output_shape, 100.0)
     dy[:, 1] *= -1
     for result in emulator.results(first.plan(problem, A100), problem, x, dy, arch=A100.arch):
         assert result.ravel().tolist() == [np.inf, -np.inf]
 
 
-@pytest.mark.parametrize("name", ["direct_wgrad", "direct_depthwise_wgrad", "implicit_gemm_mma_wgrad"])
+@pytest.mark.parametrize("name", PORTABLE_SUMS)
 def test_a_long_positive_sum_keeps_the_bound_of_a_short_one(name):
     """On one multiprocessor, so that only the limits on a part's length cut it."""
     device = replace(A100, processors=1)
@@ -106,6 +157,16 @@ def test_a_long_positive_sum_keeps_the_bound_of_a_short_one(name):
     found = emulator.results(first.plan(problem, device), problem, x, dy, arch=device.arch)
     exact = dy.sum(dtype=float), (x.astype(float) * dy).sum()
     np.testing.assert_allclose([each.item() for each in found], exact, rtol=5e-6)
+
+
+def test_hopper_restarts_a_long_sum():
+    device = replace(H100, processors=1)
+    problem, found = offered(
+        "implicit_gemm_wgmma_wgrad", layer(1, 8, 200, 200, 8, 1, 1), ("fp16", "nhwc"), device
+    )
+    whole = next(each for each in found if each.config.parts == 1)
+    assert [dict(each.defines)["LONG_SUMS"] for each in whole.plan(problem, device).kernels] == [1]
+    emulator.check_exactly(problem, whole, device)
 
 
 @pytest.mark.parametrize("direction", ["input_grad", "weight_grad"])

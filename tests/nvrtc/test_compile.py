@@ -9,7 +9,7 @@ from algosel.algorithms.cuda.depthwise.tiling import usable_tiles
 from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
 from algosel.algorithms.cuda.wgmma.table import Tile
-from algosel.algorithms.registry import ALGORITHMS
+from algosel.algorithms.registry import ALGORITHMS, candidates
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap
 from algosel.backends.cuda.structs import words
@@ -97,6 +97,18 @@ def test_hoppers_products_stay_asynchronous_and_in_registers(precision, side, ti
     """The assembler serialises them with no more than a note, and the results stay right."""
     problem = Problem(n=8, c=256, h=32, w=32, k=256, r=side, s=side, precision=precision)
     kernel = ImplicitGemmWgmma().plan(problem, tile, H100).steps[-1].kernel
+    _, log = compiler.build(kernel, H100.arch, "--ptxas-options=-v")
+    assert " 0 bytes spill stores" in log
+    assert "Performance Loss" not in log
+
+
+@pytest.mark.parametrize("direction", ["input_grad", "weight_grad"])
+@pytest.mark.parametrize(("precision", "layout", "stride"), [("bf16", "nhwc", 1), ("tf32", "nchw", 2)])
+def test_so_do_those_of_its_gradients(direction, precision, layout, stride):
+    sizes = {"n": 32, "c": 256, "h": 32, "w": 32, "k": 256, "r": 3, "s": 3, "padding": 1, "stride": stride}
+    problem = Problem(**sizes, precision=precision, layout=layout, direction=direction, bias=True)
+    best = next(each for each in candidates(problem, H100)[0] if "wgmma" in each.id)
+    (kernel,) = (each for each in best.plan(problem, H100).kernels if "wgmma" in each.source)
     _, log = compiler.build(kernel, H100.arch, "--ptxas-options=-v")
     assert " 0 bytes spill stores" in log
     assert "Performance Loss" not in log
