@@ -41,6 +41,10 @@ DENSE = {
     "narrow groups": layer(2, 32, 9, 9, 32, 3, 3, stride=2, padding=1, groups=8),
     "stem": layer(3, 3, 30, 26, 70, 7, 7, stride=2, padding=3),
 }
+BANDED = {  # odd planes, which every kernel packs
+    "rows": layer(1, 8, 97, 45, 24, 3, 3, stride=2, padding=1),
+    "one row": layer(1, 8, 1, 4001, 24, 1, 5, stride=(1, 4), padding=(0, 2)),
+}
 DEPTHWISE = {
     "3x3": layer(3, 24, 12, 16, 24, 3, 3, padding=1, groups=24),
     "stride 2": layer(2, 12, 16, 32, 12, 3, 3, stride=2, padding=1, groups=12),
@@ -137,6 +141,15 @@ def test_images_go_in_chunks_under_a_workspace_limit(name):
     _, (chunked, *_) = offered(name, sizes, ("fp16", "nchw"), device)
     assert chunked.cost.launches > whole.cost.launches
     emulator.check_exactly(problem, chunked, device)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("case", BANDED)
+def test_an_image_larger_than_the_workspace_goes_in_bands(name, case):
+    device = replace(device_for(name), workspace_limit=48 << 10)
+    problem, (first, *_) = offered(name, BANDED[case], ("fp16", "nchw"), device)
+    assert first.cost.launches >= 4
+    emulator.check_exactly(problem, first, device)
 
 
 @pytest.mark.parametrize("name", PORTABLE_SUMS)

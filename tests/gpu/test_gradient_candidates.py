@@ -71,6 +71,13 @@ def test_random_shapes_without_workspace(direction):
 
 
 @each_gradient
+@pytest.mark.parametrize("kind", ["pointwise", "spatial", "strided"])
+def test_images_that_go_in_bands(direction, kind):
+    problems = in_every_mode(n=2, h=121, w=90, bias=True, direction=direction, **KINDS[kind])
+    assert faults_of(problems[2:6], workspace_limit=1 << 20) == []
+
+
+@each_gradient
 def test_the_random_shapes_reach_every_algorithm(direction):
     device = driver.describe(0)
     reached = {each.algorithm.name for p in seeded_problems(direction) for each in candidates(p, device)[0]}

@@ -1,13 +1,12 @@
 """What the implicit-GEMM kernels share: packing what they cannot read as it lies, a chunk at a time."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost, ceil_div
+from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost
 from algosel.algorithms.cuda.gemm import packing, parts
-from algosel.algorithms.cuda.gemm.bands import Bands, bands_of
+from algosel.algorithms.cuda.gemm.chunks import Chunks, chunks_of
 from algosel.algorithms.cuda.gemm.job import Gemm, Operands, even_chunk, gemm_of, most_images, packed_channels
 from algosel.algorithms.cuda.gemm.packing import Packing
 from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, with_passes
@@ -21,7 +20,6 @@ from algosel.backends.cuda.program import (
     SCRATCH_ALIGNMENT,
     WEIGHT,
     Launch,
-    Pointer,
     Program,
     aligned,
 )
@@ -29,53 +27,34 @@ from algosel.device import Device
 from algosel.problem import Problem
 
 
-class _Chunks(NamedTuple):
+class _Job(NamedTuple):
     """As many images at a time as fit the workspace and the kernels' indices, or bands of one image."""
 
-    number: int
+    chunks: Chunks
     gemm: Gemm  # the largest chunk
     images: Packing | None  # of its input
     weights: Packing
-    whole: Gemm  # `gemm` before it is cut into bands
-    bands: Bands | None
 
 
-def _chunks(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool) -> _Chunks:
+def _job(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool) -> _Job:
     pixels, group_c = problem.h * problem.w, problem.group_c
     plane = pixels if problem.layout == "nchw" else 1
     is_copied = not planar and (plane > 1 or packed_channels(group_c, problem) > group_c)
     pitch = packed_channels(group_c, problem, whole_lines and is_copied)
     weights = packing.weight_packing(problem, taps=problem.r * problem.s, pitch=pitch)
-    most, bands = most_images(problem), None
     spare_bytes = workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
     pixel_bytes = is_copied * problem.groups * pitch * problem.element_bytes
-    if is_copied:
-        most = min(most, spare_bytes // pixel_bytes // pixels)
-        if spare_bytes < pixels * pixel_bytes:
-            bands = bands_of(problem, spare_bytes // pixel_bytes)
-    n = even_chunk(problem.n, most)
+    most, most_pixels = most_images(problem), spare_bytes // pixel_bytes if is_copied else None
+    n = even_chunk(problem.n, most if most_pixels is None else min(most, most_pixels // pixels))
     spare_bytes -= n * pixels * pixel_bytes + SCRATCH_ALIGNMENT  # none is left beside bands
     whole = gemm_of(
         problem, n, pitch, planar=planar, follows_pass=is_copied or weights.needed, spare_bytes=spare_bytes
     )
-    gemm, count = (bands.largest(problem, whole), bands.number) if bands else (whole, 1)
+    chunks = chunks_of(problem.n, whole, most_pixels)
+    gemm = chunks.largest
     rows = n * gemm.h * gemm.w
     images = Packing(problem.precision, rows, problem.groups, group_c, pitch, plane) if is_copied else None
-    return _Chunks(count * ceil_div(problem.n, n), gemm, images, weights, whole, bands)
-
-
-def _pieces(problem: Problem, chunks: _Chunks) -> Iterator[tuple[Gemm, Pointer, Pointer]]:
-    """Each chunk, with where its input and its output start."""
-    size, nhwc = problem.element_bytes, problem.layout == "nhwc"
-    x_pixel_bytes, y_pixel_bytes = (size * problem.c, size * problem.k) if nhwc else (size, size)
-    for first in range(0, problem.n, chunks.whole.n):
-        x = INPUT + first * (problem.input_bytes // problem.n)
-        y = OUTPUT + first * (problem.output_bytes // problem.n)
-        if chunks.bands is None:
-            yield replace(chunks.whole, n=min(chunks.whole.n, problem.n - first)), x, y
-        else:
-            for gemm, first_input, first_output in chunks.bands.each(problem, chunks.whole):
-                yield gemm, x + first_input * x_pixel_bytes, y + first_output * y_pixel_bytes
+    return _Job(chunks, gemm, images, weights)
 
 
 class ImplicitGemm(Algorithm[ConfigT, Program]):
@@ -100,31 +79,33 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
         """How many float32 outputs a launch writes for `parts.launch` to add; 1 if it writes the real one."""
         return 1
 
-    def _chunks(self, problem: Problem, device: Device) -> _Chunks:
-        return _chunks(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
+    def _job(self, problem: Problem, device: Device) -> _Job:
+        return _job(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        chunks = self._chunks(problem, device)
-        images = [chunks.images] if chunks.images else []
-        passes = packing.passes(images, chunks.number, chunks.weights, problem, device)
+        job = self._job(problem, device)
+        images = [job.images] if job.images else []
+        passes = packing.passes(images, job.chunks.number, job.weights, problem, device)
         return [
-            Candidate(self, tile, with_passes(product, chunks.number, passes))
-            for tile, product in self.best_tiles(chunks.gemm, device)
+            Candidate(self, tile, with_passes(product, job.chunks.number, passes))
+            for tile, product in self.best_tiles(job.gemm, device)
         ]
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
-        chunks = self._chunks(problem, device)
-        filter_steps, weights = packing.filter_steps(chunks.weights)
+        job = self._job(problem, device)
+        filter_steps, weights = packing.filter_steps(job.weights)
         steps: list[Launch] = []
         fused_head, count = None, self.parts_of(config)
-        parts_at = aligned(chunks.images.packed_bytes) if chunks.images else 0
-        for gemm, x, y in _pieces(problem, chunks):
-            if chunks.images:
-                job = chunks.images._replace(rows=gemm.n * gemm.h * gemm.w), x, SCRATCH
+        parts_at = aligned(job.images.packed_bytes) if job.images else 0
+        read, written = problem.operands[0], problem.operands[-1]
+        for chunk in job.chunks.each():
+            gemm, x, y = chunk.gemm, INPUT + chunk.input_at(read), OUTPUT + chunk.output_at(written)
+            if job.images:
+                copy = job.images._replace(rows=gemm.n * gemm.h * gemm.w), x, SCRATCH
                 if filter_steps and not steps:
-                    fused_head = packing.launch(job, (chunks.weights, WEIGHT, FILTERS))
-                steps.append(packing.launch(job))
-            operands = Operands(SCRATCH if chunks.images else x, weights, BIAS, y)
+                    fused_head = packing.launch(copy, (job.weights, WEIGHT, FILTERS))
+                steps.append(packing.launch(copy))
+            operands = Operands(SCRATCH if job.images else x, weights, BIAS, y)
             if count == 1:
                 steps.append(self.launch(gemm, config, operands, device))
             else:
@@ -135,6 +116,6 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
             steps=tuple(steps),
             filter_steps=filter_steps,
             fused_head=fused_head,
-            scratch_bytes=parts_at + parts.stored_bytes(chunks.gemm, count),
-            filter_bytes=chunks.weights.packed_bytes,
+            scratch_bytes=parts_at + parts.stored_bytes(job.gemm, count),
+            filter_bytes=job.weights.packed_bytes,
         )

@@ -34,6 +34,7 @@ class Phases(NamedTuple):
 
     result: Sides  # of one image, over which the phases' pixels are spread
     stride: Sides
+    reach: Sides
     taps: int  # of the whole filter
     most_work: float  # of a phase, over the mean
     argument: Struct
@@ -89,6 +90,15 @@ class Gemm:
     def pointwise(self) -> bool:
         plain = self.r == self.s == 1 and self.stride == (1, 1) and not self.phases
         return plain and self.pad == self.pad_after == (0, 0)
+
+    @property
+    def span(self) -> Sides:
+        return (self.r - 1) * self.dilation[0] + 1, (self.s - 1) * self.dilation[1] + 1
+
+    @property
+    def reach(self) -> Sides:
+        """The pixels under a window, in any phase."""
+        return self.phases.reach if self.phases else self.span
 
     @property
     def phase_count(self) -> int:
@@ -176,7 +186,13 @@ class Gemm:
         if not self.phases:
             return output
         (h, w), places = self.phases.result, divisors(image_rows=self.image_rows, line_rows=self.q)
-        spread = {"pixels": h * w, "h": h, "w": w, **sides(stride=self.phases.stride), **places}
+        spread = {
+            "pixels": self.output_plane or h * w,
+            "h": h,
+            "w": w,
+            **sides(stride=self.phases.stride),
+            **places,
+        }
         return _PhasedOutput(**output._asdict() | spread, top=0, left=0)  # each tile sets its own phase
 
     def groups_first(self, device: Device) -> bool:
@@ -263,7 +279,7 @@ def tile_refusal(problem: Problem) -> str | None:
     sizes = (
         problem.p * problem.q,
         problem.h * problem.w,
-        problem.k * problem.terms,
+        prod(problem.weight_shape),
         16 * max(problem.c, problem.k),
     )
     if max(sizes) > MOST_ROWS // 2:

@@ -55,10 +55,11 @@ class Packing(NamedTuple):
     pitch: int  # group_c with its padding
     plane: int
     split: bool = False  # into TF32 high and low parts
+    outer_pitch: int = 0  # the channels of the source, where only the first of them are taken
 
     @property
     def needed(self) -> bool:
-        return self.split or self.plane > 1 or self.pitch != self.group_c
+        return self.split or self.plane > 1 or self.pitch != self.group_c or self.outer_pitch > 0
 
     @property
     def element_bytes(self) -> int:
@@ -86,7 +87,7 @@ class Packing(NamedTuple):
     def argument(self) -> Struct:
         return _Job(
             matrix=matrix_argument(self.rows, self.groups * self.group_vectors, self.plane > 1),
-            channels=self.groups * self.group_c,
+            channels=self.outer_pitch or self.groups * self.group_c,
             group_c=self.group_c,
             split=self.split,
             **divisors(plane=self.plane, group_vectors=self.group_vectors),

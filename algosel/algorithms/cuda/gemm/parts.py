@@ -6,7 +6,7 @@ from math import gcd
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.gemm.job import Gemm
-from algosel.backends.cuda.program import BIAS, Kernel, Launch, Pointer, Work, aligned
+from algosel.backends.cuda.program import BIAS, Int64, Kernel, Launch, Pointer, Work, aligned
 from algosel.backends.cuda.structs import divisors
 
 _THREADS = 128
@@ -23,7 +23,7 @@ def stored_bytes(gemm: Gemm, count: int) -> int:
     return aligned(4 * count * gemm.results) if count > 1 else 0
 
 
-def launch(gemm: Gemm, count: int, parts: Pointer, y: Pointer) -> Launch:
+def launch(gemm: Gemm, count: int, parts: Pointer, y: Pointer, bias: Pointer | Int64 = BIAS) -> Launch:
     results, defines = gemm.results, gemm.defines()
     vector = gcd(4, results // gemm.n)  # keeps every image's start aligned
     element = {name: defines[name] for name in ("PRECISION", "ACTIVATION")}
@@ -32,6 +32,6 @@ def launch(gemm: Gemm, count: int, parts: Pointer, y: Pointer) -> Launch:
         Kernel.of("add_parts", **element, VECTOR=vector, THREADS=_THREADS),
         grid=(ceil_div(results, vector * _THREADS), 1, 1),
         threads=_THREADS,
-        arguments=(parts, BIAS, y, _Work(parts=count, results=results, **places)),
+        arguments=(parts, bias, y, _Work(parts=count, results=results, **places)),
         work=Work(count * results, results * (4 * count + gemm.element_bytes)),
     )

@@ -11,6 +11,7 @@ from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, Con
 from algosel.algorithms.cuda import implicit_gemm_mma as mma
 from algosel.algorithms.cuda.common import NEEDS_HOPPER, NEEDS_TENSOR_CORES
 from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm.chunks import Chunks, chunks_of
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import (
     MOST_ROWS,
@@ -47,7 +48,8 @@ _Phases = namedtuple("_Phases", "down across fewer_columns")
 
 
 class _Job(NamedTuple):
-    gemm: Gemm  # of the largest chunk of images
+    chunks: Chunks
+    gemm: Gemm  # the largest of them
     images: Packing
     weights: Packing  # of the turned ones, unless the kernel turns them itself
 
@@ -55,18 +57,11 @@ class _Job(NamedTuple):
 @lru_cache(maxsize=8)
 def _simplest(problem: Problem) -> Problem:
     """Along an axis with one output the stride is free. That of the filter's span gives each tap a phase."""
-    axes = zip(
-        (problem.p, problem.q), (problem.h, problem.w), problem.pad, problem.span, problem.stride, strict=True
-    )
-    stride = tuple(
-        max(step, span) if outputs == 1 < side and not pad else step
-        for outputs, side, pad, span, step in axes
-    )
-    return (
-        problem
-        if stride == problem.stride or problem.pad != problem.pad_after
-        else replace(problem, stride=stride)
-    )
+    stride = list(problem.stride)
+    for axis, outputs in enumerate((problem.p, problem.q)):
+        if outputs == 1 and problem.pad_after[axis] == 0 and problem.padding != "same":
+            stride[axis] = max(stride[axis], problem.span[axis])
+    return problem if tuple(stride) == problem.stride else replace(problem, stride=tuple(stride))
 
 
 def _jumps(problem: Problem) -> list[int]:
@@ -86,11 +81,18 @@ def _phases(problem: Problem) -> Phases | None:
         for count, dilation, (_, skip), stride, jump in axes
     )
     fewer_columns = divisor(max(1, ceil_div(problem.s, jumps[1]) - 1))
-    most_work = (
-        prod(map(ceil_div, taps, jumps)) * prod(problem.stride) / max(prod(taps), prod(problem.stride))
+    count = prod(problem.stride)
+    return Phases(
+        result=(problem.h, problem.w),
+        stride=problem.stride,
+        reach=tuple(
+            ceil_div(span - 1 - axis.skip, stride) + 1
+            for span, axis, stride in zip(problem.span, (down, across), problem.stride, strict=True)
+        ),
+        taps=prod(taps),
+        most_work=prod(map(ceil_div, taps, jumps)) * count / max(prod(taps), count),
+        argument=_Phases(down, across, fewer_columns),
     )
-    argument = _Phases(down, across, fewer_columns)
-    return Phases((problem.h, problem.w), problem.stride, prod(taps), most_work, argument)
 
 
 def _gemm(problem: Problem) -> Gemm:
@@ -181,11 +183,12 @@ class _InputGemm(Algorithm[ConfigT, Program]):
             weights = Packing(precision, problem.c * taps, 1, problem.group_k, pitch, 1, split)
             forward_weights, turned_bytes = None, turning.workspace_bytes(problem)
 
-        most = MOST_ROWS // _image_tiles(problem)
+        most, most_pixels = MOST_ROWS // _image_tiles(problem), None
         if is_copied:
-            spare_bytes = device.workspace_limit - turned_bytes - weights.packed_bytes - SCRATCH_ALIGNMENT
-            most = min(most, spare_bytes // image.packed_bytes)
-        gemm = replace(
+            spare_bytes = device.workspace_limit - turned_bytes - weights.packed_bytes - 2 * SCRATCH_ALIGNMENT
+            most_pixels = spare_bytes * pixels // image.packed_bytes
+            most = min(most, most_pixels // pixels)
+        whole = replace(
             _gemm(problem),
             n=even_chunk(problem.n, most),
             group_c=pitch,
@@ -193,39 +196,37 @@ class _InputGemm(Algorithm[ConfigT, Program]):
             follows_pass=is_copied or weights.needed or not forward_weights,
             forward_weights=forward_weights,
         )
-        return _Job(gemm, image._replace(rows=gemm.n * pixels), weights)
+        chunks = chunks_of(problem.n, whole, most_pixels)
+        gemm = chunks.largest
+        return _Job(chunks, gemm, image._replace(rows=gemm.n * gemm.h * gemm.w), weights)
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         problem = _simplest(problem)
-        gemm, images, weights = self._job(problem, device)
-        chunks = ceil_div(problem.n, gemm.n)
-        passes = packing.passes([images], chunks, weights, problem, device)
+        chunks, gemm, images, weights = self._job(problem, device)
+        passes = packing.passes([images], chunks.number, weights, problem, device)
         if not gemm.forward_weights:
             passes = turning.passes(problem, device).and_then(passes)
-        useful, costed = problem.flops * gemm.n / problem.n * gemm.products, []
+        useful, costed = problem.flops * gemm.products / chunks.number, []
         for tile, cost in self.best_tiles(gemm, device):
             cost = replace(cost, fill=min(1.0, useful / cost.flops))
-            costed.append(Candidate(self, tile, with_passes(cost, chunks, passes)))
+            costed.append(Candidate(self, tile, with_passes(cost, chunks.number, passes)))
         return costed
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
         problem = _simplest(problem)
-        gemm, images, weights = self._job(problem, device)
+        chunks, gemm, images, weights = self._job(problem, device)
         source, scratch_bytes, steps = WEIGHT, aligned(images.packed_bytes), []
         if not gemm.forward_weights:
             source, scratch_bytes = SCRATCH + scratch_bytes, scratch_bytes + problem.weight_bytes
             steps.append(turning.launch(problem, source))
-        for first in range(0, problem.n, gemm.n):
-            chunk = replace(gemm, n=min(gemm.n, problem.n - first))
-            dy = OUTPUT + first * (problem.output_bytes // problem.n)
-            jobs = [(images._replace(rows=chunk.n * chunk.h * chunk.w), dy, SCRATCH)] * images.needed
-            if jobs := jobs + [(weights, source, FILTERS)] * (weights.needed and first == 0):
+        w, read, written = FILTERS if weights.needed else source, problem.operands[0], problem.operands[-1]
+        for number, chunk in enumerate(chunks.each()):
+            gemm, dy, dx = chunk.gemm, OUTPUT + chunk.input_at(read), INPUT + chunk.output_at(written)
+            jobs = [(images._replace(rows=gemm.n * gemm.h * gemm.w), dy, SCRATCH)] * images.needed
+            if jobs := jobs + [(weights, source, FILTERS)] * (weights.needed and number == 0):
                 steps.append(packing.launch(*jobs))
-            dx = INPUT + first * (problem.input_bytes // problem.n)
-            operands = Operands(
-                SCRATCH if images.needed else dy, FILTERS if weights.needed else source, BIAS, dx
-            )
-            steps.append(self.forward.launch(chunk, config, operands, device))
+            operands = Operands(SCRATCH if images.needed else dy, w, BIAS, dx)
+            steps.append(self.forward.launch(gemm, config, operands, device))
         return Program(steps=tuple(steps), scratch_bytes=scratch_bytes, filter_bytes=weights.packed_bytes)
 
 
@@ -262,8 +263,7 @@ class ImplicitGemmWgmmaDgrad(_InputGemm[Tile]):
         problem = _simplest(problem)
         gemm = _gemm(problem)
         uppers = gemm.p - gemm.h - gemm.pad[0], gemm.q - gemm.w - gemm.pad[1]
-        reaches = map(ceil_div, problem.span, problem.stride)
         # Beyond these the hardware's 8-bit fields wrap without an error. A halo adds up to 11.
-        if max(map(abs, (*gemm.pad, *uppers))) > 116 or max(reaches) > 255:
+        if max(map(abs, (*gemm.pad, *uppers))) > 116 or max(gemm.reach) > 255:
             return "TMA unrolls filters that reach at most 116 pixels past their padding"
         return _size_refusal(problem) or tile_refusal(problem)

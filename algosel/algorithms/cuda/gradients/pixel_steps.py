@@ -8,7 +8,7 @@ from algosel.algorithms.cuda.gradients.weight_job import LEAST_PART_STEPS, STEP_
 from algosel.problem import Problem
 
 STAGES = 3
-_MOST_PART_PIXELS = 32768  # tensor cores truncate as they add
+MOST_PART_PIXELS = 32768  # tensor cores truncate as they add
 
 
 def piece(problem: Problem) -> int:
@@ -22,7 +22,7 @@ def source(problem: Problem, channels: int, merged: int) -> Source:
     """An operand with the output's pixels."""
     pixels = problem.p * problem.q
     if piece(problem):
-        return weight_job.planes(problem, pixels, channels, merged, pixels)
+        return weight_job.planes(problem, pixels, channels, merged)
     return weight_job.rows(problem, pixels, channels, merged)
 
 
@@ -32,12 +32,7 @@ def stage_bytes(operand: Source, width: int) -> int:
 
 
 def part_pixels(problem: Problem, job: Job, wanted_parts: int) -> int:
-    step = STEP_BYTES // problem.element_bytes
-    steps = ceil_div(job.images * problem.p * problem.q, step * max(1, wanted_parts))
-    return step * ceil_div(max(LEAST_PART_STEPS, steps), ceil_div(step * steps, _MOST_PART_PIXELS))
-
-
-def part_count(problem: Problem, job: Job, each_pixels: int) -> int:
-    """In all chunks."""
-    (whole, left), pixels = divmod(problem.n, job.images), problem.p * problem.q
-    return whole * ceil_div(job.images * pixels, each_pixels) + ceil_div(left * pixels, each_pixels)
+    step, parts = STEP_BYTES // problem.element_bytes, max(1, min(wanted_parts, job.most_parts))
+    waves = ceil_div(job.pixels, parts * MOST_PART_PIXELS)
+    steps = ceil_div(job.pixels, step * min(waves * parts, job.most_parts))
+    return min(MOST_PART_PIXELS, step * max(LEAST_PART_STEPS, steps))

@@ -3,84 +3,150 @@
 from abc import abstractmethod
 from typing import NamedTuple
 
-from algosel.algorithms.contract import Algorithm, ConfigT, Cost, ceil_div
+from algosel.algorithms.contract import Algorithm, ConfigT, Cost, round_up
 from algosel.algorithms.cuda.gemm import packing
-from algosel.algorithms.cuda.gemm.job import MOST_ROWS, even_chunk, packed_channels
+from algosel.algorithms.cuda.gemm.chunks import Chunks, chunks_of
+from algosel.algorithms.cuda.gemm.job import MOST_ROWS, Gemm, even_chunk, gemm_of, packed_channels
 from algosel.algorithms.cuda.gemm.packing import Packing
 from algosel.algorithms.cuda.gemm.passes import Passes, with_passes
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
-from algosel.backends.cuda.program import INPUT, OUTPUT, SCRATCH, Launch, Pointer, Program, aligned
+from algosel.backends.cuda.program import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    SCRATCH_ALIGNMENT,
+    Launch,
+    Pointer,
+    Program,
+    aligned,
+)
 from algosel.device import Device
-from algosel.problem import Problem
+from algosel.problem import ELEMENT_BYTES, Problem
 
 STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
 LEAST_PART_STEPS = 3
+_MOST_PARTS_BYTES = 1 << 32  # their sums are counted in an int32
 
 
 class Source(NamedTuple):
     """x or dy as a kernel reads it: with a row for each pixel, or with a plane for each channel."""
 
-    image: Packing  # of one
+    precision: str
+    channels: int  # of all groups
+    pixels: int  # of a whole image
+    is_nchw: bool
     width: int  # a merged group's channels
+    pitch: int  # the same with their padding
     planar: bool
+    is_copied: bool
 
-    @property
-    def pitch(self) -> int:
-        """In channels, from one merged group to the next."""
-        return self.width if self.planar else self.image.pitch
+    def plane_pitch(self, pixels: int) -> int:
+        """From plane to plane, for a chunk with so many pixels to an image. A copy has whole steps."""
+        return (
+            round_up(pixels, STEP_BYTES // ELEMENT_BYTES[self.precision]) if self.is_copied else self.pixels
+        )
 
-    def of(self, images: int) -> Packing:
-        return self.image._replace(rows=images * self.image.rows)
+    def packing(self, images: int, pixels: int) -> Packing:
+        if not self.planar:
+            groups, plane = self.channels // self.width, self.pixels if self.is_nchw else 1
+            return Packing(self.precision, images * pixels, groups, self.width, self.pitch, plane)
+        if not self.is_copied:
+            return Packing(self.precision, 0, 1, 1, 1, 1)
+        sizes = (
+            images * self.channels,
+            1,
+            pixels,
+            self.plane_pitch(pixels),
+            1 if self.is_nchw else self.channels,
+        )
+        return Packing(self.precision, *sizes, outer_pitch=self.pixels)
 
 
 def rows(problem: Problem, pixels: int, channels: int, merged: int, whole_lines: bool = False) -> Source:
-    """`channels` are those of all groups; `whole_lines` is as in `packed_channels`."""
-    groups, plane = problem.groups // merged, pixels if problem.layout == "nchw" else 1
-    width = channels // groups
-    is_copied = plane > 1 or packed_channels(width, problem) > width
+    """`whole_lines` is as in `packed_channels`."""
+    width, is_nchw = channels // problem.groups * merged, problem.layout == "nchw"
+    is_copied = (is_nchw and pixels > 1) or packed_channels(width, problem) > width
     pitch = packed_channels(width, problem, whole_lines and is_copied)
-    return Source(Packing(problem.precision, pixels, groups, width, pitch, plane), width, False)
+    return Source(problem.precision, channels, pixels, is_nchw, width, pitch, False, is_copied)
 
 
-def planes(problem: Problem, pixels: int, channels: int, merged: int, pitch: int) -> Source:
-    """`pitch` is the pixels of a plane with its padding."""
-    image = Packing(
-        problem.precision, channels, 1, pixels, pitch, channels if problem.layout == "nhwc" else 1
+def planes(problem: Problem, pixels: int, channels: int, merged: int, is_copied: bool = False) -> Source:
+    width = channels // problem.groups * merged
+    return Source(
+        problem.precision, channels, pixels, problem.layout == "nchw", width, width, True, is_copied
     )
-    return Source(image, channels // problem.groups * merged, True)
 
 
 class Job(NamedTuple):
-    merged: int  # neighbouring groups that count as one; only the blocks on its diagonal are kept
-    groups: int  # after that
-    images: int  # in a chunk
+    groups: int  # after merging
     x: Source
     dy: Source
+    layout: Parts  # of one part
+    most_parts: int  # of a chunk
+    chunks: Chunks
+    chunk: Gemm  # the largest
+
+    @property
+    def pixels(self) -> int:
+        return self.chunk.n * self.chunk.p * self.chunk.q
+
+    def share(self, problem: Problem) -> float:
+        """Of the work, that lies in the largest chunk."""
+        return self.pixels / problem.terms
+
+    def packings(self, chunk: Gemm) -> tuple[Packing, Packing]:
+        return self.x.packing(chunk.n, chunk.h * chunk.w), self.dy.packing(chunk.n, chunk.p * chunk.q)
+
+    def stored_parts(self, each: int) -> Parts:
+        """For chunks of so many. One more holds what the earlier chunks add up to."""
+        return self.layout._replace(number=each + (self.chunks.number > 1))
 
 
-def job_of(problem: Problem, merged: int, x: Source, dy: Source, device: Device) -> Job:
-    most = MOST_ROWS // 2 // _image_indices(problem)
-    if image_bytes := x.image.packed_bytes + dy.image.packed_bytes:  # the other half is for the parts
-        most = min(most, device.workspace_limit // 2 // image_bytes)
-    return Job(merged, problem.groups // merged, even_chunk(problem.n, most), x, dy)
+def job_of(
+    problem: Problem,
+    sources: tuple[Source, Source],
+    pitch: int,
+    device: Device,
+    *,
+    most_part_pixels: int = MOST_ROWS,
+    most_images: int = MOST_ROWS,
+) -> Job:
+    """`pitch` is that of the parts. They get half of the workspace if an operand is copied."""
+    x, dy = sources
+    layout = Parts(1, problem.r * problem.s * pitch + 4 * problem.bias, pitch, x.width // problem.group_c)
+    image_bytes = sum(each.packing(1, each.pixels).packed_bytes for each in sources)
+    room = max(0, device.workspace_limit - 3 * SCRATCH_ALIGNMENT) // (2 if image_bytes else 1)
+    most_parts = max(1, min(room, _MOST_PARTS_BYTES) // layout.part_bytes(problem) - 1)
+    fitting = most_parts * most_part_pixels / dy.pixels  # images, or a fraction of one
+    if image_bytes:
+        fitting = min(fitting, room / image_bytes)
+    images = even_chunk(problem.n, min(int(fitting), most_images, MOST_ROWS // 2 // _image_indices(problem)))
+    chunks = chunks_of(problem.n, gemm_of(problem, images, x.pitch), int(fitting * x.pixels))
+    return Job(problem.groups // layout.merged, x, dy, layout, most_parts, chunks, chunks.largest)
 
 
 def _image_indices(problem: Problem) -> int:
     """A bound on what one image adds to any 32-bit index."""
-    pixels, channels = max(problem.h * problem.w, 2 * problem.p * problem.q + 64), max(problem.c, problem.k)
-    return max(pixels * ceil_div(channels, 512), channels)
+    return max(problem.h * problem.w, 2 * problem.p * problem.q + 64, problem.c, problem.k)
 
 
 def size_refusal(problem: Problem) -> str | None:
     packed_weights = problem.k * (problem.r * problem.s * (problem.group_c + 128) + 4)
-    if max(32 * _image_indices(problem), packed_weights) > MOST_ROWS // 2:
+    planes_apart = 32 * problem.p * problem.q if problem.layout == "nchw" else 0  # in one copy on mma.sync
+    if (
+        max(_image_indices(problem), packed_weights, planes_apart // 2, 16 * problem.c, 16 * problem.k)
+        > MOST_ROWS // 2
+    ):
         return "one image or the weights are too large for 32-bit tile indices"
     return None
 
 
 def merged_groups(problem: Problem, least: int, most: int) -> int:
-    """The fewest that give a tile's sides `least` channels, and better still whole vectors, so that none is
-    packed. Together they have at most `most` channels or filters."""
+    """How many neighbouring groups to multiply as one, keeping only the blocks on the diagonal.
+
+    The fewest that give a tile's sides `least` channels, and better still whole vectors, so that none is
+    packed. Together they have at most `most` channels or filters.
+    """
     narrowest, widest = sorted((problem.group_c, problem.group_k))
     vector = 16 // problem.element_bytes
     counts = [each for each in range(1, max(1, most // widest) + 1) if problem.groups % each == 0]
@@ -94,22 +160,23 @@ def merged_groups(problem: Problem, least: int, most: int) -> int:
     )
 
 
-def chunk_sizes(problem: Problem, job: Job) -> list[int]:
-    whole, left = divmod(problem.n, job.images)
-    return [job.images] * whole + [left] * (left > 0)
+def moved_bytes(problem: Problem, job: Job) -> float:
+    """That the largest chunk's launch reads."""
+    read_pixels = min(1.0, problem.p * problem.q * problem.r * problem.s / (problem.h * problem.w))
+    return (problem.input_bytes * read_pixels + problem.output_bytes) * job.share(problem)
 
 
 def packing_passes(problem: Problem, job: Job, device: Device) -> Passes:
-    copies = [job.x.of(job.images), job.dy.of(job.images)]
-    return packing.passes(copies, ceil_div(problem.n, job.images), None, problem, device)
+    return packing.passes(job.packings(job.chunk), job.chunks.number, None, problem, device)
 
 
 def whole_cost(
     product: Cost, problem: Problem, job: Job, parts: Parts, packs: Passes, device: Device
 ) -> Cost:
     """From that of one chunk's launch."""
-    passes = packs.and_then(parts.passes(problem, device)) if parts.number else packs
-    return with_passes(product, ceil_div(problem.n, job.images), passes)
+    chunks = job.chunks.number
+    passes = packs.and_then(parts.passes(problem, device, chunks)) if parts.number else packs
+    return with_passes(product, chunks, passes)
 
 
 class WeightGemm(Algorithm[ConfigT, Program]):
@@ -122,34 +189,33 @@ class WeightGemm(Algorithm[ConfigT, Program]):
 
     @abstractmethod
     def parts(self, problem: Problem, job: Job, tile: ConfigT, device: Device) -> Parts:
-        """Of all chunks. There are none if the kernel writes the gradient itself."""
+        """Those that the workspace holds. There are none if the kernel writes the gradient itself."""
 
     @abstractmethod
     def launch(
-        self, problem: Problem, job: Job, tile: ConfigT, images: int, pointers: list[Pointer], device: Device
+        self, problem: Problem, job: Job, tile: ConfigT, chunk: Gemm, at: list[Pointer], device: Device
     ) -> tuple[Launch, int]:
         """On x, dy and the chunk's first part, with the number of parts that it writes."""
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
         job = self.job(problem, config, device)
-        parts = self.parts(problem, job, config, device)
-        x_at = parts.stored_bytes(problem)
-        dy_at = x_at + aligned(job.x.of(job.images).packed_bytes)
-        operands = (
-            (job.x, INPUT, problem.input_bytes // problem.n, SCRATCH + x_at),
-            (job.dy, OUTPUT, problem.output_bytes // problem.n, SCRATCH + dy_at),
-        )
-        steps, written = [], 0
-        for chunk, images in enumerate(chunk_sizes(problem, job)):
-            first = chunk * job.images
-            copies = [(each.of(images), start + first * size, to) for each, start, size, to in operands]
-            if needed := [each for each in copies if each[0].needed]:
+        parts, (x, dy, *_) = self.parts(problem, job, config, device), problem.operands
+        x_bytes, dy_bytes = (aligned(each.packed_bytes) for each in job.packings(job.chunk))
+        copies = SCRATCH + parts.stored_bytes(problem), SCRATCH + parts.stored_bytes(problem) + x_bytes
+        steps, held = [], 0
+        for chunk in job.chunks.each():
+            if held > 1:
+                steps.append(parts._replace(number=held).folding(problem))
+                held = 1
+            sources = INPUT + chunk.input_at(x), OUTPUT + chunk.output_at(dy)
+            jobs = list(zip(job.packings(chunk.gemm), sources, copies, strict=True))
+            if needed := [each for each in jobs if each[0].needed]:
                 steps.append(packing.launch(*needed))
-            pointers = [to if each.needed else source for each, source, to in copies]
-            pointers.append(SCRATCH + written * parts.part_bytes(problem))
-            launch, count = self.launch(problem, job, config, images, pointers, device)
+            at = [copy if each.needed else source for each, source, copy in jobs]
+            at.append(SCRATCH + held * parts.part_bytes(problem))
+            launch, written = self.launch(problem, job, config, chunk.gemm, at, device)
             steps.append(launch)
-            written += count
+            held += written
         if parts.number:
-            steps.append(parts.launch(problem))
-        return Program(steps=tuple(steps), scratch_bytes=dy_at + aligned(job.dy.of(job.images).packed_bytes))
+            steps.append(parts._replace(number=held).launch(problem))
+        return Program(steps=tuple(steps), scratch_bytes=copies[1].offset_bytes + dy_bytes)

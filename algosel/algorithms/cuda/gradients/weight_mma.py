@@ -14,9 +14,9 @@ from algosel.algorithms.cuda.common import (
     resident_blocks,
     transfer_us,
 )
-from algosel.algorithms.cuda.gemm.job import packed_channels
+from algosel.algorithms.cuda.gemm.job import Gemm, packed_channels
 from algosel.algorithms.cuda.gradients import pixel_steps, weight_job
-from algosel.algorithms.cuda.gradients.pixel_steps import STAGES, stage_bytes
+from algosel.algorithms.cuda.gradients.pixel_steps import MOST_PART_PIXELS, STAGES, stage_bytes
 from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
@@ -83,12 +83,13 @@ def _job(problem: Problem, device: Device) -> Job:
     x = weight_job.rows(problem, problem.h * problem.w, problem.c, merged)
     if is_pointwise(problem):
         x = pixel_steps.source(problem, problem.c, merged)
-    return weight_job.job_of(problem, merged, x, pixel_steps.source(problem, problem.k, merged), device)
+    sources, pitch = (x, pixel_steps.source(problem, problem.k, merged)), packed_channels(x.width, problem)
+    return weight_job.job_of(problem, sources, pitch, device, most_part_pixels=MOST_PART_PIXELS)
 
 
 def _terms(problem: Problem, job: Job) -> int:
     """In a filter, with its padding."""
-    return problem.r * problem.s * packed_channels(job.x.width, problem)
+    return problem.r * problem.s * job.layout.pitch
 
 
 def _is_narrow(problem: Problem, job: Job) -> bool:
@@ -104,14 +105,8 @@ def _resident(problem: Problem, job: Job, tile: WeightTile, device: Device) -> i
 
 
 def _part_pixels(problem: Problem, job: Job, tile: WeightTile, device: Device) -> int:
-    return pixel_steps.part_pixels(
-        problem, job, tile.blocks * device.processors // _tiles(problem, job, tile)
-    )
-
-
-def _parts(problem: Problem, job: Job, part_pixels: int) -> Parts:
-    number, pitch = pixel_steps.part_count(problem, job, part_pixels), packed_channels(job.x.width, problem)
-    return Parts(number, _terms(problem, job) + 4 * problem.bias, pitch, job.merged)
+    wanted_parts = tile.blocks * device.processors // _tiles(problem, job, tile)
+    return pixel_steps.part_pixels(problem, job, wanted_parts)
 
 
 def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -> float:
@@ -139,7 +134,7 @@ def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -
 
 
 def _product_cost(problem: Problem, job: Job, tile: WeightTile, part_pixels: int, device: Device) -> Cost:
-    pixels, most_resident = job.images * problem.p * problem.q, _resident(problem, job, tile, device)
+    pixels, most_resident = job.pixels, _resident(problem, job, tile, device)
     parts, tiles = ceil_div(pixels, part_pixels), _tiles(problem, job, tile)
     turns = ceil_div(tiles * parts, device.processors)
     resident = min(turns, most_resident)
@@ -151,30 +146,22 @@ def _product_cost(problem: Problem, job: Job, tile: WeightTile, part_pixels: int
         + Fit.store_cycles * job.groups * job.dy.width * _terms(problem, job) / tiles
     )
     compute_us = turns * (steps * step + ends) / device.clock_mhz
-    moved = (problem.input_bytes + problem.output_bytes) * job.images // problem.n
+    moved = weight_job.moved_bytes(problem, job)
     memory_us = Fit.memory_slowdown * transfer_us(moved, device)
     flops = 2 * tiles * tile.filters * tile.bn * pixels
     pieces = job.dy.planar * pixel_steps.piece(problem) * problem.element_bytes
+    ends_share = ends / (steps * step + ends)
     return Cost(
         flops=flops * (3 if problem.precision == "fp32" else 1),
         bytes=moved,
         tiles=tiles * parts,
         waves=tiles * parts / (most_resident * device.processors),
-        fill=problem.flops * job.images / problem.n / flops,
+        fill=problem.flops * job.share(problem) / flops,
         compute_us=compute_us,
         memory_us=memory_us,
         latency_us=Fit.launch_us,
         time_us=Fit.launch_us + overlapped(compute_us, memory_us),
-        details=(
-            steps,
-            resident,
-            turns,
-            parts,
-            pieces,
-            busy / step,
-            ends / (steps * step + ends),
-            job.merged,
-        ),
+        details=(steps, resident, turns, parts, pieces, busy / step, ends_share, job.layout.merged),
     )
 
 
@@ -203,7 +190,7 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
                 part_pixels = _part_pixels(problem, job, tile, device)
                 if (filters, bn, part_pixels) not in costed:
                     product = _product_cost(problem, job, tile, part_pixels, device)
-                    parts = _parts(problem, job, part_pixels)
+                    parts = job.stored_parts(ceil_div(job.pixels, part_pixels))
                     cost = weight_job.whole_cost(product, problem, job, parts, packs, device)
                     costed[filters, bn, part_pixels] = Candidate(self, tile, cost)
         return sorted(costed.values(), key=attrgetter("cost.time_us"))[:_SHORTLIST]
@@ -212,16 +199,10 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
         return _job(problem, device)
 
     def parts(self, problem: Problem, job: Job, tile: WeightTile, device: Device) -> Parts:
-        return _parts(problem, job, _part_pixels(problem, job, tile, device))
+        return job.stored_parts(ceil_div(job.pixels, _part_pixels(problem, job, tile, device)))
 
     def launch(
-        self,
-        problem: Problem,
-        job: Job,
-        tile: WeightTile,
-        images: int,
-        pointers: list[Pointer],
-        device: Device,
+        self, problem: Problem, job: Job, tile: WeightTile, chunk: Gemm, at: list[Pointer], device: Device
     ) -> tuple[Launch, int]:
         kernel = Kernel.of(
             self.name,
@@ -236,11 +217,11 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
             X_PIECE=job.x.planar * pixel_steps.piece(problem),
             NARROW=_is_narrow(problem, job),
         )
-        pixels, part_pixels = images * problem.p * problem.q, _part_pixels(problem, job, tile, device)
-        layout, terms = _parts(problem, job, part_pixels), _terms(problem, job)
+        pixels, part_pixels = chunk.n * chunk.p * chunk.q, _part_pixels(problem, job, tile, device)
+        layout, terms = job.layout, _terms(problem, job)
         work = _Work(
-            h=problem.h,
-            w=problem.w,
+            h=chunk.h,
+            w=chunk.w,
             c=job.groups * job.x.pitch,
             k=job.groups * job.dy.pitch,
             pitch_c=job.x.pitch,
@@ -251,21 +232,21 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
             terms=terms,
             columns=layout.columns,
             has_bias=int(problem.bias),
-            **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation),
+            **sides(stride=problem.stride, pad=chunk.pad, dilation=problem.dilation),
             **divisors(groups=job.groups, filter_tiles=ceil_div(job.dy.width, tile.filters)),
             **divisors(
                 column_tiles=ceil_div(terms, tile.bn), tap_vectors=layout.pitch * problem.element_bytes // 16
             ),
-            **divisors(s=problem.s, q=problem.q, p=problem.p, plane=problem.p * problem.q),
+            **divisors(s=problem.s, q=chunk.q, p=chunk.p, plane=job.dy.pixels),
         )
         tiles, parts = _tiles(problem, job, tile), ceil_div(pixels, part_pixels)
         flops = 2 * tiles * tile.filters * tile.bn * pixels * (3 if problem.precision == "fp32" else 1)
-        moved = (problem.input_bytes + problem.output_bytes) * images / problem.n
+        moved = weight_job.moved_bytes(problem, job)
         return Launch(
             kernel,
             grid=(tiles * parts, 1, 1),
             threads=32 * tile.warps,
-            arguments=(*pointers, work),
+            arguments=(*at, work),
             shared_bytes=tile.shared_bytes(job),
             work=Work(flops, moved + parts * layout.part_bytes(problem), tensor_cores=True),
         ), parts

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import cache_rate, cuda_core_defines
-from algosel.algorithms.cuda.gemm.job import even_chunk
+from algosel.algorithms.cuda.gemm import parts
+from algosel.algorithms.cuda.gemm.job import Gemm, even_chunk
 from algosel.algorithms.cuda.gemm.passes import Passes
-from algosel.backends.cuda.program import BIAS, SCRATCH, WEIGHT, Kernel, Launch, Work, aligned
+from algosel.backends.cuda.program import BIAS, NULL, SCRATCH, WEIGHT, Kernel, Launch, Work, aligned
 from algosel.backends.cuda.structs import divisors
 from algosel.device import Device
 from algosel.problem import Problem
@@ -44,12 +45,17 @@ class Parts(NamedTuple):
     def stored_bytes(self, problem: Problem) -> int:
         return aligned(self.number * self.part_bytes(problem))
 
-    def passes(self, problem: Problem, device: Device) -> Passes:
-        """The launch that adds them."""
+    def passes(self, problem: Problem, device: Device, chunks: int = 1) -> Passes:
+        """The launches that add them, one after each chunk."""
         stored = self.stored_bytes(problem)
         moved = stored // self.merged + problem.weight_bytes
         busy_us = Fit.slowdown * moved / cache_rate(device) + Fit.part_us * min(self.number, _PARTS_EACH)
-        return Passes(1, stored + moved, busy_us, Fit.launch_us, stored)
+        return Passes(chunks, chunks * (stored + moved), chunks * busy_us, chunks * Fit.launch_us, stored)
+
+    def folding(self, problem: Problem) -> Launch:
+        """Adds the others to the first, which makes room for another chunk's."""
+        sums = Gemm(precision="fp32", w=1, q=1, groups=1, group_c=1, group_k=problem.k * self.columns)
+        return parts.launch(sums, self.number, SCRATCH, SCRATCH, NULL)
 
     def launch(self, problem: Problem) -> Launch:
         taps, vector = problem.r * problem.s, 1 if problem.group_c % 4 else 4

@@ -14,11 +14,10 @@ from algosel.algorithms.cuda.common import (
     resident_blocks,
     transfer_us,
 )
-from algosel.algorithms.cuda.gemm.job import even_chunk, tile_refusal
-from algosel.algorithms.cuda.gemm.packing import Packing
+from algosel.algorithms.cuda.gemm.job import Gemm, even_chunk, tile_refusal
 from algosel.algorithms.cuda.gradients import pixel_steps, weight_job
-from algosel.algorithms.cuda.gradients.pixel_steps import STAGES
-from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source, WeightGemm
+from algosel.algorithms.cuda.gradients.pixel_steps import MOST_PART_PIXELS, STAGES
+from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
 from algosel.backends.cuda.structs import divisors, sides
@@ -83,12 +82,17 @@ def _terms(problem: Problem) -> int:
 
 
 def _job(problem: Problem, device: Device) -> Job:
-    pixels = problem.h * problem.w
-    x = Source(
-        Packing(problem.precision, problem.c, 1, pixels, pixels, 1), problem.group_c, True
-    )  # never packed
-    job = weight_job.job_of(problem, 1, x, pixel_steps.source(problem, problem.k, 1), device)
-    return job._replace(images=even_chunk(problem.n, min(job.images, INT32_MAX // (problem.c * pixels))))
+    x = weight_job.planes(
+        problem, problem.h * problem.w, problem.c, 1
+    )  # in either layout it is read as it lies
+    return weight_job.job_of(
+        problem,
+        (x, pixel_steps.source(problem, problem.k, 1)),
+        problem.group_c,
+        device,
+        most_part_pixels=MOST_PART_PIXELS,
+        most_images=INT32_MAX // (problem.c * x.pixels),
+    )
 
 
 def _tile_counts(problem: Problem, tile: Tile) -> tuple[int, int]:
@@ -121,7 +125,7 @@ def _plausible(problem: Problem, job: Job, device: Device) -> Iterator[Tile]:
 
 
 def _product_cost(problem: Problem, job: Job, tile: Tile, device: Device) -> Cost:
-    size, pixels, tiles = problem.element_bytes, job.images * problem.p * problem.q, _tiles(problem, tile)
+    size, pixels, tiles = problem.element_bytes, job.pixels, _tiles(problem, tile)
     part_pixels, products = _part_pixels(problem, job, tile, device), 3 if problem.precision == "fp32" else 1
     parts, steps = ceil_div(pixels, part_pixels), ceil_div(min(part_pixels, pixels) * size, STEP_BYTES)
     turns = ceil_div(tiles * parts, device.processors)
@@ -134,18 +138,15 @@ def _product_cost(problem: Problem, job: Job, tile: Tile, device: Device) -> Cos
     busy = overlapped(gather + reading, tensor) + Fit.window_cycles * (problem.r + problem.s)
     step = overlapped(busy, (Fit.wait_cycles + Fit.serial_share * busy) / resident)
     compute_us = turns * (steps * step + Fit.tile_cycles / resident) / device.clock_mhz
-    moved = (problem.input_bytes + problem.output_bytes) * job.images // problem.n
-    memory_us, flops = (
-        Fit.memory_slowdown * transfer_us(moved, device),
-        2 * tiles * tile.filters * terms * pixels,
-    )
+    moved, flops = weight_job.moved_bytes(problem, job), 2 * tiles * tile.filters * terms * pixels
+    memory_us = Fit.memory_slowdown * transfer_us(moved, device)
     pieces = pixel_steps.piece(problem) * size
     return Cost(
         flops=flops * products,
         bytes=moved,
         tiles=tiles * parts,
         waves=tiles * parts / (tile.blocks * device.processors),
-        fill=problem.flops * job.images / problem.n / flops,
+        fill=problem.flops * job.share(problem) / flops,
         compute_us=compute_us,
         memory_us=memory_us,
         latency_us=Fit.launch_us,
@@ -171,10 +172,8 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
             return (
                 f"takes filters of up to {_MOST_TERMS:,} weights, whose sides add up to {_MOST_SIDES} at most"
             )
-        if (
-            problem.c * (problem.h + 2 * problem.pad_after[0]) * (problem.w + 2 * problem.pad_after[1])
-            > INT32_MAX
-        ):
+        height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
+        if problem.c * height * width > INT32_MAX:
             return "one image is too large for 32-bit offsets"
         return tile_refusal(problem) or weight_job.size_refusal(problem)
 
@@ -192,11 +191,10 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
         return _job(problem, device)
 
     def parts(self, problem: Problem, job: Job, tile: Tile, device: Device) -> Parts:
-        number = pixel_steps.part_count(problem, job, _part_pixels(problem, job, tile, device))
-        return Parts(number, _terms(problem) + 4 * problem.bias, problem.group_c)
+        return job.stored_parts(ceil_div(job.pixels, _part_pixels(problem, job, tile, device)))
 
     def launch(
-        self, problem: Problem, job: Job, tile: Tile, images: int, pointers: list[Pointer], device: Device
+        self, problem: Problem, job: Job, tile: Tile, chunk: Gemm, at: list[Pointer], device: Device
     ) -> tuple[Launch, int]:
         kernel = Kernel.of(
             self.name,
@@ -208,15 +206,12 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
             STAGES=STAGES,
             BLOCKS_PER_SM=tile.most_blocks(problem, job, device),
         )
-        pixels, part_pixels = images * problem.p * problem.q, _part_pixels(problem, job, tile, device)
-        layout, (filter_tiles, column_tiles) = (
-            self.parts(problem, job, tile, device),
-            _tile_counts(problem, tile),
-        )
+        pixels, part_pixels = chunk.n * chunk.p * chunk.q, _part_pixels(problem, job, tile, device)
+        filter_tiles, column_tiles = _tile_counts(problem, tile)
         image_step, channel_step, line_step, pixel_step = problem.operands[0].strides
         work = _Work(
-            h=problem.h,
-            w=problem.w,
+            h=chunk.h,
+            w=chunk.w,
             k=problem.groups * job.dy.pitch,
             pitch_k=job.dy.pitch,
             group_k=problem.group_k,
@@ -224,26 +219,23 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
             part_pixels=part_pixels,
             terms=_terms(problem),
             has_bias=int(problem.bias),
-            columns=layout.columns,
+            columns=job.layout.columns,
             channels_last=int(problem.layout == "nhwc"),
             image_step=image_step,
             channel_step=channel_step,
             line_step=line_step,
             pixel_step=pixel_step,
-            **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation),
+            **sides(stride=problem.stride, pad=chunk.pad, dilation=problem.dilation),
             **divisors(groups=problem.groups, filter_tiles=filter_tiles, column_tiles=column_tiles),
             **divisors(group_c=problem.group_c, r=problem.r, s=problem.s),
-            **divisors(q=problem.q, p=problem.p, plane=problem.p * problem.q),
+            **divisors(q=chunk.q, p=chunk.p, plane=job.dy.pixels),
         )
-        cost, parts = (
-            _product_cost(problem, job._replace(images=images), tile, device),
-            ceil_div(pixels, part_pixels),
-        )
+        cost, parts = _product_cost(problem, job, tile, device), ceil_div(pixels, part_pixels)
         return Launch(
             kernel,
             grid=(_tiles(problem, tile) * parts, 1, 1),
             threads=32 * tile.warps,
-            arguments=(*pointers, work),
+            arguments=(*at, work),
             shared_bytes=tile.shared_bytes(job),
-            work=Work(cost.flops, cost.bytes + parts * layout.part_bytes(problem), tensor_cores=True),
+            work=Work(cost.flops, cost.bytes + parts * job.layout.part_bytes(problem), tensor_cores=True),
         ), parts

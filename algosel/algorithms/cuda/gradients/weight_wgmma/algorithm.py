@@ -5,8 +5,8 @@ from math import gcd
 from operator import attrgetter
 
 from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, ceil_div
-from algosel.algorithms.cuda.common import element_defines, is_pointwise
-from algosel.algorithms.cuda.gemm.job import MOST_TERMS, Output, tile_refusal
+from algosel.algorithms.cuda.common import element_defines
+from algosel.algorithms.cuda.gemm.job import MOST_TERMS, Gemm, Output, tile_refusal
 from algosel.algorithms.cuda.gradients import weight_job
 from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
@@ -28,43 +28,42 @@ _Work = namedtuple(
 )
 
 
-def _plain_map(source: Source, at: Pointer, box: int, images: int) -> TensorMap:
+def _plain_map(source: Source, at: Pointer, box: int, chunk: Gemm) -> TensorMap:
     """Of planes, or of a matrix with a row for each pixel."""
-    image = source.image
-    size = image.element_bytes
+    size, pixels = chunk.element_bytes, chunk.p * chunk.q
     step = STEP_BYTES // size
     if source.planar:
-        strides = image.pitch * size, image.rows * image.pitch * size
-        dims, shape = (image.pitch, image.rows, images), (step, min(box, image.rows), 1)
-        return TensorMap(at, image.precision, dims, strides, shape, STEP_BYTES)
-    channels, pixels = image.groups * image.pitch, images * image.rows
-    strides = channels * size, pixels * channels * size
-    return TensorMap(at, image.precision, (channels, pixels, 1), strides, (box, step, 1), box * size)
-
-
-def _maps(
-    problem: Problem, job: Job, tile: Tile, line: int, images: int, pointers: list[Pointer]
-) -> tuple[TensorMap, TensorMap]:
-    size, has_halo = problem.element_bytes, tile.taps > 1
-    step = STEP_BYTES // size
-    if is_pointwise(problem):
-        x = _plain_map(job.x, pointers[0], tile.box, images)
-    else:
-        bottom, right = (
-            after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)
+        pitch, channels = source.plane_pitch(pixels), source.channels
+        dims, shape = (
+            (pitch if source.is_copied else pixels, channels, chunk.n),
+            (step, min(box, channels), 1),
         )
+        return TensorMap(
+            at, chunk.precision, dims, (pitch * size, channels * pitch * size), shape, STEP_BYTES
+        )
+    channels, rows = source.channels // source.width * source.pitch, chunk.n * pixels
+    strides = channels * size, rows * channels * size
+    return TensorMap(at, chunk.precision, (channels, rows, 1), strides, (box, step, 1), box * size)
+
+
+def _maps(job: Job, tile: Tile, chunk: Gemm, line: int, at: list[Pointer]) -> tuple[TensorMap, TensorMap]:
+    step, has_halo = STEP_BYTES // chunk.element_bytes, tile.taps > 1
+    if chunk.pointwise:
+        x = _plain_map(job.x, at[0], tile.box, chunk)
+    else:
+        bottom, right = (after - span + 1 for after, span in zip(chunk.pad_after, chunk.span, strict=True))
         x = TensorMap.unrolling(
-            pointers[0],
-            problem.precision,
-            (job.groups * job.x.pitch, problem.w, problem.h, images),
+            at[0],
+            chunk.precision,
+            (job.groups * job.x.pitch, chunk.w, chunk.h, chunk.n),
             box=(tile.box, step + HALO_PIXELS * has_halo),
-            corners=((-problem.pad[1], -problem.pad[0]), (right + line - problem.q, bottom)),
-            stride=problem.stride,
+            corners=((-chunk.pad[1], -chunk.pad[0]), (right + line - chunk.q, bottom)),
+            stride=chunk.stride,
         )
     if not has_halo:
-        return x, _plain_map(job.dy, pointers[1], tile.dy_box, images)
-    dims, corners = (job.groups * job.dy.pitch, problem.q, problem.p, images), ((0, 0), (line - problem.q, 0))
-    return x, TensorMap.unrolling(pointers[1], problem.precision, dims, (tile.dy_box, step), corners, (1, 1))
+        return x, _plain_map(job.dy, at[1], tile.dy_box, chunk)
+    dims, corners = (job.groups * job.dy.pitch, chunk.q, chunk.p, chunk.n), ((0, 0), (line - chunk.q, 0))
+    return x, TensorMap.unrolling(at[1], chunk.precision, dims, (tile.dy_box, step), corners, (1, 1))
 
 
 def _output(problem: Problem, job: Job, tile: Tile, schedule: Schedule, parts: Parts) -> Output:
@@ -100,7 +99,7 @@ class ImplicitGemmWgmmaWgrad(WeightGemm[Tile]):
             packs = weight_job.packing_passes(problem, job, device)
             for tile, schedule in tiling.plausible(problem, job, device):
                 product = estimate.product_cost(problem, job, tile, schedule, device)
-                parts = tiling.parts_of(problem, job, tile, device)
+                parts = tiling.parts_of(problem, job, tile)
                 costed.append(
                     Candidate(self, tile, weight_job.whole_cost(product, problem, job, parts, packs, device))
                 )
@@ -110,14 +109,14 @@ class ImplicitGemmWgmmaWgrad(WeightGemm[Tile]):
         return tiling.job_of(problem, bool(tile.planar), device)
 
     def parts(self, problem: Problem, job: Job, tile: Tile, device: Device) -> Parts:
-        return tiling.parts_of(problem, job, tile, device)
+        return tiling.parts_of(problem, job, tile)
 
     def launch(
-        self, problem: Problem, job: Job, tile: Tile, images: int, pointers: list[Pointer], device: Device
+        self, problem: Problem, job: Job, tile: Tile, chunk: Gemm, at: list[Pointer], device: Device
     ) -> tuple[Launch, int]:
         schedule, parts = (
-            tiling.schedule_of(problem, job, tile, images, device),
-            self.parts(problem, job, tile, device),
+            tiling.schedule_of(problem, job, tile, chunk, device),
+            tiling.parts_of(problem, job, tile),
         )
         size, most_blocks = problem.element_bytes, tile.most_blocks(tiling.through_registers(problem, job))
         step = STEP_BYTES // size
@@ -139,7 +138,7 @@ class ImplicitGemmWgmmaWgrad(WeightGemm[Tile]):
             FLOAT_OUTPUT=size == 2 and parts.number > 0,
             LONG_SUMS=schedule.part_steps * step > MOST_TERMS // 2,
         )
-        x, dy = _maps(problem, job, tile, schedule.line, images, pointers)
+        x, dy = _maps(job, tile, chunk, schedule.line, at)
         work = _Work(
             stages=schedule.stages,
             steps=schedule.steps,
@@ -147,23 +146,21 @@ class ImplicitGemmWgmmaWgrad(WeightGemm[Tile]):
             boxes=schedule.boxes,
             x_box_bytes=x.box[0] * x.box[1] * size,
             dy_box_bytes=dy.box[0] * dy.box[1] * size,
-            pointwise=int(is_pointwise(problem)),
+            pointwise=int(chunk.pointwise),
             pitch_c=job.x.pitch,
             pitch_k=job.dy.pitch,
-            image_pixels=problem.p * problem.q,
+            image_pixels=chunk.p * chunk.q,
             bias_pitch=problem.bias * (parts.columns if parts.number else 1),
-            **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation),
+            **sides(stride=problem.stride, pad=chunk.pad, dilation=problem.dilation),
             **divisors(row_tiles=schedule.row_tiles, filter_tiles=schedule.filter_tiles, groups=job.groups),
-            **divisors(tap_boxes=schedule.tap_boxes, image_steps=ceil_div(problem.p * problem.q, step)),
-            **divisors(s=problem.s // tile.taps, q=schedule.line, p=problem.p),
+            **divisors(tap_boxes=schedule.tap_boxes, image_steps=ceil_div(chunk.p * chunk.q, step)),
+            **divisors(s=problem.s // tile.taps, q=schedule.line, p=chunk.p),
         )
-        after_weights = 4 * problem.r * problem.s * parts.pitch
-        results = (
-            (pointers[2], pointers[2] + after_weights * problem.bias) if parts.number else (WEIGHT, BIAS)
-        )
+        first_bias = at[2] + 4 * problem.r * problem.s * parts.pitch * problem.bias
+        results = (at[2], first_bias) if parts.number else (WEIGHT, BIAS)
         tiles = job.groups * schedule.row_tiles * schedule.filter_tiles
         written = schedule.parts * parts.part_bytes(problem) if parts.number else problem.weight_bytes
-        moved = (problem.input_bytes + problem.output_bytes) * images / problem.n + written
+        moved = weight_job.moved_bytes(problem, job) + written
         return Launch(
             kernel,
             grid=(tiles * schedule.parts, 1, 1),

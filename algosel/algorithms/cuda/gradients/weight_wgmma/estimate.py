@@ -3,7 +3,7 @@
 from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda.common import overlapped, transfer_us
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS
-from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source
+from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, Source, moved_bytes
 from algosel.algorithms.cuda.gradients.weight_wgmma.tiling import (
     Schedule,
     Tile,
@@ -51,7 +51,7 @@ def _lines(source: Source, box: int, problem: Problem, job: Job) -> float:
     """What one step of one box counts for."""
     size = problem.element_bytes
     if source.planar:
-        rows, row_bytes, pitch_bytes = box, STEP_BYTES, source.image.pitch * size
+        rows, row_bytes, pitch_bytes = box, STEP_BYTES, source.plane_pitch(job.chunk.p * job.chunk.q) * size
         cut = pitch_bytes
     else:
         rows, row_bytes, pitch_bytes = STEP_BYTES // size, box * size, source.pitch * size
@@ -90,14 +90,11 @@ def product_cost(problem: Problem, job: Job, tile: Tile, schedule: Schedule, dev
 
     stored = Fit.store_byte * 4 * filters * problem.r * problem.s * job.x.width / schedule.row_tiles
     per_cycle = turns / device.clock_mhz
-    compute_us, ends_us = (
-        per_cycle * schedule.part_steps * step,
-        per_cycle * (stored + Fit.tile_cycles / resident),
-    )
-    read_pixels = min(1.0, problem.p * problem.q * problem.r * problem.s / (problem.h * problem.w))
-    moved = (problem.input_bytes * read_pixels + problem.output_bytes) * job.images / problem.n
+    compute_us = per_cycle * schedule.part_steps * step
+    ends_us = per_cycle * (stored + Fit.tile_cycles / resident)
+    moved = moved_bytes(problem, job)
     memory_us = Fit.memory_slowdown * transfer_us(moved, device) * (1 + Fit.idle_memory_loss * (1 - filled))
-    if job.x.image.needed and moved < device.cache_bytes:
+    if job.x.is_copied and moved < device.cache_bytes:
         memory_us *= Fit.packed_share
     latency_us = Fit.launch_us + Fit.crowding_us * (tile.blocks == resident)
     time_us = latency_us + ends_us + overlapped(compute_us, memory_us)
@@ -109,13 +106,13 @@ def product_cost(problem: Problem, job: Job, tile: Tile, schedule: Schedule, dev
         bytes=moved,
         tiles=blocks,
         waves=blocks / (tile.blocks * device.processors),
-        fill=problem.flops * job.images / problem.n / flops,
+        fill=problem.flops * job.share(problem) / flops,
         compute_us=compute_us + ends_us,
         memory_us=memory_us,
         latency_us=latency_us,
         time_us=time_us,
         details=(
-            *(schedule.part_steps, schedule.stages, turns, job.merged, step),
+            *(schedule.part_steps, schedule.stages, turns, job.layout.merged, step),
             *(*shares, ends_us / time_us, flight_bytes),
         ),
     )

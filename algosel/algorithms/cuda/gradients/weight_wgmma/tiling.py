@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, is_pointwise
-from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, STAGING_BYTES
+from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, STAGING_BYTES, Gemm
 from algosel.algorithms.cuda.gradients import weight_job
 from algosel.algorithms.cuda.gradients.weight_job import LEAST_PART_STEPS, STEP_BYTES, Job
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
@@ -98,11 +98,10 @@ def job_of(problem: Problem, planar: bool, device: Device) -> Job:
     x = weight_job.rows(problem, problem.h * problem.w, problem.c, merged, whole_lines=True)
     dy = weight_job.rows(problem, pixels, problem.k, merged, whole_lines=True)
     if planar:
-        pitch = pixels if _has_planes(problem) else round_up(pixels, STEP_BYTES // problem.element_bytes)
-        dy = weight_job.planes(problem, pixels, problem.k, merged, pitch)
+        dy = weight_job.planes(problem, pixels, problem.k, merged, not _has_planes(problem))
         if problem.layout == "nchw" and is_pointwise(problem):
-            x = weight_job.planes(problem, pixels, problem.c, merged, pitch)
-    return weight_job.job_of(problem, merged, x, dy, device)
+            x = weight_job.planes(problem, pixels, problem.c, merged, dy.is_copied)
+    return weight_job.job_of(problem, (x, dy), x.width, device)
 
 
 def _has_planes(problem: Problem) -> bool:
@@ -116,14 +115,14 @@ def planar_choices(problem: Problem) -> tuple[bool, ...]:
     return (False, True) if _has_planes(problem) else (False,)
 
 
-def halo_line(problem: Problem) -> int:
+def _halo_line(chunk: Gemm) -> int:
     """An output line, padded to the input under it. Neighbouring lines share their zeros."""
-    return problem.q + max(0, problem.span[1] - 1 - min(problem.pad[1], problem.pad_after[1]))
+    return chunk.q + max(0, chunk.span[1] - 1 - min(chunk.pad[1], chunk.pad_after[1]))
 
 
 def _halo_pays(problem: Problem, job: Job) -> bool:
     legal = problem.stride[1] == 1 and 0 < problem.span[1] - 1 <= HALO_PIXELS and problem.pad_after[1] < 120
-    return legal and not job.dy.planar and halo_line(problem) <= 1.3 * problem.q
+    return legal and not job.dy.planar and _halo_line(job.chunk) <= 1.3 * job.chunk.q
 
 
 def _box(problem: Problem, job: Job) -> int:
@@ -135,14 +134,16 @@ def _box(problem: Problem, job: Job) -> int:
     return next(each for each in (64, 32, 16) if round_up(width, each) <= 1.4 * least)
 
 
-def schedule_of(problem: Problem, job: Job, tile: Tile, images: int, device: Device) -> Schedule:
-    step, line = STEP_BYTES // problem.element_bytes, halo_line(problem) if tile.taps > 1 else problem.q
+def _steps(chunk: Gemm, tile: Tile) -> tuple[int, int]:
+    """With the pixels that stand for an output line."""
+    step, line = STEP_BYTES // chunk.element_bytes, _halo_line(chunk) if tile.taps > 1 else chunk.q
+    pixels = chunk.p * line
+    return chunk.n * ceil_div(pixels, step) if tile.planar else ceil_div(chunk.n * pixels, step), line
 
-    def steps_of(count: int) -> int:
-        pixels = problem.p * line
-        return count * ceil_div(pixels, step) if tile.planar else ceil_div(count * pixels, step)
 
-    steps, part_steps = steps_of(images), ceil_div(steps_of(job.images), tile.parts)
+def schedule_of(problem: Problem, job: Job, tile: Tile, chunk: Gemm, device: Device) -> Schedule:
+    steps, line = _steps(chunk, tile)
+    part_steps = ceil_div(max(steps, _steps(job.chunk, tile)[0]), tile.parts)
     tap_boxes = ceil_div(job.x.width, tile.box)
     boxes = tap_boxes * problem.r * problem.s // tile.taps
     tiles = ceil_div(boxes, tile.x_boxes), ceil_div(job.dy.width, tile.bn)
@@ -150,13 +151,11 @@ def schedule_of(problem: Problem, job: Job, tile: Tile, images: int, device: Dev
     return Schedule(line, steps, part_steps, ceil_div(steps, part_steps), tap_boxes, boxes, *tiles, stages)
 
 
-def parts_of(problem: Problem, job: Job, tile: Tile, device: Device) -> Parts:
-    whole, left = divmod(problem.n, job.images)
-    number = whole * tile.parts + (left and schedule_of(problem, job, tile, left, device).parts)
-    taps = problem.r * problem.s
-    if number == job.merged == 1 and (taps == 1 or problem.weight_layout == "nhwc"):
-        return Parts(0, taps * job.x.width, job.x.width)
-    return Parts(number, taps * job.x.width + 4 * problem.bias, job.x.width, job.merged)
+def parts_of(problem: Problem, job: Job, tile: Tile) -> Parts:
+    parts, taps = job.stored_parts(tile.parts), problem.r * problem.s
+    if parts.number == parts.merged == 1 and (taps == 1 or problem.weight_layout == "nhwc"):
+        return Parts(0, taps * parts.pitch, parts.pitch)
+    return parts
 
 
 def _shapes(problem: Problem, job: Job) -> Iterator[Tile]:
@@ -174,28 +173,31 @@ def _shapes(problem: Problem, job: Job) -> Iterator[Tile]:
                     yield Tile(bm, bn, box, taps, job.dy.planar)
 
 
+def _fills(
+    shape: Tile, tiles: int, steps: int, most_blocks: int, device: Device
+) -> Iterator[tuple[int, float]]:
+    """Blocks that share a multiprocessor, and how often to fill the GPU with them."""
+    yield 1, 1.0
+    if steps * tiles < 16 * device.processors:
+        yield 1, 0.5
+    elif device.processors // tiles * tiles < 0.9 * device.processors:
+        yield from ((1, 2.0), (1, 3.0), (1, 4.0))
+    if most_blocks > 1 and 6 * shape.stage_bytes < device.shared_bytes - 4 * _HEAD_BYTES:
+        yield from ((2, 1.0), (2, 2.0))
+
+
 def plausible(problem: Problem, job: Job, device: Device) -> Iterator[tuple[Tile, Schedule]]:
-    """Each shape with the parts that fill the GPU once or twice, or half of it if they are short."""
-    registers = through_registers(problem, job)
-    part_bytes = 4 * problem.k * (problem.r * problem.s * job.x.width + 4) * ceil_div(problem.n, job.images)
     for shape in _shapes(problem, job):
-        if shape.stages(device) < 3 or not (shape.most_blocks(registers) or shape.consumers == 2):
+        most_blocks = shape.most_blocks(through_registers(problem, job))
+        if shape.stages(device) < 3 or not (most_blocks or shape.consumers == 2):
             continue
-        whole = schedule_of(problem, job, shape, job.images, device)
-        tiles = job.groups * whole.row_tiles * whole.filter_tiles
-        most = min(ceil_div(whole.steps, LEAST_PART_STEPS), device.workspace_limit // 2 // part_bytes)
-        fills = [(1, 1.0)]
-        if whole.steps * tiles < 16 * device.processors:
-            fills.append((1, 0.5))
-        elif device.processors // tiles * tiles < 0.9 * device.processors:
-            fills += (1, 2.0), (1, 3.0), (1, 4.0)
-        if shape.most_blocks(registers) > 1 and 6 * shape.stage_bytes < device.shared_bytes - 4096:
-            fills += (2, 1.0), (2, 2.0)
-        counts = (
-            (blocks, max(1, min(most, int(fill * device.processors / tiles)))) for blocks, fill in fills
-        )
-        for blocks, count in {
-            (blocks, ceil_div(whole.steps, ceil_div(whole.steps, count))): 0 for blocks, count in counts
-        }:
-            tile = Tile(shape.bm, shape.bn, shape.box, shape.taps, int(shape.planar), blocks, count)
-            yield tile, schedule_of(problem, job, tile, job.images, device)
+        whole = schedule_of(problem, job, shape, job.chunk, device)
+        tiles, seen = job.groups * whole.row_tiles * whole.filter_tiles, set()
+        most = min(ceil_div(whole.steps, LEAST_PART_STEPS), job.most_parts)
+        for blocks, fill in _fills(shape, tiles, whole.steps, most_blocks, device):
+            part_steps = ceil_div(whole.steps, max(1, min(most, int(fill * device.processors / tiles))))
+            parts = ceil_div(whole.steps, part_steps)
+            if (blocks, parts) not in seen:
+                seen.add((blocks, parts))
+                tile = Tile(shape.bm, shape.bn, shape.box, shape.taps, int(shape.planar), blocks, parts)
+                yield tile, schedule_of(problem, job, tile, job.chunk, device)
