@@ -16,6 +16,7 @@
 // TURNED: an input gradient on 16-bit weights as the forward layer has them, KRSC. Their filters are this kernel's
 //   channels, so they come in boxes of W_BOX columns that wgmma transposes, and from the last tap to the first.
 // PHASED: a strided input gradient, whose phases are neighbouring tiles; see common/phases.cuh.
+// SPREAD > 1: a tile sums so many neighbouring phases, one after the other, and stores them together.
 //
 // TMA takes several times as long to fill with zeros as to load. So a group's last filters, if they are fewer
 // than BN, come through a map with a smaller box, and the columns past them multiply whatever lies in shared
@@ -25,7 +26,7 @@
 // can pass between neighbouring groups within a pixel's window.
 //
 // The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT, RESIDENT
-// and SPARE_REGISTERS; and for an input gradient PHASED, and W_BOX if it is TURNED.
+// and SPARE_REGISTERS; and for an input gradient PHASED, SPREAD, and W_BOX if it is TURNED.
 
 #include "common/pipeline.cuh"
 #include "common/gemm_output.cuh"
@@ -34,6 +35,11 @@
 
 #ifndef W_BOX
 #define W_BOX 0
+#endif
+#ifndef SPREAD
+#define SPREAD 1
+#else
+#include "common/spread_output.cuh"
 #endif
 
 struct Work {
@@ -46,7 +52,8 @@ struct Work {
   Divisor split, filter_tiles, middle_tiles, taps, s, q, p;
 #if PHASED
   Phases phases;
-  Divisor round;  // the tiles of one phase that the grid takes at once
+  Divisor spreads;  // across one stride
+  Divisor round;    // the tiles of one phase that the grid takes at once
 #endif
 };
 
@@ -73,17 +80,14 @@ struct Tile {
   int row, group, filter, filters;  // `filter` counts over all groups; `filters` are left in this one
 #if PHASED
   static_assert(TAPS == 1 && !SPLIT && !RESIDENT);
-  int top, left;
-  Taps down, across;
+  int top, left;  // its first phase
 #endif
 
   __device__ Tile(int index, const Work& work, const Output& out) {
 #if PHASED  // phases differ in their work, so a block takes another one in each round
-    const Phases& phases = work.phases;
-    left = phases.across.stride.peel(index), top = phases.down.stride.peel(index);
-    int turn = work.round.divide(index) + top * phases.across.stride.value + left;
-    left = phases.across.stride.peel(turn), top = phases.down.stride.peel(turn);
-    down = phases.down.taps_of(top), across = phases.across.taps_of(left);
+    left = work.spreads.peel(index), top = work.phases.down.stride.peel(index);
+    int turn = work.round.divide(index) + top * work.spreads.value + left;
+    left = work.spreads.peel(turn) * SPREAD, top = work.phases.down.stride.peel(turn);
 #endif
     const int column = work.filter_tiles.peel(index) * BN, middle = work.middle_tiles.peel(index);
     row = ((work.groups_first ? index : middle) * TEAM + blockIdx.x % TEAM) * BM;
@@ -98,24 +102,26 @@ struct Tap {
   int down, across, index;
 };
 
-// The taps that a tile's reduction runs over.
+// The taps that one of a tile's sums runs over.
 struct Window {
-  const Tile& tile;
   const Work& work;
 
 #if PHASED
-  __device__ int columns() const { return tile.across.count; }
-  __device__ int taps() const { return tile.down.count * tile.across.count; }
+  Taps down, across;
+
+  __device__ Window(const Tile& tile, int phase, const Work& work)
+      : work(work), down(work.phases.down.taps_of(tile.top)), across(work.phases.across.taps_of(tile.left + phase)) {}
+  __device__ int columns() const { return across.count; }
+  __device__ int taps() const { return down.count * across.count; }
   // A phase without taps takes one step on which nothing is loaded, and then drops its sums.
   __device__ int steps(int of_one_tap) const { return max(1, taps() * of_one_tap); }
   __device__ bool is_empty() const { return taps() == 0; }
   __device__ Tap at(int, int r, int s) const {
-    const Phases& phases = work.phases;
-    const int row = tile.down.first + r * phases.down.jump.value, column = tile.across.first + s * phases.across.jump.value;
-    return {tile.down.offset + r * work.dilation_h, tile.across.offset + s * work.dilation_w,
-            row * phases.across.taps + column};
+    const int row = down.first + r * work.phases.down.jump.value, column = across.first + s * work.phases.across.jump.value;
+    return {down.offset + r * work.dilation_h, across.offset + s * work.dilation_w, row * work.phases.across.taps + column};
   }
 #else
+  __device__ Window(const Tile&, int, const Work& work) : work(work) {}
   __device__ int columns() const { return work.s.value; }
   __device__ int taps() const { return work.taps.value; }
   __device__ int steps(int of_all) const { return of_all; }
@@ -149,10 +155,10 @@ __device__ inline void load_weights(u32 to, const TensorMap& w, u32 barrier, int
 
 __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, const TensorMap& short_w, Ring ring,
                                const Share& share, const Work& work, const Output& out) {
-  int index = share.first_tile;
+  int index = share.first_tile, phase = 0;
   do {
     const Tile tile(index, work, out);
-    const Window window = {tile, work};
+    const Window window(tile, phase, work);
     int n = tile.row, channel_step = share.first_step;
     const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
     int tap = work.taps.peel(channel_step), r = tap, s = work.s.peel(r);
@@ -201,7 +207,7 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
       if ((s += TAPS) == window.columns()) s = 0, ++r;
       if ((tap += TAPS) == window.taps()) tap = 0, r = 0, ++channel_step;
     }
-  } while (!SPLIT && (index += gridDim.x / TEAM) < work.tiles);
+  } while ((phase = (phase + 1) % SPREAD) || (!SPLIT && (index += gridDim.x / TEAM) < work.tiles));
   // This block must outlive its partner's last signals to it.
   for (int i = 0; PAIRED && i < ring.stages; ++i, ring.advance()) barrier_wait(ring.empty(), ring.phase ^ 1);
 }
@@ -378,7 +384,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
     Biases biases = {share.rank == 0 ? bias : nullptr};
     if (biases.all) biases.fetch(Tile(index, work, out));
     do {
-      float sums[SLABS][BN / 2];
+      float sums[SPREAD][SLABS][BN / 2];
       float* const staged = (float*)(dynamic_shared() + BARRIER_BYTES) + (warpgroup * 2 + (turn ^= 1)) * BN;
       if (biases.all) {
         const int next = index + gridDim.x / TEAM;
@@ -386,28 +392,34 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
         if (!SPLIT && next < work.tiles) biases.fetch(Tile(next, work, out));
         sync_warpgroup(warpgroup);
       }
-      start_sums(sums, biases.all != nullptr, staged);
       const Tile tile(index, work, out);
-      const Window window = {tile, work};
-      sum_in_parts<PART_TERMS / ROW_ELEMENTS / TAPS>(sums, window.steps(share.steps), [&](int steps) {
-        multiply(sums, ring, steps, warpgroup, work.dilation_w);
-      });
+#pragma unroll
+      for (int phase = 0; phase < SPREAD; ++phase) {
+        const Window window(tile, phase, work);
+        start_sums(sums[phase], biases.all != nullptr, staged);
+        sum_in_parts<PART_TERMS / ROW_ELEMENTS / TAPS>(sums[phase], window.steps(share.steps), [&](int steps) {
+          multiply(sums[phase], ring, steps, warpgroup, work.dilation_w);
+        });
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) pin(sums[phase][slab]);
+        if (window.is_empty()) start_sums(sums[phase], biases.all != nullptr, staged);
+      }
 #if PHASED
-      for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
-      if (window.is_empty()) start_sums(sums, biases.all != nullptr, staged);
       const Output place = out.of_phase(tile.top, tile.left);
 #else
       const Output& place = out;
 #endif
+      Result* const staging = (Result*)(after_ring + warpgroup * STAGING_BYTES);
+      const auto sync = [&] { sync_warpgroup(warpgroup); };
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
-        pin(sums[slab]);
-        if (SPLIT)
-          reduce_and_store(sums[slab], after_ring, arrived, share.rank, work.split.value, y, tile, out);
-        else
-          store_slab(sums[slab], (Result*)(after_ring + warpgroup * STAGING_BYTES), y, place,
-                     tile.row + (warpgroup * SLABS + slab) * 64, tile.filter, tile.filters,
-                     [&] { sync_warpgroup(warpgroup); });
+        const int row = tile.row + (warpgroup * SLABS + slab) * 64;
+#if SPREAD > 1
+        store_spread(sums, slab, staging, y, place, row, tile.filter, tile.filters, sync);
+#else
+        if (SPLIT) reduce_and_store(sums[0][slab], after_ring, arrived, share.rank, work.split.value, y, tile, out);
+        else store_slab(sums[0][slab], staging, y, place, row, tile.filter, tile.filters, sync);
+#endif
       }
     } while (!SPLIT && (index += gridDim.x / TEAM) < work.tiles);
   }

@@ -133,6 +133,20 @@ def test_hoppers_input_gradient_packs_and_turns_only_what_it_must(sizes, mode, l
     emulator.check_exactly(problem, first, device)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "tf32"])
+@pytest.mark.parametrize(
+    ("width", "stride", "spread"), [(16, 2, 2), (14, 2, 2), (13, 2, 2), (32, 4, 4), (42, 8, 4), (33, 8, 2)]
+)
+def test_neighbouring_phases_are_stored_together_in_nchw(width, stride, spread, precision):
+    sizes, device = (
+        layer(2, 24, 9, width, 16, 3, stride + 1, stride=(2, stride), padding=1),
+        device_for("wgmma"),
+    )
+    problem, (first, *_) = offered("implicit_gemm_wgmma_dgrad", sizes, (precision, "nchw"), device)
+    assert ("SPREAD", spread) in first.plan(problem, device).steps[-1].kernel.defines
+    emulator.check_exactly(problem, first, device)
+
+
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_images_go_in_chunks_under_a_workspace_limit(name):
     sizes, device = layer(7, 8, 42, 42, 8, 2, 2, stride=2), replace(device_for(name), processors=3)

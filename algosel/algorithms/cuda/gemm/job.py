@@ -38,6 +38,7 @@ class Phases(NamedTuple):
     taps: int  # of the whole filter
     most_work: float  # of a phase, over the mean
     argument: Struct
+    spread: int = 1  # neighbouring phases that one tile sums, to store them together
 
 
 @dataclass(kw_only=True, slots=True, unsafe_hash=True)
@@ -102,7 +103,12 @@ class Gemm:
 
     @property
     def phase_count(self) -> int:
-        return prod(self.phases.stride) if self.phases else 1
+        """Those that a tile stores together count as one."""
+        return prod(self.phases.stride) // self.spread if self.phases else 1
+
+    @property
+    def spread(self) -> int:
+        return self.phases.spread if self.phases else 1
 
     @property
     def filter_taps(self) -> int:
@@ -112,8 +118,8 @@ class Gemm:
         """A job that takes as long: each phase as more images, with the mean number of terms."""
         if not self.phases:
             return self
-        count = self.phase_count
-        terms = ceil_div(max(self.filter_taps * round_up(self.group_c, step_channels), count), count)
+        count, taps = self.phase_count, max(self.filter_taps, prod(self.phases.stride))
+        terms = ceil_div(taps * round_up(self.group_c, step_channels), count)
         return replace(self, n=self.n * count, r=1, s=1, group_c=round_up(terms, 16 // self.element_bytes))
 
     @property
@@ -147,7 +153,7 @@ class Gemm:
             read_pixels = ceil_div(read_pixels, self.phases.taps)
         image = (
             read_pixels * self.group_c * self.element_bytes
-            + self.p * self.q * self.group_k * self.result_bytes
+            + self.spread * self.p * self.q * self.group_k * self.result_bytes
         )
         return self.n * self.groups * image + self.weight_bytes
 
@@ -155,7 +161,9 @@ class Gemm:
     def store_vector(self) -> int:
         """How many neighbouring results are aligned, and all inside the output or all outside."""
         if self.phases and self.output_plane:
-            return 1
+            spread, plane = self.spread, self.output_plane
+            run = 16 // self.result_bytes if spread == self.phases.stride[1] > 1 else spread
+            return gcd(run, self.phases.result[1], plane)
         vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
         return gcd(vector, self.q, self.line_rows) if self.line_rows and self.output_plane else vector
 

@@ -43,6 +43,8 @@ from algosel.backends.cuda.structs import divisor, divisors
 from algosel.device import Device
 from algosel.problem import Problem
 
+_TERM_BYTES_PER_STORED = 700  # whose products take twice as long as the stores to a byte of a sector
+
 _Axis = namedtuple("_Axis", "taps dilation skip stride jump")
 _Phases = namedtuple("_Phases", "down across fewer_columns")
 
@@ -124,6 +126,16 @@ def _gemm(problem: Problem) -> Gemm:
     )
 
 
+def _spread(problem: Problem) -> int:
+    """How many phases to store together in NCHW. More fill a sector better, but share the registers."""
+    stride, size, spread = problem.stride[1], problem.element_bytes, 1
+    term_bytes = problem.terms * size / prod(problem.stride)
+    most = 1 if problem.precision == "fp32" else gcd(stride, 4, 2 * problem.w)
+    while spread < most and min(32, stride * size) / spread * _TERM_BYTES_PER_STORED > term_bytes:
+        spread *= 2
+    return spread
+
+
 def _is_pointwise(problem: Problem) -> bool:
     """Whether each phase reads only the pixel under it."""
     sides = zip((problem.h, problem.w), (problem.p, problem.q), problem.span, problem.stride, strict=True)
@@ -158,6 +170,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
     family = "implicit_gemm"
     forward: ImplicitGemm[ConfigT]
     turns_16_bits: ClassVar[bool] = False  # as the kernel reads them
+    spreads: ClassVar[bool] = False
 
     def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[ConfigT, Cost]]:
         return self.forward.best_tiles(gemm, device)
@@ -196,6 +209,8 @@ class _InputGemm(Algorithm[ConfigT, Program]):
             follows_pass=is_copied or weights.needed or not forward_weights,
             forward_weights=forward_weights,
         )
+        if self.spreads and whole.phases and whole.output_plane:
+            whole = replace(whole, phases=whole.phases._replace(spread=_spread(problem)))
         chunks = chunks_of(problem.n, whole, most_pixels)
         gemm = chunks.largest
         return _Job(chunks, gemm, image._replace(rows=gemm.n * gemm.h * gemm.w), weights)
@@ -255,7 +270,7 @@ class ImplicitGemmWgmmaDgrad(_InputGemm[Tile]):
     scope = INPUT_GRAD_2D
     forward = wgmma.ImplicitGemmWgmma()
     detail_names = forward.detail_names
-    turns_16_bits = True
+    turns_16_bits = spreads = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if not device.uses_wgmma:

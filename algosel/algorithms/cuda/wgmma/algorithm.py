@@ -27,7 +27,7 @@ _Work = namedtuple(
 _PhasedWork = namedtuple(
     "_PhasedWork",
     "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
-    "dilation_h dilation_w split filter_tiles middle_tiles taps s q p phases round",
+    "dilation_h dilation_w split filter_tiles middle_tiles taps s q p phases spreads round",
 )
 
 
@@ -139,7 +139,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             gemm = replace(gemm, line_rows=shortlist.halo_line_rows(gemm))
 
         consumers = table.consumers(tile.bm)
-        most_blocks = table.most_blocks(tile.bm, tile.bn, gemm.precision, gemm.planar)
+        most_blocks = table.most_blocks(tile.bm, tile.bn, gemm.precision, gemm.planar, gemm.spread)
         through_registers = table.through_registers(gemm.precision, gemm.planar)
         spare_registers = through_registers and consumers == 2 and most_blocks == 1
         kernel = Kernel.of(
@@ -156,6 +156,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             RESIDENT=tile.resident,
             SPARE_REGISTERS=spare_registers,
             **gemm.defines(),
+            **({"SPREAD": gemm.spread} if gemm.spread > 1 else {}),
             **({"W_BOX": _turned_box(tile)} if gemm.forward_weights else {}),
         )
 
@@ -175,9 +176,8 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
                 tiles=gemm.phase_count * gemm.tiles(tile.team * tile.bm, tile.bn),
                 steps=ceil_div(gemm.group_c * gemm.element_bytes, tile.row_bytes),
             )
-            work = _PhasedWork(
-                *own, gemm.phases.argument, divisor(ceil_div(grid, tile.team * gemm.phase_count))
-            )
+            counts = gemm.phases.stride[1] // gemm.spread, ceil_div(grid, tile.team * gemm.phase_count)
+            work = _PhasedWork(*own, gemm.phases.argument, *map(divisor, counts))
         maps = _input_map(gemm, tile, operands.x), *_weight_maps(gemm, tile, operands.w)
         return Launch(
             kernel,

@@ -46,7 +46,7 @@ class Fit:
     store_tile: float = 194
     staged_byte: float = 0.0256
     store_vector: float = 0.189
-    spread_store: float = 0.03
+    spread_store: float = 0.09
     split_tile: float = 56
     split_result: float = 0.333
     load_wait: float = 168.0
@@ -91,7 +91,7 @@ def _line_weights(gemm: Gemm, row_bytes: int) -> tuple[float, float]:
 
 def _memory_us(gemm: Gemm, moved: int, device: Device) -> float:
     """Small operands are found in L2, and so is what a packing pass has just written."""
-    written = gemm.n * gemm.p * gemm.q * gemm.groups * gemm.group_k * gemm.result_bytes
+    written = gemm.spread * gemm.results * gemm.result_bytes
     spilled = 1 / (1 + (Fit.spill_size * device.cache_bytes / moved) ** 3)
     cold = spilled if gemm.follows_pass else 1 / (1 + (Fit.cold_size * device.cache_bytes / moved) ** 3)
     reading = Fit.cached_read + (1 - Fit.cached_read) * cold
@@ -116,10 +116,16 @@ def _terms(
     copy += Fit.copy_request + Fit.copy_request * gemm.weight_parts * w_loads
 
     results, written = tiles.bm * tiles.bn, tiles.bm * filters
+    if gemm.spread > 1:
+        results, written = gemm.spread * results, gemm.spread * written
     store = Fit.store_tile + Fit.staged_byte * result_bytes * results
     store += Fit.store_vector / gemm.store_vector * written
     if gemm.phases and gemm.output_plane:  # each phase writes a little of every sector
-        store += Fit.spread_store * min(32, gemm.phases.stride[1] * result_bytes) * written
+        store += (
+            Fit.spread_store
+            * (min(32, gemm.phases.stride[1] * result_bytes) / gemm.spread - result_bytes)
+            * written
+        )
     store = np.where(is_split, Fit.split_tile + Fit.split_result * results, store)
 
     # Where a multiprocessor has room to spare, the next kernel starts early. But a launch that starts early

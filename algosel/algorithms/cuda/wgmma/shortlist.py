@@ -67,7 +67,9 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
     processors, channel_bytes = device.processors, gemm.group_c * gemm.element_bytes
     narrow = ceil_div(channel_bytes, 64) <= _SHORT_STEPS * ceil_div(channel_bytes, 128)
     has_halo = _halo_pays(gemm)
-    fields, tiles, limits = table.of_all(gemm.precision, gemm.planar, gemm.s * has_halo, narrow, device)
+    fields, tiles, limits = table.of_all(
+        gemm.precision, gemm.planar, gemm.spread, gemm.s * has_halo, narrow, device
+    )
     count, columns, steps = _counts(gemm, tiles, has_halo)
     loads = np.ceil(steps / tiles.split) * np.ceil(count / tiles.places)
 
@@ -81,7 +83,7 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
         keep &= (tiles.bn % 32 == 0) | (tiles.bn == 16)  # whose boxes are wide
     most_tiles = count[count.argmax()]
     if most_tiles > 8 * processors:
-        is_large = (tiles.bn >= min(gemm.group_k, 192) / 3) & (tiles.bm + tiles.bn > 96)
+        is_large = (tiles.bn * gemm.spread >= min(gemm.group_k, 192) / 3) & (tiles.bm + tiles.bn > 96)
         keep &= is_large | (count <= 8 * processors)
 
     index = keep.nonzero()[0]
@@ -99,7 +101,7 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
 
 
 def schedule_of(tile: Tile, gemm: Gemm, device: Device) -> Schedule:
-    tiles = table.of_one(tile, gemm.precision, gemm.planar, device)
+    tiles = table.of_one(tile, gemm.precision, gemm.planar, gemm.spread, device)
     return _schedule(tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
 
 

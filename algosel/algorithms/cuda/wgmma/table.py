@@ -121,11 +121,13 @@ def through_registers(precision: str, planar: bool) -> bool:
 
 
 @cache
-def most_blocks(bm: int, bn: int, precision: str, planar: bool) -> int:
+def most_blocks(bm: int, bn: int, precision: str, planar: bool, spread: int) -> int:
     """How many blocks' registers fit a multiprocessor; 0 if the tile is too large for this precision."""
     slabs = bm // SLAB_ROWS // consumers(bm)
+    if slabs * spread * bn > 256:
+        return 0
     if precision != "fp32":
-        registers = slabs * (bn // 2 + 16 * (planar and precision == "tf32")) + 32
+        registers = slabs * (spread * bn // 2 + 16 * (planar and precision == "tf32")) + 32 + 8 * (spread > 1)
     elif max(bm, bn) <= 128:
         registers = bn + 80
     else:
@@ -149,14 +151,14 @@ def _step_cycles(tile: Tile, precision: str, planar: bool) -> tuple[float, float
     return tensor, Fit.wait + Fit.serial_share * tensor / consumers(tile.bm)
 
 
-def _column(tile: Tile, precision: str, planar: bool, device: Device) -> tuple[float, ...]:
+def _column(tile: Tile, precision: str, planar: bool, spread: int, device: Device) -> tuple[float, ...]:
     """Its entries of `Tiles` and then of `JobLimits`."""
     bm, bn, split, blocks, processors = tile.bm, tile.bn, tile.split, tile.blocks, device.processors
     x_bytes = bm * tile.row_bytes + HALO_BYTES * (tile.taps > 1)
     w_bytes = (2 if precision == "fp32" else tile.taps) * bn * tile.row_bytes
     head = round_up(_BARRIER_BYTES + consumers(bm) * 2 * 4 * bn, 1024)  # with two tiles' biases
     other = head + (round_up(bn // 8, split) * bm * 32 if split > 1 else consumers(bm) * STAGING_BYTES)
-    whole, most = device.shared_bytes + SHARED_RESERVED_BYTES, most_blocks(bm, bn, precision, planar)
+    whole, most = device.shared_bytes + SHARED_RESERVED_BYTES, most_blocks(bm, bn, precision, planar, spread)
     room = whole / blocks - SHARED_RESERVED_BYTES - other
     own = bm, bn, tile.row_bytes, split, blocks, tile.taps, tile.team, tile.resident
     placing = split > 1, most, processors * blocks, processors * _USABLE[split]
@@ -177,15 +179,15 @@ def _column(tile: Tile, precision: str, planar: bool, device: Device) -> tuple[f
     return *fields, least_tiles, most_tiles, least_steps, 12 * is_paired, most_loads, placed_tiles, deep_loads
 
 
-def _table(tiles: list[Tile], precision: str, planar: bool, device: Device) -> Table:
-    rows = np.array([_column(tile, precision, planar, device) for tile in tiles], np.float64).T.copy()
+def _table(tiles: list[Tile], precision: str, planar: bool, spread: int, device: Device) -> Table:
+    rows = np.array([_column(tile, precision, planar, spread, device) for tile in tiles], np.float64).T.copy()
     fields = rows[: len(Tiles._fields)]
     return Table(fields, Tiles(*fields), JobLimits(*rows[len(fields) :]))
 
 
 @lru_cache(maxsize=4096)
-def of_one(tile: Tile, precision: str, planar: bool, device: Device) -> Tiles:
-    return _table([tile], precision, planar, device).tiles
+def of_one(tile: Tile, precision: str, planar: bool, spread: int, device: Device) -> Tiles:
+    return _table([tile], precision, planar, spread, device).tiles
 
 
 def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> Iterator[Tile]:
@@ -199,15 +201,15 @@ def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> 
 
 
 @lru_cache(maxsize=64)
-def of_all(precision: str, planar: bool, halo_taps: int, narrow: bool, device: Device) -> Table:
+def of_all(precision: str, planar: bool, spread: int, halo_taps: int, narrow: bool, device: Device) -> Table:
     """Short steps serve `narrow` jobs, and wide halo tiles, whose long steps leave few stages."""
     tiles = [
         tile
         for bm, widths in _WIDTHS.items()
         for bn in widths
         for row_bytes in (64, 128)
-        for blocks in range(1, most_blocks(bm, bn, precision, planar) + 1)
+        for blocks in range(1, most_blocks(bm, bn, precision, planar, spread) + 1)
         for tile in _variants(bm, bn, row_bytes, blocks, halo_taps)
         if row_bytes == 128 or narrow or (tile.taps > 1 and bn >= 64)
     ]
-    return _table(tiles, precision, planar, device)
+    return _table(tiles, precision, planar, spread, device)
