@@ -5,7 +5,17 @@ from types import ModuleType
 
 from algosel import grad
 from algosel.decision import Decision
-from algosel.dispatch import conv1d, conv2d, conv_transpose1d, conv_transpose2d, explain, options, prepare
+from algosel.dispatch import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    explain,
+    options,
+    prepare,
+)
 from algosel.errors import (
     AlgoselError,
     ArgumentError,
@@ -30,8 +40,10 @@ __all__ = [
     "__version__",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "explain",
     "grad",
     "options",

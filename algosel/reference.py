@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from algosel.errors import ArgumentError, RefusedError
-from algosel.problem import Problem, check_choice
+from algosel.problem import Problem, Sides, check_choice
 
 Values = NDArray[np.float64]
 
@@ -49,9 +49,9 @@ def errors(result: ArrayLike, expected: ArrayLike) -> Errors:
 
 
 def check_supported(problem: Problem) -> None:
-    """The sums that results are checked against, here and in kernels/timer.cu, are the 2-D ones."""
-    if problem.rank != 2 or problem.residual:
-        raise RefusedError(f"cannot check {problem}: the reference is 2-D, with no residual")
+    """The sums that results are checked against, here and in the GPU's timer, add no residual."""
+    if problem.residual:
+        raise RefusedError(f"cannot check {problem}: the reference has no residual")
 
 
 def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
@@ -65,9 +65,13 @@ def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
         _checked(each.role, values, each.shape) for each, values in zip(read, arrays, strict=True)
     )
     if problem.direction == "weight_grad":
-        return *[second.sum((0, 2, 3))] * problem.bias, _weight_gradient(problem, first, second)
+        return *[second.sum((0, *range(2, second.ndim)))] * problem.bias, _weight_gradient(
+            problem, first, second
+        )
     result = (_output if problem.direction == "forward" else _input_gradient)(problem, first, second)
-    return (activate(result + bias[0][:, None, None] if bias else result, problem.activation),)
+    if bias:
+        result = result + bias[0].reshape(-1, *[1] * problem.rank)
+    return (activate(result, problem.activation),)
 
 
 def convolve(problem: Problem, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None) -> Values:
@@ -81,18 +85,18 @@ def _padded(problem: Problem, x: Values) -> Values:
     return np.pad(x, ((0, 0), (0, 0), *zip(problem.pad, problem.pad_after, strict=True)))
 
 
-def _under(problem: Problem, padded: Values, r: int, s: int) -> Values:
+def _under(problem: Problem, padded: Values, tap: Sides) -> Values:
     """A view of the pixels that one tap meets."""
-    top, left = r * problem.dilation[0], s * problem.dilation[1]
-    return padded[:, :, top :: problem.stride[0], left :: problem.stride[1]][:, :, : problem.p, : problem.q]
+    axes = zip(tap, problem.dilation, problem.stride, problem.output_shape[2:], strict=True)
+    return padded[..., *(slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes)]
 
 
 def _by_group(problem: Problem, images: Values) -> Values:
-    return images.reshape(problem.n, problem.groups, -1, problem.p * problem.q)
+    return images.reshape(problem.n, problem.groups, -1, math.prod(problem.output_shape[2:]))
 
 
-def _tap(problem: Problem, w: Values, r: int, s: int) -> Values:
-    return np.ascontiguousarray(w[:, :, r, s]).reshape(problem.groups, problem.group_k, problem.group_c)
+def _tap(problem: Problem, w: Values, tap: Sides) -> Values:
+    return np.ascontiguousarray(w[..., *tap]).reshape(problem.groups, problem.group_k, problem.group_c)
 
 
 def _product(left: Values, right: Values) -> Values:
@@ -101,25 +105,26 @@ def _product(left: Values, right: Values) -> Values:
 
 def _output(problem: Problem, x: Values, w: Values) -> Values:
     padded, y = _padded(problem, x), _by_group(problem, np.zeros(problem.output_shape))
-    for r, s in np.ndindex(problem.r, problem.s):
-        y += _product(_tap(problem, w, r, s), _by_group(problem, _under(problem, padded, r, s)))
+    for tap in np.ndindex(problem.weight_shape[2:]):
+        y += _product(_tap(problem, w, tap), _by_group(problem, _under(problem, padded, tap)))
     return y.reshape(problem.output_shape)
 
 
 def _input_gradient(problem: Problem, dy: Values, w: Values) -> Values:
     padded, dy = _padded(problem, np.zeros(problem.input_shape)), _by_group(problem, dy)
-    for r, s in np.ndindex(problem.r, problem.s):
-        met = _under(problem, padded, r, s)
-        met += _product(_tap(problem, w, r, s).swapaxes(1, 2), dy).reshape(met.shape)
-    return padded[:, :, problem.pad[0] :, problem.pad[1] :][:, :, : problem.h, : problem.w]
+    for tap in np.ndindex(problem.weight_shape[2:]):
+        met = _under(problem, padded, tap)
+        met += _product(_tap(problem, w, tap).swapaxes(1, 2), dy).reshape(met.shape)
+    sides = zip(problem.pad, problem.input_shape[2:], strict=True)
+    return padded[..., *(slice(pad, pad + size) for pad, size in sides)]
 
 
 def _weight_gradient(problem: Problem, x: Values, dy: Values) -> Values:
     padded, dy, dw = _padded(problem, x), _by_group(problem, dy), np.zeros(problem.weight_shape)
-    for r, s in np.ndindex(problem.r, problem.s):
-        met = _by_group(problem, _under(problem, padded, r, s))
+    for tap in np.ndindex(problem.weight_shape[2:]):
+        met = _by_group(problem, _under(problem, padded, tap))
         for n in range(problem.n):
-            dw[:, :, r, s] += _product(dy[n], met[n].swapaxes(1, 2)).reshape(problem.k, -1)
+            dw[..., *tap] += _product(dy[n], met[n].swapaxes(1, 2)).reshape(problem.k, -1)
     return dw
 
 

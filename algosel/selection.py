@@ -193,7 +193,7 @@ def _refusal_of_id(name: str, refused: list[Refusal], problem: Problem, device: 
     for refusal in refused:
         if refusal.algorithm == stem:
             return refusal
-    for algorithm in registry.in_direction(device.kind, problem.direction):
+    for algorithm in registry.in_direction(device.kind, problem.direction, problem.rank):
         for each in algorithm.candidates(problem, device) if algorithm.name == stem else ():
             if each.id == name:
                 needed, limit = each.cost.workspace_bytes, device.workspace_limit

@@ -61,6 +61,10 @@ _FORWARD = [
     Problem(n=n, c=c, h=h, w=w, k=k, r=side, s=side, precision=precision, layout=layout, **rest)
     for (n, c, h, w, k, side, rest), (precision, layout) in itertools.product(_LAYERS, _MODES)
 ]
+_FORWARD += [
+    replace(each, d=9, t=3, stride=(2, *each.stride), padding=(1, *each.pad), dilation=(1, *each.dilation))
+    for each in _FORWARD[::7]
+]
 PROBES = [
     *_FORWARD,
     *(replace(each, direction="input_grad") for each in _FORWARD),

@@ -50,8 +50,12 @@ class Scope:
     activations: tuple[str, ...]
     residual: bool
 
+    def answers_for(self, problem: Problem) -> bool:
+        """No one misses an algorithm of another direction, or one for volumes among those for images."""
+        return problem.direction in self.directions and problem.rank >= min(self.ranks)
+
     def refusal(self, problem: Problem) -> str | None:
-        """Of a problem in one of `directions`. Algorithms for other directions are never asked."""
+        """Of a problem that it `answers_for`."""
         if problem.rank not in self.ranks:
             return f"does not take {problem.rank}-D problems"
         if problem.activation and problem.activation not in self.activations:
@@ -64,6 +68,9 @@ FORWARD_2D = Scope(
 )
 INPUT_GRAD_2D = replace(FORWARD_2D, directions=("input_grad",))  # with the epilogue of a transposed layer
 WEIGHT_GRAD_2D = replace(FORWARD_2D, directions=("weight_grad",), activations=())
+FORWARD_3D, INPUT_GRAD_3D, WEIGHT_GRAD_3D = (
+    replace(each, ranks=(3,)) for each in (FORWARD_2D, INPUT_GRAD_2D, WEIGHT_GRAD_2D)
+)
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 PlanT = TypeVar("PlanT")

@@ -4,6 +4,7 @@ from typing import Any
 
 from algosel.algorithms.contract import Algorithm, Candidate, Refusal
 from algosel.algorithms.cpu import direct as cpu_direct
+from algosel.algorithms.cpu import direct_3d as cpu_direct_3d
 from algosel.algorithms.cpu import direct_depthwise as cpu_direct_depthwise
 from algosel.algorithms.cpu import direct_dgrad as cpu_direct_dgrad
 from algosel.algorithms.cpu import direct_wgrad as cpu_direct_wgrad
@@ -14,6 +15,7 @@ from algosel.algorithms.cpu import winograd as cpu_winograd
 from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise, DirectDepthwiseDgrad
 from algosel.algorithms.cuda.depthwise.weight_gradient import DirectDepthwiseWgrad
 from algosel.algorithms.cuda.direct import Direct
+from algosel.algorithms.cuda.direct_3d import Direct3d, Direct3dDgrad, Direct3dWgrad
 from algosel.algorithms.cuda.direct_long import DirectLong
 from algosel.algorithms.cuda.fft.algorithm import Fft
 from algosel.algorithms.cuda.gradients.direct import DirectDgrad, DirectWgrad
@@ -61,6 +63,9 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         ImplicitGemmWgmmaWgrad(),
         ImplicitGemmMmaWgrad(),
         ImplicitGemmThinWgrad(),
+        Direct3d(),
+        Direct3dDgrad(),
+        Direct3dWgrad(),
     ),
     "cpu": (
         cpu_direct.Direct(),
@@ -72,18 +77,25 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         cpu_fft.Fft(),
         cpu_direct_dgrad.DirectDgrad(),
         cpu_direct_wgrad.DirectWgrad(),
+        cpu_direct_3d.Direct3d(),
+        cpu_direct_3d.Direct3dDgrad(),
+        cpu_direct_3d.Direct3dWgrad(),
     ),
 }
 
 
-def in_direction(kind: str, direction: str) -> list[Algorithm[Any, Any]]:
-    return [each for each in ALGORITHMS[kind] if direction in each.scope.directions]
+def in_direction(kind: str, direction: str, rank: int = 2) -> list[Algorithm[Any, Any]]:
+    return [
+        each for each in ALGORITHMS[kind] if direction in each.scope.directions and rank in each.scope.ranks
+    ]
 
 
 def candidates(problem: Problem, device: Device) -> tuple[list[Candidate], list[Refusal]]:
     """All that can run the problem within the workspace limit, and why its direction's others cannot."""
     accepted, refused, limit = [], [], device.workspace_limit
-    for algorithm in in_direction(device.kind, problem.direction):
+    for algorithm in ALGORITHMS[device.kind]:
+        if not algorithm.scope.answers_for(problem):
+            continue
         reason = algorithm.scope.refusal(problem) or algorithm.refusal(problem, device)
         if reason is None:
             costed = algorithm.candidates(problem, device)

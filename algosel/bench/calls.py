@@ -40,7 +40,7 @@ class Peer:
         rank = rank_of(problem)
         if problem.direction == "forward" and not transposed:
             return partial(getattr(torch.nn.functional, f"conv{rank}d"), *tensors, **geometry(problem))
-        sides = zip((problem.h, problem.w), problem.pad, problem.span, problem.stride, strict=True)
+        sides = zip(problem.input_shape[2:], problem.pad, problem.span, problem.stride, strict=True)
         extra = [transposed * (size + 2 * pad - span) % step for size, pad, span, step in sides]
         stride, padding, dilation, groups = geometry(problem).values()
         window = stride, padding, dilation, transposed, extra[-rank:], groups

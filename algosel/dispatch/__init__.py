@@ -17,7 +17,17 @@ from algosel.dispatch.settings import ACTIVE, Algorithms, Settings, options
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
-__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "explain", "options", "prepare"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "explain",
+    "options",
+    "prepare",
+]
 
 ArrayT = TypeVar("ArrayT")
 Sizes = SupportsIndex | Sequence[SupportsIndex]
@@ -126,6 +136,49 @@ def conv_transpose1d(
     return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
 
 
+def conv3d(
+    input: ArrayT,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: SupportsIndex = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """A 3-D convolution: the arguments of PyTorch's `conv3d`, then `conv2d`'s keywords."""
+    form = "conv", 3
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
+    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+
+
+def conv_transpose3d(
+    input: ArrayT,
+    weight: Any,
+    bias: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: SupportsIndex = 1,
+    dilation: Sizes = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    algorithm: Algorithms = None,
+    workspace_limit: int | None = None,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """`conv_transpose2d` in three dimensions, with the arguments of PyTorch's `conv_transpose3d`."""
+    form = "conv_transpose", 3, output_padding
+    arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
+    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+
+
 def run(first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any = None) -> Any:
     """Any of the functions, from `Arguments.bare()`. `conv2d` repeats this, to spare itself the frame."""
     if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
@@ -174,8 +227,8 @@ def prepare(
 ) -> Callable[[Any], Any]:
     """Returns `f(input)`, which is `conv2d` with these arguments and a copy of `weight` and `bias`.
 
-    For a weight of three dimensions it is `conv1d`. On a GPU, a candidate that transforms its filters does so
-    on the first call only. The options in force now stay with `f`.
+    For a weight of three or five dimensions it is `conv1d` or `conv3d`. On a GPU, a candidate that transforms
+    its filters does so on the first call only. The options in force now stay with `f`.
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
     convolve = Prepared(weight, bias, arguments).run
@@ -206,7 +259,7 @@ def explain(
 ) -> Decision:
     """What `conv2d` runs for the same arguments, or for a `Problem` in place of the arrays. Runs nothing.
 
-    A weight of three dimensions asks about `conv1d`.
+    A weight of three or five dimensions asks about `conv1d` or `conv3d`.
 
     `device` is "cpu", "cuda", or a known GPU such as "h100", which need not be present. It defaults to
     that of the arrays, and for a Problem to the GPU if there is one.

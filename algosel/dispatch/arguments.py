@@ -52,7 +52,7 @@ class Arguments(NamedTuple):
 
     def for_weight(self, shape: Sequence[int]) -> "Arguments":
         """Those of the forward function whose rank the weight has."""
-        return self._replace(form_fields=("conv", 1)) if len(shape) == 3 else self
+        return self._replace(form_fields=("conv", len(shape) - 2)) if len(shape) in (3, 5) else self
 
     def bare(self) -> tuple[Any, ...]:
         """As the public functions build them: plain tuples, and no form for `conv2d`."""

@@ -10,6 +10,7 @@ from algosel.dispatch import runners
 from algosel.dispatch.layouts import dense_strides, is_dense
 from algosel.dispatch.request import Request
 from algosel.errors import BackendError, warn
+from algosel.problem import ranks
 
 _GPU_ALIGNMENT = 16
 
@@ -51,7 +52,8 @@ class Call:
         self._dense = [
             is_dense(view, each.layout, rank) for view, each in zip(request.views, self._read, strict=False)
         ]
-        self._is_short = request.x.shape[-rank:] != self._read[0].shape[-rank:]
+        self._sides = ranks.narrowed(self._read[0].shape, rank)[2:]
+        self._is_short = request.x.shape[-rank:] != self._sides
         self._all_dense = all(self._dense) and not self._is_short
         self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
@@ -123,7 +125,7 @@ class Call:
         staged, rank = list(arrays), self.request.rank
         for index, (view, operand) in enumerate(zip(self.request.views, self._read, strict=False)):
             if index == 0 and self._is_short:
-                staged[0] = extended(self._library, arrays[0], operand.shape[-rank:], operand.layout)
+                staged[0] = extended(self._library, arrays[0], self._sides, operand.layout)
             elif not self._dense[index] or self._address(arrays[index]) & self._low_bits:
                 staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout, rank)
         return staged

@@ -1,5 +1,7 @@
 """Memory order, read from strides and turned into them."""
 
+from itertools import pairwise
+
 from algosel.backends.arrays.library import Shape, View
 from algosel.problem import strides
 
@@ -28,9 +30,9 @@ def suggested_layout(view: View, rank: int = 2) -> str:
         shape, steps = (1, *shape), [shape[0] * steps[0], *steps]
     if rank == 1:  # and `unsqueeze(2)`
         shape, steps = (*shape[:2], 1, shape[2]), [*steps[:2], shape[2] * steps[2], steps[2]]
-    (_, c, h, w), (step_n, step_c, step_h, step_w) = shape, steps
-    nested = step_w >= c * step_c > 0 and step_h >= w * step_w and step_n >= h * step_h
-    ambiguous = h * step_h == step_c  # one value to an image
+    outwards = 1, *range(len(shape) - 1, 1, -1), 0
+    nested = steps[1] > 0 and all(steps[outer] >= shape[at] * steps[at] for at, outer in pairwise(outwards))
+    ambiguous = shape[2] * steps[2] == steps[1]  # one value to an image
     return "nhwc" if nested and not ambiguous and 0 not in shape else "nchw"
 
 

@@ -35,7 +35,7 @@ class Request:
     settings: Settings
     views: tuple[View, ...]  # of the operands that the problem reads, in its order
     function: str = "conv"
-    rank: int = 2  # of the call, whose arrays have no height if it is 1
+    rank: int = 2  # of the call, which need not be the problem's
 
     @property
     def x(self) -> View:
@@ -148,7 +148,8 @@ def check_without_input(library: Library, w_view: View, arguments: Arguments) ->
     rank = arguments.form.rank
     side = LARGEST_SIZE // 2  # large enough for any filter, and leaves room for padding
     channels = as_integer("groups", arguments.groups, 1)
-    Problem(**ranks.sizes((1, channels, *[side] * rank), w_view.shape), **shapes.geometry(arguments))
+    sizes = ranks.sizes((1, channels, *[side] * rank), w_view.shape)
+    Problem(**ranks.widened(sizes | shapes.geometry(arguments), rank))
 
 
 def _check_dtype(name: str, view: View) -> None:

@@ -11,13 +11,12 @@ from algosel.problem import Problem, as_integer, ranks
 from algosel.problem.checks import as_sides
 from algosel.problem.geometry import transposed_sides
 
-_SIDES = {1: ("L", "S"), 2: ("H, W", "R, S")}  # of the input and of the filter, at each rank
+_SIDES = {1: ("L", "S"), 2: ("H, W", "R, S"), 3: ("D, H, W", "T, R, S")}  # of the input and the filter
 
 
 def geometry(arguments: Arguments) -> dict[str, Any]:
-    """As Problem takes it."""
     names = "stride", "padding", "dilation", "groups", "activation"
-    return ranks.widened({name: getattr(arguments, name) for name in names}, arguments.form.rank)
+    return {name: getattr(arguments, name) for name in names}
 
 
 def check_filters(name: str, shape: Shape, form: Form) -> None:
@@ -95,7 +94,7 @@ def _problem(x: Shape, w: Shape, **rest: Any) -> Problem:
     n, c, *sides = (1, *x)[-len(w) :]
     group_c = w[1]
     try:
-        problem = Problem(**ranks.sizes((max(n, 1), c, *sides), w), **rest)
+        problem = Problem(**ranks.widened(ranks.sizes((max(n, 1), c, *sides), w) | rest, len(sides)))
     except ArgumentError as error:
         raise ArgumentError(f"{error} (input of shape {x}, weight of shape {w})") from None
     if problem.group_c != group_c:

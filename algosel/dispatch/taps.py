@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from itertools import product
+from math import prod
 
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library
@@ -14,6 +15,7 @@ from algosel.dispatch.call import extended, zeros
 from algosel.dispatch.layouts import dense_strides
 from algosel.dispatch.request import Request
 from algosel.errors import warn
+from algosel.problem import Sides, ranks
 
 
 @cache
@@ -46,7 +48,7 @@ class TapCall:
         sums = {"forward": self._output, "input_grad": self._input, "weight_grad": self._weight}
         with library.computing(first):
             batches = (each if each.ndim == request.rank + 2 else each[None] for each in (first, second))
-            images = (each if request.rank == 2 else each[:, :, None] for each in batches)
+            images = (each.reshape(ranks.narrowed(each.shape, request.problem.rank)) for each in batches)
             y = sums[request.problem.direction](*images).reshape(shape)
             if bias is not None:
                 y = y + bias[:, *[None] * request.rank]
@@ -58,16 +60,16 @@ class TapCall:
         padded, inside = self._canvas(x)
         inside[...] = x
         y = self._by_group(zeros(self._library, x, (len(x), *problem.output_shape[1:])))
-        for r, s, seen in self._windows(padded):
-            y += self._product(self._tap(w, r, s), self._by_group(seen))
+        for tap, seen in self._windows(padded):
+            y += self._product(self._tap(w, tap), self._by_group(seen))
         return y
 
     def _input(self, dy: Array, w: Array) -> Array:
         problem = self.request.problem
         padded, inside = self._canvas(dy)
-        dy = self._by_group(extended(self._library, dy, (problem.p, problem.q), "nchw"))
-        for r, s, seen in self._windows(padded):
-            seen += self._product(self._tap(w, r, s).swapaxes(2, 3), dy).reshape(seen.shape)
+        dy = self._by_group(extended(self._library, dy, problem.output_shape[2:], "nchw"))
+        for tap, seen in self._windows(padded):
+            seen += self._product(self._tap(w, tap).swapaxes(2, 3), dy).reshape(seen.shape)
         return inside
 
     def _weight(self, x: Array, dy: Array) -> Array:
@@ -75,41 +77,40 @@ class TapCall:
         padded, inside = self._canvas(x)
         inside[...] = x
         dy, dw = self._by_group(dy), zeros(self._library, x, problem.weight_shape)
-        for r, s, window in self._windows(padded):
+        for tap, window in self._windows(padded):
             seen = self._by_group(window)
             if self.request.x.gpu is None:
-                dw[:, :, r, s] = (dy @ seen.swapaxes(2, 3)).sum(0).reshape(problem.k, problem.group_c)
+                dw[:, :, *tap] = (dy @ seen.swapaxes(2, 3)).sum(0).reshape(problem.k, problem.group_c)
                 continue
             for c in range(problem.group_c):
-                dw[:, c, r, s] = (dy * seen[:, :, c : c + 1]).sum((0, 3)).reshape(problem.k)
+                dw[:, c, *tap] = (dy * seen[:, :, c : c + 1]).sum((0, 3)).reshape(problem.k)
         return dw
 
     def _canvas(self, batch: Array) -> tuple[Array, Array]:
         """Zeros in the shape of the padded input, and the view of them without the padding."""
         problem = self.request.problem
-        (top, left), (bottom, right) = problem.pad, problem.pad_after
-        shape = len(batch), problem.c, top + problem.h + bottom, left + problem.w + right
-        padded = zeros(self._library, batch, shape)
-        return padded, padded[:, :, top : top + problem.h, left : left + problem.w]
+        axes = list(zip(problem.pad, problem.input_shape[2:], problem.pad_after, strict=True))
+        padded = zeros(self._library, batch, (len(batch), problem.c, *map(sum, axes)))
+        return padded, padded[..., *(slice(pad, pad + size) for pad, size, _ in axes)]
 
-    def _windows(self, padded: Array) -> Iterator[tuple[int, int, Array]]:
+    def _windows(self, padded: Array) -> Iterator[tuple[Sides, Array]]:
         """Each tap, with a view of the pixels that it meets."""
         problem = self.request.problem
-        (stride_h, stride_w), (dilation_h, dilation_w) = problem.stride, problem.dilation
-        for r, s in product(range(problem.r), range(problem.s)):
-            seen = padded[:, :, r * dilation_h :: stride_h, s * dilation_w :: stride_w]
-            yield r, s, seen[:, :, : problem.p, : problem.q]
+        for tap in product(*map(range, problem.weight_shape[2:])):
+            axes = zip(tap, problem.dilation, problem.stride, strict=True)
+            seen = padded[..., *(slice(at * gap, None, step) for at, gap, step in axes)]
+            yield tap, seen[..., *map(slice, problem.output_shape[2:])]
 
     def _by_group(self, images: Array) -> Array:
-        (n, channels, p, q), groups = images.shape, self.request.problem.groups
-        return images.reshape(n, groups, channels // groups, p * q)
+        (n, channels, *sides), groups = images.shape, self.request.problem.groups
+        return images.reshape(n, groups, channels // groups, prod(sides))
 
-    def _tap(self, w: Array, r: int, s: int) -> Array:
+    def _tap(self, w: Array, tap: Sides) -> Array:
         """The copy is dense, which NumPy needs if it is to use BLAS."""
         problem = self.request.problem
-        tap = zeros(self._library, w, (1, problem.groups, problem.group_k, problem.group_c))
-        tap[...] = w[:, :, r, s].reshape(tap.shape)
-        return tap
+        weights = zeros(self._library, w, (1, problem.groups, problem.group_k, problem.group_c))
+        weights[...] = w[..., *tap].reshape(weights.shape)
+        return weights
 
     def _product(self, tap: Array, pixels: Array) -> Array:
         if self.request.x.gpu is None and tap.shape[3] > 1:

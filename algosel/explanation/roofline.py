@@ -1,6 +1,8 @@
 """The least time that some work can take on a device."""
 
 from dataclasses import asdict, dataclass
+from math import prod
+from operator import mul
 from typing import Any
 
 from algosel.algorithms.contract import Candidate
@@ -53,8 +55,8 @@ def of_problem(problem: Problem, device: Device) -> Roofline:
     peak = max(device.flops_per_us, peak_flops_per_us(device, problem.precision, "implicit_gemm") / products)
     moved = problem.least_bytes
     if problem.direction != "input_grad":  # a stride longer than the filter leaves input unread
-        pixels = problem.h * problem.w
-        read = min(problem.h, problem.p * problem.r) * min(problem.w, problem.q * problem.s)
+        sides, reached = problem.input_shape[2:], map(mul, problem.output_shape[2:], problem.weight_shape[2:])
+        pixels, read = prod(sides), prod(map(min, sides, reached))
         moved -= problem.input_bytes // pixels * (pixels - read)
     return Roofline(problem.flops, moved, peak, device.bytes_per_us)
 

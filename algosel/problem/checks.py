@@ -30,9 +30,13 @@ def as_size(name: str, value: Any, least: int) -> int:
     return number
 
 
-def as_sides(name: str, value: Any, least: int, rank: int) -> Sides:
+def as_list(value: Any) -> list[Any]:
     is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
-    items = list(value) if is_sequence or getattr(value, "ndim", 0) == 1 else [value]
+    return list(value) if is_sequence or getattr(value, "ndim", 0) == 1 else [value]
+
+
+def as_sides(name: str, value: Any, least: int, rank: int) -> Sides:
+    items = as_list(value)
     if len(items) not in (1, rank):
         raise ArgumentError(
             f"{name} must be one integer{('', ' or two', ' or three')[rank - 1]}, got {value!r}"

@@ -71,7 +71,7 @@ def _cell(problem: Problem, field: Field) -> Any:
 def problem_of(row: Mapping[str, Any]) -> Problem:
     """From values by column. A column that is absent has its default, so older files read as they were."""
     arguments: dict[str, Any] = {}
-    rank = 2 if row.get("d", 1) == row.get("t", 1) == 1 else 3
+    rank = 2 if (row.get("d", 1), row.get("t", 1), row.get("pad_d", 0)) == (1, 1, 0) else 3
     for field in _OUTERMOST_FIRST:
         value = row.get(field.column, field.default)
         if not field.part_of:

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from algosel.errors import ArgumentError
-from algosel.problem.checks import LARGEST_SIZE, Sides, as_flag, as_sides, as_size, check_choice
+from algosel.problem.checks import LARGEST_SIZE, Sides, as_flag, as_list, as_sides, as_size, check_choice
 from algosel.problem.operands import ELEMENT_BYTES, LAYOUTS, PRECISIONS, Operand
 
 ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu")
@@ -24,7 +24,7 @@ _SILENT_DEFAULTS = {"d": 1, "t": 1, "direction": "forward", "residual": False}
 class _Derived:
     """What follows from a problem's fields. It is worked out once, as every estimate reads it many times."""
 
-    rank: int  # 3 with a depth, else 2; 1-D is 2-D with a height of 1
+    rank: int  # 3 if any array has a depth, else 2; 1-D is 2-D with a height of 1
     span: Sides  # of the dilated filter
     pad: Sides  # zeros in front, above and to the left
     pad_after: Sides
@@ -110,7 +110,7 @@ class Problem(_Derived):
         state.update(precision=precision, layout=layout, weight_layout=weight_layout or layout)
         sizes = {"n": n, "c": c, "h": h, "w": w, "k": k, "r": r, "s": s, "groups": groups, "d": d, "t": t}
         state.update({name: as_size(name, value, 1) for name, value in sizes.items()})
-        rank = 2 if self.d == self.t == 1 else 3
+        rank = 3 if has_depth(self.d, self.t, padding) else 2
         state.update(rank=rank, activation=activation, direction=direction)
         state["stride"] = as_sides("stride", stride, 1, rank)
         state["dilation"] = as_sides("dilation", dilation, 1, rank)
@@ -216,6 +216,11 @@ class Problem(_Derived):
             parts.append(f"weights {self.weight_layout}")
         parts += ["bias" * self.bias, "residual" * self.residual, self.activation or ""]
         return " ".join(filter(None, [*parts, self.direction.removeprefix("forward")]))
+
+
+def has_depth(d: int, t: int, padding: Any) -> bool:
+    """Padding in front and behind gives even a single plane an output of several."""
+    return d > 1 or t > 1 or (len(sides := as_list(padding)) == 3 and as_size("padding", sides[0], 0) > 0)
 
 
 def transposed_sides(x: Sequence[int], w: Sequence[int], *window: Sequence[int]) -> list[int]:

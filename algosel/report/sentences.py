@@ -18,7 +18,8 @@ _NEGLIGIBLE_US = 0.01
 def origin(explained: Sequence[Explanation], *, in_brief: bool = False) -> Iterator[Fact]:
     device, decisions = explained[0].device, [each.decision for each in explained]
     folder = next((each.model_folder for each in decisions if each.model_folder), None)
-    bare = " and ".join(dict.fromkeys(each.problem.direction for each in decisions if not each.model_folder))
+    unlearned = (each.problem for each in decisions if not each.model_folder)
+    bare = " and ".join(dict.fromkeys("3-D " * (each.rank == 3) + each.direction for each in unlearned))
     lead = "as measured by `algosel tune`, or else " * any(each.source == "measured" for each in decisions)
     if not in_brief:
         yield "Device", f"{device.key} ({device.name})"

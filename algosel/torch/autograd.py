@@ -61,7 +61,7 @@ class Convolution(torch.autograd.Function):
         if request.function == "conv_transpose":
             geometry = window["stride"], window["padding"], window["dilation"], (0,) * rank
             least = transposed_sides(first.shape, second.shape, *geometry)
-            extra = tuple(map(sub, problem.input_shape[-rank:], least))
+            extra = tuple(map(sub, request.result_shape[-rank:], least))
         form = request.function, rank, extra
         arguments = Arguments(**window, activation=problem.activation, form_fields=form)
         run = partial(dispatch.run_under, request.settings._replace(precision=problem.precision))

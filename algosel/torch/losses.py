@@ -9,7 +9,7 @@ _LARGE_FILTER = 11 * 11  # taps, from which an FFT makes up for the rest
 
 
 def keeps_backward(x: Array) -> bool:
-    """Whether the backward pass of a direct `conv2d` is PyTorch's operator, which is faster on the CPU."""
+    """Whether the backward pass of a direct convolution is PyTorch's operator, which is faster on the CPU."""
     return bool(x.is_cpu)
 
 

@@ -52,12 +52,9 @@ def work_folder(device: Device) -> Path:
 
 def measurements_folder(device: Device, method: str) -> Path:
     """One for each state of the hardware and the code, so that a model never learns from outdated times."""
-    # A gradient's algorithm counts once it is revised: its arrival outdates no time that is stored.
-    counted = {
-        each.name
-        for each in registry.ALGORITHMS[device.kind]
-        if "forward" in each.scope.directions or each.revision > 1
-    }
+    # An algorithm for gradients or volumes counts once it is revised: its arrival outdates no stored time.
+    counted = {each.name for each in registry.in_direction(device.kind, "forward")}
+    counted |= {each.name for each in registry.ALGORITHMS[device.kind] if each.revision > 1}
     fingerprints = [each for each in revisions.fingerprints(device.kind).items() if each[0] in counted]
     state = device.name, device.processors, method, sorted(fingerprints)
     return work_folder(device) / hashlib.sha256(repr(state).encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""Where a timed problem lies in the timer's pool, and the launches of kernels/timer.cu on it.
+"""Where a timed problem lies in the timer's pool, and the launches of the timer's kernels on it.
 
 These programs take the pool as their scratch, and need no other address.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from algosel.backends.cuda.program import NULL, SCRATCH, Argument, Int64, Kernel, Launch, Program, aligned
-from algosel.backends.cuda.structs import shape_argument
+from algosel.backends.cuda.structs import shape_argument, volume_argument
 from algosel.backends.timing import SAMPLED_OUTPUTS, spreads
 from algosel.device import Device
 from algosel.problem import PRECISIONS, Operand, Problem
@@ -27,7 +27,7 @@ REPORT = np.dtype(
         ("values", np.float32, SAMPLED_OUTPUTS),
         ("expected", np.float64, SAMPLED_OUTPUTS),
         ("offsets", np.int64, SAMPLED_OUTPUTS),  # of the sampled results, in elements
-        ("positions", np.int32, (SAMPLED_OUTPUTS, 4)),
+        ("positions", np.int32, (SAMPLED_OUTPUTS, 4)),  # the same as indices, for a 2-D problem
     ]
 )
 AT = {name: int(field[1]) for name, field in (REPORT.fields or {}).items()}
@@ -83,9 +83,9 @@ class Arena:
         return read + [band.start + GUARD_BYTES for band in self.bands.values()]
 
 
-def _kernel(entry: str, precision: str) -> Kernel:
+def _kernel(entry: str, precision: str, source: str = "timer") -> Kernel:
     stored = "fp32" if precision == "tf32" else precision
-    return Kernel.of("timer", entry, PRECISION=PRECISIONS.index(stored), ACTIVATION=0)
+    return Kernel.of(source, entry, PRECISION=PRECISIONS.index(stored), ACTIVATION=0)
 
 
 def _strides(operand: Operand) -> tuple[int, ...]:
@@ -120,9 +120,15 @@ def _sums(arena: Arena, result: Operand, own: slice) -> Launch:
     problem, at = arena.problem, {role: SCRATCH + place.start for role, place in arena.places.items()}
     first, second = problem.operands[:2]
     arrays = at[first.role], at[second.role], at.get("bias", NULL)
-    report = _entry_at("positions", own.start), _entry_at("expected", own.start)
-    arguments = *arrays, *report, shape_argument(problem), _strides(first), _strides(second)
-    kernel = _kernel(f"expected_{result.role}", problem.precision)
+    expected, strides = _entry_at("expected", own.start), (_strides(first), _strides(second))
+    arguments: tuple[Argument, ...]
+    if problem.rank == 2:
+        kernel = _kernel(f"expected_{result.role}", problem.precision)
+        arguments = *arrays, _entry_at("positions", own.start), expected, shape_argument(problem), *strides
+    else:
+        kernel = _kernel(f"expected_{result.role}", problem.precision, "timer_3d")
+        places = _entry_at("offsets", own.start), int(result.layout == "nhwc")
+        arguments = *arrays, *places, expected, volume_argument(problem), *strides
     threads = _WARP if problem.terms <= _TERMS_FOR_A_WARP else _THREADS
     return Launch(kernel, (own.stop - own.start, 1, 1), threads, arguments)
 

@@ -16,6 +16,9 @@ Divisor = namedtuple("Divisor", "value multiplier shift")
 Shape = namedtuple(
     "Shape", "n c h w k r s p q stride_h stride_w pad_h pad_w dilation_h dilation_w group_c group_k"
 )
+# Those of kernels/common/volume.cuh.
+Axis = namedtuple("Axis", "inputs taps outputs stride pad dilation")
+Volume = namedtuple("Volume", "n c k group_c group_k depth height width")
 
 
 def words(struct: Struct) -> list[int]:
@@ -41,3 +44,10 @@ def sides(**pairs: tuple[int, ...]) -> dict[str, int]:
 def shape_argument(problem: Problem) -> Shape:
     sizes = {name: getattr(problem, name) for name in (*"nchwkrspq", "group_c", "group_k")}
     return Shape(**sizes, **sides(stride=problem.stride, pad=problem.pad, dilation=problem.dilation))
+
+
+def volume_argument(problem: Problem) -> Volume:
+    shapes = problem.input_shape[2:], problem.weight_shape[2:], problem.output_shape[2:]
+    axes = map(Axis, *shapes, problem.stride, problem.pad, problem.dilation)
+    sizes = {name: getattr(problem, name) for name in (*"nck", "group_c", "group_k")}
+    return Volume(**sizes, **dict(zip(("depth", "height", "width"), axes, strict=True)))

@@ -64,7 +64,8 @@ class GpuTimer:
             positions = sample_positions(result)
             samples[result] = own = slice(self._samples, self._samples + len(positions))
             self._report["offsets"][0, own] = positions @ np.array(result.strides, np.int64)
-            self._report["positions"][0, own, : len(result.shape)] = positions
+            if problem.rank == 2:
+                self._report["positions"][0, own, : len(result.shape)] = positions
             self._samples = own.stop
         at, size_bytes = AT["offsets"], probes.REPORT.itemsize - AT["offsets"]
         sent = self._api.cuMemcpyHtoDAsync(

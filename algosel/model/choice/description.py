@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from algosel.algorithms.registry import ALGORITHMS
 from algosel.device import MOST_PROCESSORS
 from algosel.files import number, text
 from algosel.model.choice.features import Signature
@@ -57,8 +58,17 @@ class Description:
 
     @cached_property
     def directions(self) -> tuple[str, ...]:
-        """Those that the model has learned. In any other it is not used."""
+        """Those that the model has learned, at any rank."""
         return tuple(each for each in DIRECTIONS if self.of_direction(each))
+
+    @cached_property
+    def scopes(self) -> frozenset[tuple[str, int]]:
+        """Each direction and rank that it has learned. For any other it is not used.
+
+        Only an algorithm that takes nothing but volumes shows that volumes were measured.
+        """
+        ranks = {each.name: min(each.scope.ranks) for each in ALGORITHMS[self.device_kind]}
+        return frozenset((each.direction, ranks.get(each.name, 2)) for each in self.algorithms)
 
     def of_direction(self, direction: str) -> list[Learned]:
         """In the order of the ensembles of that direction's forest."""

@@ -33,8 +33,9 @@ class InUse:
     ignored: tuple[str, ...] = ()  # what is wrong with the files of this machine's folder that were skipped
 
     def model_for(self, problem: Problem) -> Model | None:
-        """None in a direction that the model has not learned: the bare estimates choose there."""
-        return self.model if self.model and problem.direction in self.model.description.directions else None
+        """None in a direction or a rank that the model has not learned: the bare estimates choose there."""
+        scope = problem.direction, problem.rank
+        return self.model if self.model and scope in self.model.description.scopes else None
 
 
 def find(device: Device, folder: Folder | None = None) -> Model | None:

@@ -54,10 +54,10 @@ def _variant(problem: Problem) -> str:
 def changed(description: Description, device: Device, problem: Problem | None = None) -> tuple[str, ...]:
     """The algorithms whose kernels or estimates are not what the model learned, or that it never met.
 
-    Only the directions that it has learned count, and with a `problem` only that one's direction and rank.
+    Only the directions and ranks that it has learned count, and with a `problem` only that one's.
     A model of format 1 records neither, but every GPU kernel has changed since that format was written.
     """
-    learned = {each.name for to in description.directions for each in registry.in_direction(device.kind, to)}
+    learned = {each.name for to in description.scopes for each in registry.in_direction(device.kind, *to)}
     fingerprints = {
         name: each for name, each in revisions.fingerprints(device.kind).items() if name in learned
     }

@@ -10,7 +10,7 @@ from algosel.backends.cuda.structs import shape_argument
 from algosel.device import Device
 from algosel.problem import Problem
 
-_THREADS = 256
+THREADS = 256
 
 
 class Fit:
@@ -28,8 +28,8 @@ class Plain:
         return "plain"
 
 
-def _cost(problem: Problem, blocks: int, thread_terms: float, device: Device) -> Cost:
-    turns, resident = ceil_div(blocks, device.processors), device.threads_per_processor // _THREADS
+def plain_cost(problem: Problem, blocks: int, thread_terms: float, device: Device) -> Cost:
+    turns, resident = ceil_div(blocks, device.processors), device.threads_per_processor // THREADS
     compute_us = turns * thread_terms * Fit.term_cycles / device.clock_mhz
     chain_us = max(1, turns / resident) * thread_terms * Fit.load_cycles / device.clock_mhz
     memory_us = transfer_us(problem.least_bytes, device)
@@ -47,10 +47,10 @@ def _cost(problem: Problem, blocks: int, thread_terms: float, device: Device) ->
 
 
 def _program(problem: Problem, entry: str, blocks: int) -> Program:
-    kernel = Kernel.of("direct_gradients", entry, **cuda_core_defines(problem), THREADS=_THREADS)
+    kernel = Kernel.of("direct_gradients", entry, **cuda_core_defines(problem), THREADS=THREADS)
     layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
     arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts
-    return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), _THREADS, arguments),))
+    return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), THREADS, arguments),))
 
 
 class DirectDgrad(Algorithm[Plain, Program]):
@@ -62,11 +62,11 @@ class DirectDgrad(Algorithm[Plain, Program]):
         return None
 
     def _blocks(self, problem: Problem) -> int:
-        return ceil_div(prod(problem.input_shape), _THREADS)
+        return ceil_div(prod(problem.input_shape), THREADS)
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         terms = problem.terms / prod(problem.stride) + problem.r + problem.s
-        return [Candidate(self, Plain(), _cost(problem, self._blocks(problem), terms, device))]
+        return [Candidate(self, Plain(), plain_cost(problem, self._blocks(problem), terms, device))]
 
     def plan(self, problem: Problem, config: Plain, device: Device) -> Program:
         return _program(problem, self.name, self._blocks(problem))
@@ -84,8 +84,8 @@ class DirectWgrad(Algorithm[Plain, Program]):
         return prod(problem.weight_shape) + problem.bias * problem.k
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        terms = 4 * ceil_div(problem.terms, _THREADS) + 8  # each is looked up in 64 bits; then a tree
-        return [Candidate(self, Plain(), _cost(problem, self._blocks(problem), terms, device))]
+        terms = 4 * ceil_div(problem.terms, THREADS) + 8  # each is looked up in 64 bits; then a tree
+        return [Candidate(self, Plain(), plain_cost(problem, self._blocks(problem), terms, device))]
 
     def plan(self, problem: Problem, config: Plain, device: Device) -> Program:
         return _program(problem, self.name, self._blocks(problem))
