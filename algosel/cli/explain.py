@@ -63,6 +63,7 @@ def command(
       algosel explain --input 8x64x56x56 --weight 64x64x3x3 --direction weight_grad --device h100
       algosel explain --input 8x64x28x28 --weight 64x32x2x2 --stride 2 --transposed
       algosel explain --input 1x128x16000 --weight 128x128x7 --dilation 3 --padding same
+      algosel explain --input 2x32x16x56x56 --weight 64x32x3x3x3 --stride 1x2x2 --padding 1
       algosel explain --gemm 4096 1024 512 --precision fp16 --device h100
       algosel explain --workload layers.csv --precision fp16 --html layers.html
       algosel explain "MIOpenDriver convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3"
@@ -104,7 +105,7 @@ def command(
     def change(problem: Problem, changes: Changes) -> Problem:
         if gemm:
             return matrix_product.changed(problem, changes)
-        if geometry and ((stated := problems.stated(geometry, mode))["rank"] == 1 or transposed):
+        if geometry and ((stated := problems.stated(geometry, mode))["rank"] != 2 or transposed):
             return grid.built(stated | dict(changes))  # the names are the layer's own, as the flags are
         # A problem keeps "same" as numbers, which would not follow a filter that grows.
         return grid.changed(problem, {"padding": "same", **changes} if padding == "same" else dict(changes))

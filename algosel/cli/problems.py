@@ -18,8 +18,12 @@ from algosel.workloads.layer import kind_of
 Pasted = Annotated[
     str | None, typer.Argument(metavar='["PASTED TEXT"]', help="A MIOpenDriver line, or several.")
 ]
-Input = Annotated[str | None, option("NxCxHxW", "The input's shape; NxCxL for a 1-D layer.", "--input")]
-Weight = Annotated[str | None, option("KxCxRxS", "The weight's shape, or KxCxS; its C is per group.")]
+Input = Annotated[
+    str | None, option("NxCxHxW", "The input's shape; NxCxL in 1-D, NxCxDxHxW in 3-D.", "--input")
+]
+Weight = Annotated[
+    str | None, option("KxCxRxS", "The weight's shape, or KxCxS or KxCxTxRxS; its C is per group.")
+]
 Stride = Annotated[str | None, option("N|HxW", "Default: 1.")]
 Padding = Annotated[str | None, option("N|HxW|same|valid", "Default: 0.")]
 Dilation = Annotated[str | None, option("N|HxW", "Default: 1.")]
@@ -34,6 +38,11 @@ Workload = Annotated[str | None, option("FILE|NAME", "Every layer of a table, a 
 WorkspaceLimit = Annotated[str | None, option("BYTES", "Such as 0, 1000000 or 64MiB.")]
 
 _UNITS = {"": 0, "b": 0, "kib": 10, "mib": 20, "gib": 30}
+_SIDES = {
+    1: "one integer for a 1-D input",
+    2: "one integer or two, such as 2 or 2x1",
+    3: "one integer or three for a 3-D input, such as 2 or 1x2x2",
+}
 _LARGEST_BYTES = 2**63 - 1
 
 
@@ -84,12 +93,13 @@ def stated(geometry: dict[str, Any], mode: dict[str, Any]) -> dict[str, Any]:
         raise ArgumentError(
             "give --input NxCxHxW and --weight KxCxRxS, --workload FILE, or a MIOpenDriver line"
         )
-    x = _integers("input", geometry["input"], (3, 4), "NxCxHxW, such as 8x64x56x56, or NxCxL")
-    form = "KxCxRxS, such as 64x64x3x3"
-    if len(x) == 3:
-        form = f"KxCxS, such as 64x64x3, as --input {reprlib.repr(geometry['input'])} is 1-D"
+    x = _integers("input", geometry["input"], (3, 4, 5), "NxCxHxW, such as 8x64x56x56, or NxCxL or NxCxDxHxW")
+    rank, c = len(x) - 2, x[1]
+    form = f"KxCx{'x'.join('TRS'[-rank:])}, such as 64x64{'x3' * rank}"
+    if rank != 2:
+        form += f", as --input {reprlib.repr(geometry['input'])} is {rank}-D"
     w = _integers("weight", geometry["weight"], (len(x),), form)
-    rank, c, (k, group_c) = len(x) - 2, x[1], w[:2]
+    k, group_c = w[:2]
     groups = as_integer("groups", fields.integer("--groups", geometry.get("groups", 1)), 1)
     taken = group_c * groups
     if is_transposed := "transposed" in geometry:
@@ -110,8 +120,7 @@ def _flag(name: str) -> str:
 def _sides(flag: str, text: str, rank: int) -> Any:
     if flag == "padding" and text in ("same", "valid"):
         return text
-    form = "one integer for a 1-D input" if rank == 1 else "one integer or two, such as 2 or 2x1"
-    return _integers(_flag(flag), text, (1, rank), form)
+    return _integers(_flag(flag), text, (1, rank), _SIDES[rank])
 
 
 def _integers(flag: str, text: str, counts: tuple[int, ...], form: str) -> list[int]:

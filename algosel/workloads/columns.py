@@ -45,6 +45,23 @@ _OTHER_NAMES = {
     "output_padding_w": "output_pad_w out_padding_w out_pad_w",
 }
 HALVES = {"kernel_size": ("r", "s"), **PAIRS, "output_padding": ("output_padding_h", "output_padding_w")}
+# What a 3-D layer has in front of those two.
+DEPTHS = {
+    "kernel_size": "t",
+    "stride": "stride_d",
+    "padding": "pad_d",
+    "dilation": "dil_d",
+    "output_padding": "output_padding_d",
+}
+# These count only in a row that is 3-D. Elsewhere "t" may be a time, "d" a dilation and "ind" an index.
+_DEPTH_NAMES = {
+    "d": "in_d input_d d_in depth in_depth input_depth",
+    "t": "kd kernel_d kernel_depth kernel_size_d filter_d filter_depth fil_d",
+    "stride_d": "stride_depth stride_z conv_stride_d sd",
+    "pad_d": "padding_d pad_depth padding_depth pad_z pd",
+    "dil_d": "dilation_d dilation_depth dilation_z dd",
+    "output_padding_d": "output_pad_d out_padding_d out_pad_d",
+}
 # These give sizes that have fields of their own.
 SHAPES = {
     "input": ("n", "c", "h", "w"),
@@ -88,6 +105,14 @@ _FIELDS = {
     squeezed(name): field for field, others in _OTHER_NAMES.items() for name in (field, *others.split())
 }
 _LOOSE_FIELDS = {squeezed(name): field for field, others in _LOOSE_NAMES.items() for name in others.split()}
+_DEPTH_FIELDS = {
+    squeezed(name): field for field, others in _DEPTH_NAMES.items() for name in (field, *others.split())
+}
+
+
+@lru_cache(maxsize=1024)
+def depth_named(name: str) -> str | None:
+    return _DEPTH_FIELDS.get(squeezed(name))
 
 
 @lru_cache(maxsize=1024)
@@ -126,7 +151,7 @@ def recognise(names: tuple[str, ...]) -> tuple[str | None, ...]:
     found = fields_named(names)
     for index, (name, field) in enumerate(zip(names, found, strict=True)):
         if field is None:
-            near = None if is_describing(name) else _near_field(name)
+            near = None if is_describing(name) or depth_named(name) else _near_field(name)
             if near and _parts(found).isdisjoint(_parts([near])):
                 raise ArgumentError(f"{name!r} is not a known column; did you mean {near!r}?")
         elif (first := found.index(field)) != index and field != "name":

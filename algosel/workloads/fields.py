@@ -9,7 +9,7 @@ from typing import Any
 from algosel.errors import ArgumentError
 from algosel.problem import LARGEST_SIZE, Problem, as_integer, ranks
 from algosel.workloads import transposed, words
-from algosel.workloads.columns import HALVES, SHAPES, missing_from
+from algosel.workloads.columns import DEPTHS, HALVES, SHAPES, missing_from
 
 LARGEST_COUNT = 10**18
 
@@ -17,6 +17,10 @@ _ACTIVATIONS = {"none": None, "swish": "silu"}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(\1\d{3})*(?:(?!\1)[.,]0+)?")  # noqa: RUF001
 _DECIMAL_COMMA = re.compile(r"\d+,0+")
 _DECIMAL = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,6})?", re.IGNORECASE)
+
+
+class _OneNumber(tuple[int, ...]):
+    """A pair that was written as one number, which in a 3-D layer stands for the depth too."""
 
 
 def integer(field: str, value: Any, most: int = LARGEST_SIZE) -> int:
@@ -46,21 +50,25 @@ def _items(value: Any) -> list[Any]:
 
 
 def _shape(field: str, value: Any) -> tuple[int, ...]:
-    if len(items := _items(value)) not in (3, 4):
+    if len(items := _items(value)) not in (3, 4, 5):
         raise ArgumentError(
-            f"{field} must be four whole numbers, such as 8x64x56x56, or three for a 1-D layer; "
-            f"got {reprlib.repr(value)}"
+            f"{field} must be four whole numbers, such as 8x64x56x56, or three for a 1-D layer and five for "
+            f"a 3-D one; got {reprlib.repr(value)}"
         )
     return tuple(integer(field, item) for item in items)
 
 
-def _pair(field: str, value: Any) -> tuple[int, int]:
+def _sides(field: str, value: Any) -> tuple[int, ...]:
     items = _items(value)
-    if len(items) not in (1, 2):
-        raise ArgumentError(
-            f"{field} must be one whole number or two, such as 2x1; got {reprlib.repr(value)}"
-        )
-    return integer(field, items[0]), integer(field, items[-1])
+    if not 0 < len(items) <= (3 if field in HALVES else 2):  # an image size of three may start with channels
+        raise _wrong_sides(field, reprlib.repr(value))
+    sides = tuple(integer(field, item) for item in items)
+    return _OneNumber(sides * 2) if len(sides) == 1 else sides
+
+
+def _wrong_sides(field: str, got: str) -> ArgumentError:
+    deeper = ", or three in a 3-D layer" * (field in HALVES)
+    return ArgumentError(f"{field} must be one whole number or two, such as 2x1{deeper}; got {got}")
 
 
 def parse(field: str, value: Any) -> Any:
@@ -81,37 +89,77 @@ def parse(field: str, value: Any) -> Any:
     if field == "padding" and word in ("same", "valid"):
         return word
     if field.startswith("output_padding") and not re.search("[1-9]", word):  # however a tool writes none
-        return (0, 0) if field in HALVES else 0
+        return _OneNumber((0, 0)) if field in HALVES else 0
     if field == "count":
         return as_integer(field, integer(field, value, LARGEST_COUNT), 1)
     if field == "length":
         return 1, integer(field, value)
     if field in HALVES or field == "image_size":
-        return _pair(field, value)
+        return _sides(field, value)
     return _shape(field, value) if field in SHAPES else integer(field, value)
 
 
 def _rank(values: dict[str, Any]) -> int:
     """Takes a stated one out of `values`. Three numbers alone might as well be an image without a batch."""
     lengths = [len(values.get(whole, ())) for whole in ("input", "weight")]
-    is_stated = values.pop("rank", 2) == 1 or "length" in values
+    stated = values.pop("rank", 2)
+    if stated == 3 or 5 in lengths:
+        if {3, 4}.intersection(lengths) or "length" in values:
+            raise ArgumentError("the input and the weight of a 3-D layer must be five whole numbers each")
+        return 3
+    is_stated = stated == 1 or "length" in values
     if 3 in lengths and (4 in lengths or not (is_stated or lengths == [3, 3])):
         whole = "input" if lengths[0] == 3 else "weight"
         raise ArgumentError(f"{whole} must be four whole numbers, unless both input and weight have three")
     return 1 if is_stated or 3 in lengths else 2
 
 
-def lengthwise(values: Mapping[str, Any]) -> dict[str, Any]:
+def _lengthwise(values: Mapping[str, Any]) -> dict[str, Any]:
     """A 1-D layer's values for a height of 1. One number, which is parsed as a pair, is the length's."""
     result = {"r": 1, **values} if "s" in values else dict(values)
     if (result.get("h", 1), result.get("r", 1)) != (1, 1):
         raise ArgumentError("a 1-D layer has no height: its sizes are w and s")
     for name, neutral in {"kernel_size": 1, **ranks.NEUTRAL}.items():
         if not isinstance(sides := result.get(name, ""), str):
-            if sides[0] not in (neutral, sides[-1]):
-                raise ArgumentError(f"the {name} of a 1-D layer is one number, got {sides[0]}x{sides[-1]}")
+            if sides[0] not in (neutral, sides[-1]) or len(sides) > 2:
+                raise ArgumentError(
+                    f"the {name} of a 1-D layer is one number, got {'x'.join(map(str, sides))}"
+                )
             result[name] = neutral, sides[-1]
     return result
+
+
+def at_rank(values: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """With a number for each side of the layer's problem, and the filter's sizes under their own names."""
+    result, count = dict(values), max(rank, 2)
+    for name in HALVES:
+        sides = result.get(name)
+        if isinstance(sides, _OneNumber):
+            result[name] = sides[:1] * count
+        elif isinstance(sides, tuple) and len(sides) != count:
+            raise _wrong_sides(name, "x".join(map(str, sides)))
+    if rank < 3 and (result.get("d", 1), result.get("t", 1)) != (1, 1):
+        raise ArgumentError("only a 3-D layer has the depths d and t")
+    if rank == 1:
+        result = _lengthwise(result)
+    if "kernel_size" in result:
+        result.update(zip("trs"[-count:], result.pop("kernel_size"), strict=True))
+    return result
+
+
+def _join_halves(arguments: dict[str, Any], rank: int) -> None:
+    """Replaces the columns of single sides with the whole that they make."""
+    for whole, halves in HALVES.items():
+        parts = (DEPTHS[whole], *halves)[-max(rank, 2) :]
+        given = [part for part in parts if part in arguments]
+        if whole in arguments and given:
+            raise ArgumentError(f"both {whole} and {given[0]} are given; keep one")
+        if given and rank == 3 and whole in ranks.NEUTRAL:
+            arguments.setdefault(parts[0], ranks.NEUTRAL[whole])
+        if given and (absent := [part for part in parts if part not in arguments]):
+            raise ArgumentError(f"{given[0]} is given without {absent[0]}")
+        if given:
+            arguments[whole] = tuple(arguments.pop(part) for part in parts)
 
 
 def make_problem(values: Mapping[str, Any]) -> Problem:
@@ -120,10 +168,12 @@ def make_problem(values: Mapping[str, Any]) -> Problem:
     rank = _rank(arguments)
     for whole in SHAPES.keys() & values.keys():
         shape = arguments.pop(whole)
-        shape = (*shape[:2], *ranks.planar(shape[2:]))
+        if len(shape) == 5:
+            arguments["d" if whole == "input" else "t"] = shape[2]
+        shape = (*shape[:2], *ranks.planar(shape[2:])[-2:])
         arguments.update(zip(SHAPES[whole], shape, strict=True))
     if rank == 1:
-        arguments = lengthwise(arguments)
+        arguments = _lengthwise(arguments)
     group_c = arguments.pop("group_c", None)
     if group_c is not None and arguments.get("transposed"):  # its weight is C x K / groups x R x S
         if arguments.setdefault("c", arguments["k"]) != arguments["k"]:
@@ -131,19 +181,11 @@ def make_problem(values: Mapping[str, Any]) -> Problem:
                 f"the weight takes {arguments['k']} channels, and the input has {arguments['c']}"
             )
         arguments["k"] = group_c * as_integer("groups", arguments.get("groups", 1), 1)
-    for whole, halves in HALVES.items():
-        given = [half for half in halves if half in arguments]
-        if whole in arguments and given:
-            raise ArgumentError(f"both {whole} and {given[0]} are given; keep one")
-        if len(given) == 1:
-            raise ArgumentError(f"{given[0]} is given without {halves[given[0] == halves[0]]}")
-        if given:
-            arguments[whole] = tuple(arguments.pop(half) for half in halves)
-    if "kernel_size" in arguments:
-        arguments["r"], arguments["s"] = arguments.pop("kernel_size")
-    if missing := missing_from(arguments):
+    _join_halves(arguments, rank)
+    arguments = at_rank(arguments, max(rank, 2))
+    if missing := missing_from(arguments) + [name for name in "dt" if rank == 3 and name not in arguments]:
         raise ArgumentError(f"no value for {', '.join(missing)}")
-    problem = transposed.problem_of(**arguments)
+    problem = transposed.problem_of(rank=max(rank, 2), **arguments)
     if group_c not in (None, problem.group_c):
         raise ArgumentError(f"the weight has {group_c} channels, and a group of the input {problem.group_c}")
     return problem

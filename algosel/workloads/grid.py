@@ -24,7 +24,13 @@ _CHOICES = {
     "direction": DIRECTIONS,
 }
 _FIELDS = [each for each in FIELDS if columns.field_named(each.column)]
-_NAMES = (*dict.fromkeys(each.argument for each in _FIELDS), "kernel_size", "transposed", "output_padding")
+_NAMES = (
+    *dict.fromkeys(each.argument for each in _FIELDS),
+    *"dt",
+    "kernel_size",
+    "transposed",
+    "output_padding",
+)
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?::(\d+))?")
 
 
@@ -116,7 +122,7 @@ def _walk(
 
 def changed(problem: Problem, changes: dict[str, Any]) -> Problem:
     """With `transposed` among the changes, the problem's numbers are read as those of a transposed layer."""
-    values = problem.to_dict()
+    values = problem.to_dict() | {"rank": problem.rank}
     if "layout" in changes:
         values["weight_layout"] = None  # a new layout is that of all arrays
     if (direction := changes.get("direction", problem.direction)) != problem.direction:
@@ -126,19 +132,16 @@ def changed(problem: Problem, changes: dict[str, Any]) -> Problem:
         )
     values |= changes
     if "output_padding" in values and not values.get("transposed"):
-        output_padding = values.pop("output_padding")
-        return transposed.with_output_padding(built(values), output_padding)
+        extra = fields.at_rank({"output_padding": values.pop("output_padding")}, problem.rank)
+        return transposed.with_output_padding(built(values), **extra)
     return built(values)
 
 
 def built(values: dict[str, Any]) -> Problem:
-    """From values under the names that `--vary` takes. A `rank` of 1 among them makes a 1-D layer."""
+    """From values under the names that `--vary` takes. A `rank` among them makes a 1-D or 3-D layer."""
     values = dict(values)
-    if values.pop("rank", 2) == 1:
-        values = fields.lengthwise(values)
-    if "kernel_size" in values:
-        values["r"], values["s"] = values.pop("kernel_size")
-    return transposed.problem_of(**values)
+    rank = values.pop("rank", 2)
+    return transposed.problem_of(rank=max(rank, 2), **fields.at_rank(values, rank))
 
 
 def in_directions(problems: Sequence[Problem], directions: Sequence[str]) -> list[Problem]:

@@ -36,4 +36,4 @@ def kind_of(problem: Problem) -> str:
         return "depthwise" if problem.group_c == 1 else "grouped"
     if problem.c <= _STEM_CHANNELS:
         return "stem"
-    return "pointwise" if problem.r == problem.s == 1 else "spatial"
+    return "pointwise" if problem.t == problem.r == problem.s == 1 else "spatial"

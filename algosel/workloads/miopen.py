@@ -19,7 +19,16 @@ _COMMAND_END = re.compile(r"""\s(?:#|\d?>|\||&)|[;`'"]\W*$""")  # a comment, the
 
 _PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 _PASSES = {1: "forward", 2: "input_grad", 4: "weight_grad"}  # the bits of -F
+_DEPTH_FLAGS = {  # logged for 2-D too, where they mean nothing
+    "d": ("-!", "--in_d"),
+    "t": ("-@", "--fil_d"),
+    "pad_d": ("-$", "--pad_d"),
+    "stride_d": ("-#", "--conv_stride_d"),
+    "dil_d": ("-^", "--dilation_d"),
+    "output_padding_d": ("-%", "--trans_output_pad_d"),
+}
 _FLAGS = {
+    **_DEPTH_FLAGS,
     "n": ("-n", "--batchsize"),
     "c": ("-c", "--in_channels"),
     "h": ("-H", "--in_h"),
@@ -52,20 +61,11 @@ _FLAGS = {
 }
 # The one value of each of these that algosel runs, and what another stands for.
 _ONLY = {
-    "dimensions": ("2", "a 3-D convolution"),
     "vectors": ("0", "a vectorised layout"),
     "vector_length": ("1", "a vectorised layout"),
     **dict.fromkeys(("in_cast", "weight_cast", "out_cast"), ("-1", "a cast to another type")),
 }
 _NAMES = {flag: name for name, flags in _FLAGS.items() for flag in flags}
-_DEPTH_FLAGS = (
-    "--in_d",
-    "--fil_d",
-    "--pad_d",
-    "--conv_stride_d",
-    "--dilation_d",
-    "--trans_output_pad_d",
-)  # logged for 2-D too
 _WINDOW = {field.column: field.default for field in FIELDS if field.column in _FLAGS and field.part_of}
 
 
@@ -92,7 +92,7 @@ def read(source: str, text: str) -> Reading:
             for flag in ignored:
                 if re.search("type|layout|format|precision|direction", flag):
                     reading.remark(place, f"{flag} is not known, and is ignored")
-            if given.get("layout") == "nhwc" and "out_layout" not in given:
+            if given.get("layout") in ("nhwc", "ndhwc") and "out_layout" not in given:
                 reading.remark(
                     place, "the output is read as NHWC like the input; without -O the driver's is NCHW"
                 )
@@ -114,26 +114,29 @@ def _one_line(match: re.Match[str]) -> str:
 
 def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
     """One for each pass that the command asks for."""
-    if given.get("dimensions") == "1":
+    if (dimensions := given.pop("dimensions", "2")) == "1":
         raise ArgumentError("MIOpenDriver has no --spatial_dim 1; a 1-D layer is written with -H 1 -y 1")
+    check_choice("--spatial_dim", dimensions, ("2", "3"))
+    rank = int(dimensions)
+    unused = _DEPTH_FLAGS if rank == 2 else {}
     for name, (only, other) in _ONLY.items():
         if (value := given.pop(name, only)) != only:
             raise ArgumentError(f"{_FLAGS[name][1]} {value} is {other}, which algosel does not run")
     passes = fields.integer("-F", given.pop("passes", "1")) or sum(_PASSES)
     if not 0 < passes <= sum(_PASSES):
         raise ArgumentError(f"-F must be from 0 to {sum(_PASSES)}, got {passes}")
-    if missing := [_FLAGS[name][0] for name in ("n", *REQUIRED) if name not in given]:
+    if missing := [_FLAGS[name][0] for name in ("n", *REQUIRED, *"dt") if name not in (*given, *unused)]:
         raise ArgumentError(f"no value for {', '.join(missing)}")
-    layout = given.get("layout", "nchw")
-    if given.pop("out_layout", layout) != layout:
+    layout = fields.parse("layout", given.get("layout", "nchw"))
+    if fields.parse("layout", given.pop("out_layout", layout)) != layout:
         raise ArgumentError("--out_layout must be the same as --in_layout")
     mode, pad_mode = given.pop("mode", "conv"), given.pop("pad_mode", "default")
     check_choice("--mode", mode, ("conv", "trans"))
-    extra = tuple(
-        fields.parse(name, given.pop(name, "0")) for name in ("output_padding_h", "output_padding_w")
-    )
+    extras = [f"output_padding_{side}" for side in "dhw"[-rank:]]
+    extra = tuple(fields.parse(name, given.pop(name, "0")) for name in extras)
     values: dict[str, Any] = {**_WINDOW, "weight_layout": "nchw", "precision": precision, "bias": False}
-    values |= {name: fields.parse(name, text) for name, text in given.items()}
+    values |= {name: fields.parse(name, text) for name, text in given.items() if name not in unused}
+    values = {name: value for name, value in values.items() if name not in unused} | {"rank": rank}
     if mode == "trans":
         check_choice("--pad_mode of a transposed convolution", pad_mode, ("default",))
         values.update(transposed=True, output_padding=extra)
@@ -148,11 +151,14 @@ def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
 def _padding(mode: str, values: dict[str, Any]) -> dict[str, int]:
     """What the driver puts in place of -p and -q. It rounds a "same" down, so the output may shrink."""
     check_choice("--pad_mode", mode, ("default", "same", "valid"))
-    is_dilated = (values["dil_h"], values["dil_w"]) != (1, 1) and (values["r"], values["s"]) != (1, 1)
+    axes = (("d", "t"), ("h", "r"), ("w", "s"))[-values["rank"] :]
+    is_dilated = any(values[f"dil_{side}"] != 1 for side, _ in axes) and any(
+        values[taps] != 1 for _, taps in axes
+    )
     if mode == "default" or is_dilated:
         return {}
     padding = {}
-    for side, taps in (("h", "r"), ("w", "s")):
+    for side, taps in axes:
         step = as_integer("stride", values[f"stride_{side}"], 1)
         lacking = max(values[taps] - (values[side] % step or step), 0)  # of the last window
         padding[f"pad_{side}"] = lacking // 2 if mode == "same" else 0
@@ -171,7 +177,7 @@ def _read_flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
         if name := _NAMES.get(flag):
             if given.setdefault(name, value.lower()) != value.lower():
                 raise ArgumentError(f"{flag} is given twice, with different values")
-        elif flag not in _DEPTH_FLAGS and (near := difflib.get_close_matches(flag, _NAMES, 1, 0.85)):
+        elif near := difflib.get_close_matches(flag, _NAMES, 1, 0.85):
             raise ArgumentError(f"{flag} is not a known flag; did you mean {near[0]}?")
         else:
             ignored.append(flag)

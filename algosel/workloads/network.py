@@ -41,7 +41,7 @@ def add(reading: Reading, place: Place, x: Shape, w: Shape, window: Window, grou
         raise ArgumentError(f"its weights take {w[1] * groups} channels, but its input has {x[1]}")
     sizes, padding = _evened(x[2:], w[2:], window)
     mode.update(stride=window.stride, padding=padding, dilation=window.dilation, groups=groups)
-    reading.tally(place, Problem(**(ranks.sizes((*x[:2], *sizes), w) | mode)))
+    reading.tally(place, Problem(**ranks.widened(ranks.sizes((*x[:2], *sizes), w) | mode, len(sizes))))
     if sizes != x[2:]:
         reading.remark(place, "uneven padding is counted as part of the input")
 
@@ -69,7 +69,7 @@ def add_transposed(
         is_exact &= fits
     mode.update(stride=window.stride, padding=padding, dilation=window.dilation, groups=groups)
     mode.update(ranks.sizes(x, w), k=w[1] * groups)
-    problem = transposed.problem_of(transposed=True, output_padding=output_padding, **mode)
+    problem = transposed.problem_of(rank=len(x) - 2, transposed=True, output_padding=output_padding, **mode)
     reading.tally(place, problem, transposed.kind_of(problem))
     if not is_exact:
         reading.remark(place, "what uneven padding cuts off is counted as part of the output")
@@ -79,7 +79,7 @@ def _planar(x: Shape, w: Shape, window: Window) -> tuple[Shape, Shape, Window]:
     if len(x) == len(w) == 3:
         x, w = (*x[:2], 1, x[2]), (*w[:2], 1, w[2])
         window = Window((1, *window.stride), (0, *window.before), (0, *window.after), (1, *window.dilation))
-    if len(x) != 4 or len(w) != 4 or any(len(each) != 2 for each in window):
+    if len(x) not in (4, 5) or len(w) != len(x) or any(len(each) != len(x) - 2 for each in window):
         raise ArgumentError(f"its attributes do not fit an input of {x} and weights of {w}")
     return x, w, window
 

@@ -143,7 +143,7 @@ def _add(reading: Reading, place: Place, node: Any, graph: _Graph) -> None:
         raise ArgumentError(f"algosel does not run {f'{node.domain}.{node.op_type}'.lstrip('.')}")
     if len(node.input) < 2:
         raise ArgumentError(f"a {node.op_type} needs an input and weights")
-    if len(w := graph.shape(node.input[1])) > 4:
+    if len(w := graph.shape(node.input[1])) > 5:
         raise ArgumentError(f"algosel does not run a {len(w) - 2}-D {node.op_type}")
     x, element = graph.shape(node.input[0]), graph.element(node.input[0])
     if element not in _PRECISIONS:

@@ -23,15 +23,13 @@ _HINTS = {
     "direction": "direction|^(dir|forw)$",
 }
 _TRANSPOSED = re.compile(
-    r"(aten|nn|torchnn)?(conv([12]d)?transposed?|transposed?conv(olution)?|deconv(olution)?)([12]d)?"
+    r"(aten|nn|torchnn)?(conv([123]d)?transposed?|transposed?conv(olution)?|deconv(olution)?)([123]d)?"
     r"|trans(posed)?"
 )
 _ONE_DIMENSIONAL = re.compile(r"\w*conv\w*1d\w*")
-_OTHER_OPERATORS = re.compile(
-    r"\w*(transpos|deconv|conv3d)\w*|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?"
-)
-_INPUT_DEPTHS = {"d", "ind", "inputd"}
-_FILTER_DEPTHS = {"t", "kd", "kerneld", "kerneldepth", "filterd", "fild"}
+_THREE_DIMENSIONAL = re.compile(r"\w*(conv\w*3d|ncdhw|ndhwc|channelslast3d)\w*")
+_OTHER_OPERATORS = re.compile(r"\w*(transpos|deconv)\w*|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?")
+_SHORT_DEPTHS = {"d", "ind", "inputd"}  # beside one of these, a column "t" is the filter's depth
 
 
 def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Cell] = ()) -> None:
@@ -52,12 +50,16 @@ def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Ce
         if "n" in named and "n" not in given:  # as under a merged cell, where the default would be a misread
             raise ArgumentError("no value for n")
         is_1d = any(_names(_ONE_DIMENSIONAL, *each) for each in others)
+        is_3d = any(_names(_THREE_DIMENSIONAL, *each) for each in cells)
         if naming := [each for each in others if _names(_TRANSPOSED, *each)]:
             others = [each for each in others if each not in naming]
             given.setdefault("transposed", True)
         _check_operator(others)
+        values = fields.parse_row(given)
+        if is_3d or _has_depth(values, others):
+            values |= _depths(others) | {"rank": 3}
         others += context
-        values = _described(others) | fields.parse_row(given)
+        values = _described(others) | values
         if (
             is_1d
             and values.get("h", 1) == 1
@@ -88,21 +90,45 @@ def _names(operator: re.Pattern[str], name: str, cell: Any) -> bool:
 
 def _check_operator(cells: Sequence[Cell]) -> None:
     """Refuses a row that says it is no convolution that algosel runs."""
-    bare = [words.squeezed(name) for name, _ in cells]
-    depths = _FILTER_DEPTHS - {"t"}  # alone, "t" may be a time, "d" a dilation and "ind" an index
-    if _INPUT_DEPTHS.intersection(bare) and _FILTER_DEPTHS.intersection(bare):
-        depths = _INPUT_DEPTHS | _FILTER_DEPTHS
-    for column, (name, cell) in zip(bare, cells, strict=True):
-        is_other = False
-        if column in depths:
-            with suppress(ArgumentError):
-                is_other = fields.integer(name, cell) > 1
-        elif columns.is_describing(name):
-            is_other = bool(_OTHER_OPERATORS.fullmatch(words.squeezed(str(cell))))
-        if is_other:
-            raise ArgumentError(
-                f"{name!r} says {reprlib.repr(cell)}, and algosel runs 1-D and 2-D convolutions"
-            )
+    for name, cell in cells:
+        if _names(_OTHER_OPERATORS, name, cell):
+            raise ArgumentError(f"{name!r} says {reprlib.repr(cell)}, which algosel does not run")
+
+
+def _has_depth(values: dict[str, Any], cells: Sequence[Cell]) -> bool:
+    """Whether the row's numbers make it 3-D. A column such as "d" or "t" alone may mean something else."""
+    if len(values.get("kernel_size", ())) == 3 and _of_depth(cells, "d"):
+        return True
+    if 5 in (len(values.get("input", ())), len(values.get("weight", ()))):
+        return True
+    bare = {words.squeezed(name) for name, _ in cells}
+    filters = [
+        each for each in _of_depth(cells, "t") if words.squeezed(each[0]) != "t" or bare & _SHORT_DEPTHS
+    ]
+    if not filters:
+        return False
+    deep = (_exceeds(1, *each) for each in (*filters, *_of_depth(cells, "d")))
+    return any(deep) or any(_exceeds(0, *each) for each in _of_depth(cells, "pad_d"))
+
+
+def _of_depth(cells: Sequence[Cell], field: str) -> list[Cell]:
+    return [each for each in cells if columns.depth_named(each[0]) == field]
+
+
+def _exceeds(least: int, name: str, cell: Any) -> bool:
+    with suppress(ArgumentError):
+        return fields.integer(name, cell) > least
+    return False
+
+
+def _depths(cells: Sequence[Cell]) -> dict[str, int]:
+    depths: dict[str, int] = {}
+    for name, cell in cells:
+        if field := columns.depth_named(name):
+            if field in depths:
+                raise ArgumentError(f"both {_of_depth(cells, field)[0][0]!r} and {name!r} give {field}")
+            depths[field] = fields.parse(field, cell)
+    return depths
 
 
 def _stated(name: str, cell: Any) -> dict[str, str]:

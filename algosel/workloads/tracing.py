@@ -55,8 +55,6 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     def _note(self, place: Place, x: torch.Tensor, w: torch.Tensor, bias: Any, *geometry: Any) -> None:
         stride, padding, dilation, transposed, extra, groups = geometry
         axes = w.ndim - 2
-        if axes > 2:
-            raise ArgumentError(f"algosel does not run Conv{'Transpose' * transposed}{axes}d")
         if x.dtype not in _PRECISIONS:
             raise ArgumentError(f"algosel does not run the type {x.dtype}")
         stride, padding, dilation, extra = (

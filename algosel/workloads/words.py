@@ -12,11 +12,11 @@ _SPELLINGS = (
     ("precision", "fp16", "fp?16|float16|half"),
     ("precision", "bf16", "bfp?16|bfloat16"),
     ("precision", "", r"q?u?int\d+(x\d+)?|[su][48]|i8|s32|(fp|float)(4|8|64)\w*|f64|bf8|double|e4m3|e5m2"),
-    ("layout", "nchw", "nchw|channelsfirst|contiguousformat"),
-    ("layout", "nhwc", "nhwc|channelslast"),
-    ("layout", "", r"nc\d*hw(\d+|c\d*|\d+c|vectc)|ncdhw|ndhwc|chwn\d*"),
-    ("weight_layout", "nchw", "kcrs|oihw"),
-    ("weight_layout", "nhwc", "krsc|ohwi"),
+    ("layout", "nchw", "ncd?hw|channelsfirst|contiguousformat"),
+    ("layout", "nhwc", "nd?hwc|channelslast(3d)?"),
+    ("layout", "", r"nc\d*hw(\d+|c\d*|\d+c|vectc)|chwn\d*"),
+    ("weight_layout", "nchw", "kct?rs|oid?hw"),
+    ("weight_layout", "nhwc", "kt?rsc|od?hwi"),
     ("weight_layout", "", "rsck|hwio|hwcn"),
     ("direction", "forward", "forward|fwd[bdi]?|fprop"),
     ("direction", "input_grad", f"(input|data|d)grad(ient)?|gradinput|{_BACKWARD}(d|data|input)"),
@@ -27,7 +27,7 @@ _SPELLINGS = (
     ),
     ("direction", "", f"{_BACKWARD}|transposed"),
 )
-_PREFIX = re.compile(r"^(torch|np|numpy|tf)\.|^(aten::|cudnn)?conv(olution)?(2d)?")
+_PREFIX = re.compile(r"^(torch|np|numpy|tf)\.|^(aten::|cudnn)?conv(olution)?([23]d)?")
 _LONGEST = 60  # letters
 
 TRUE = ("true", "yes", "y", "1", "1.0", "1,0")

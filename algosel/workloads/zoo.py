@@ -15,6 +15,7 @@ from algosel.workloads.reading import Place, Reading
 LIBRARIES = ("torchvision", "timm")
 
 _USUAL_IMAGE = (3, 224, 224)
+_USUAL_FRAMES = 16  # of a video
 _LARGEST_REAL_INPUT = 1 << 24  # elements
 
 
@@ -32,7 +33,7 @@ def holder_of(name: str) -> str | None:
 def read(library: str, name: str, shapes: Sequence[Shape]) -> Reading:
     """`shapes` is empty, or holds a batch size or the input's shape."""
     source = f"{library}:{name}"
-    if len(shapes) > 1 or (shapes and len(shapes[0]) not in (1, 4)):
+    if len(shapes) > 1 or (shapes and len(shapes[0]) not in (1, 4, 5)):
         raise ArgumentError(f"{source}: after @ comes a batch size, or a shape such as 8x3x224x224")
     names = _names(library)
     untagged = name.partition(".")[0] if library == "timm" else name  # as in resnet50.a1_in1k
@@ -69,7 +70,8 @@ def _build_torchvision(name: str) -> tuple[Any, Shape]:
     published = getattr(models.get_model_weights(name), "DEFAULT", None)
     preset = published.transforms() if published else None
     size = getattr(preset, "crop_size", None) or getattr(preset, "resize_size", None)
-    return builder(**options), (3, size[0], size[-1]) if size else _USUAL_IMAGE
+    frames = (_USUAL_FRAMES,) if ".video." in builder.__module__ else ()
+    return builder(**options), (3, *frames, size[0], size[-1]) if size else _USUAL_IMAGE
 
 
 def _traced(source: str, build: Callable[[], tuple[Any, Shape]], given: Shape) -> Reading:

@@ -14,6 +14,7 @@ from algosel.sweep.meter import Meter, Request
 from tests.support.fake_driver import DEVICE, FakeDriver, scripted
 
 SMALL = Problem(n=1, c=2, h=5, w=5, k=3, r=3, s=3, padding=1, precision="fp16")
+VOLUME = {"n": 2, "c": 4, "d": 4, "h": 3, "w": 5, "k": 6, "t": 2, "r": 3, "s": 2, "groups": 2}
 SAMPLED = Problem(n=3, c=8, h=15, w=13, k=9, r=1, s=1, precision="fp16", layout="nhwc")
 
 
@@ -48,6 +49,11 @@ def test_calls_rotate_over_inputs_and_weights(gpu, time_us, copies):
         replace(SMALL, precision="bf16", weight_layout="nhwc", bias=True, activation="gelu"),
         Problem(n=1, c=40, h=3, w=3, k=1, r=3, s=3, precision="fp16", bias=True),
         replace(SAMPLED, precision="tf32", activation="relu"),
+        Problem(
+            **VOLUME, stride=(2, 1, 3), padding=(2, 0, 1), dilation=(2, 1, 1), bias=True, activation="relu"
+        ),
+        Problem(**VOLUME, padding="same", precision="bf16", layout="nhwc", bias=True),
+        Problem(**VOLUME, stride=2, layout="nhwc", weight_layout="nchw"),
     ],
     ids=str,
 )
@@ -118,8 +124,9 @@ def test_the_pool_has_room_for_the_operands_of_any_problem(gpu, direction):
     }
     assert len(places) == arena.copies * (2 + problem.residual) + 2
     assert all(one[1] <= other[0] for one, other in pairwise([*sorted(places), (arena.workspace, None)]))
-    (result,) = Meter(DEVICE).measure(problem, [scripted(1.0)])
-    assert "the reference is 2-D" in result.note and not gpu.calls
+    if problem.residual:
+        (result,) = Meter(DEVICE).measure(problem, [scripted(1.0)])
+        assert "the reference has no residual" in result.note and not gpu.calls
 
 
 def test_a_refused_launch_is_a_result_and_the_rest_goes_on(gpu):

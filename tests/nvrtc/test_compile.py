@@ -70,7 +70,7 @@ def test_every_source_file_is_reached():
         for candidate in candidates_of(algorithm, problem, device)
         for launch in launches_of(candidate.plan(problem, device))
     }
-    assert reached == {path.stem for path in data_folder("kernels").glob("*.cu")} - {"timer"}
+    assert reached == {path.stem for path in data_folder("kernels").glob("*.cu")} - {"timer", "timer_3d"}
 
 
 @pytest.mark.parametrize("arch", [80, 90, 120])

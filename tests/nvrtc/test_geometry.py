@@ -12,7 +12,7 @@ from algosel.device import H100
 from algosel.model.choice.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES
 from tests.support.gpus import OTHER_GPUS, T4, candidates_of, in_direction
-from tests.support.problems import problems_of_any_size, random_problems
+from tests.support.problems import problems_of_any_size, random_problems, with_depth
 
 PROBLEMS = random_problems(11, 220) + problems_of_any_size(12, 440)
 DEVICES = H100, *OTHER_GPUS, replace(H100, workspace_limit=4 << 20), replace(H100, workspace_limit=40 << 30)
@@ -98,8 +98,8 @@ def check_candidate(candidate, problem, device):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS["cuda"], ids=lambda algorithm: algorithm.name)
 def test_every_launch_is_legal(algorithm):
-    checked = 0
-    for turn, problem in enumerate(in_direction(PROBLEMS, *algorithm.scope.directions)):
+    checked, problems = 0, PROBLEMS if 2 in algorithm.scope.ranks else with_depth(PROBLEMS)
+    for turn, problem in enumerate(in_direction(problems, *algorithm.scope.directions)):
         for device in {H100, DEVICES[turn % len(DEVICES)]}:
             offered = candidates_of(algorithm, problem, device)
             assert len({each.id for each in offered}) == len(offered), f"ids repeat on {problem}"

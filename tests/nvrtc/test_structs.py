@@ -70,7 +70,7 @@ def test_the_structs_of_every_entry_point():
     entries = {
         entry
         for path in data_folder("kernels").glob("*.cu")
-        if path.stem != "timer"
+        if not path.stem.startswith("timer")
         for entry in re.findall(
             r"__global__ void.*?\s(\w+)\(\s*(?:const|Element\*)", path.read_text(), re.DOTALL
         )

@@ -50,7 +50,7 @@ class Guarded:
 
 
 def in_memory_order(array, layout):
-    return array.transpose(0, 2, 3, 1) if layout == "nhwc" and array.ndim == 4 else array
+    return np.moveaxis(array, 1, -1) if layout == "nhwc" and array.ndim > 1 else array
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cache
 
 from algosel.backends.cuda.hardware import device_of
 from algosel.device import H100
-from tests.support.problems import random_problems
+from tests.support.problems import random_problems, with_depth
 
 # Name, arch, multiprocessors, their threads and shared KiB, cache MiB, MHz, the memory's MHz and bus bits.
 _CARDS = {
@@ -65,7 +65,9 @@ def in_direction(problems, direction):
 
 
 @cache
-def _pool(direction):
+def _pool(direction, rank):
+    if rank == 3:
+        return in_direction(with_depth(random_problems(seed=2, count=200, most_flops=1e6)), direction)
     return in_direction(random_problems(seed=2, count=2000, most_flops=8e6), direction)
 
 
@@ -73,4 +75,8 @@ def _pool(direction):
 def accepted_problems(algorithm, device=H100):
     """Small seeded problems that the algorithm runs on the device."""
     (direction,) = algorithm.scope.directions
-    return [problem for problem in _pool(direction) if not algorithm.refusal(problem, device)]
+    return [
+        problem
+        for problem in _pool(direction, min(algorithm.scope.ranks))
+        if not algorithm.refusal(problem, device)
+    ]

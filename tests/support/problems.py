@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 from algosel.errors import ArgumentError
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem
@@ -175,6 +176,30 @@ def random_problems(seed, count, *, most_flops=400e6):
 def problems_of_any_size(seed, count):
     """For checks that run nothing: up to what an 80 GB card holds, with many past 2^31 elements."""
     return _draw(seed, count, _any_images, lambda p: p.input_bytes + p.weight_bytes + p.output_bytes < 70e9)
+
+
+def with_depth(problems, seed=0):
+    """Each as a 3-D problem of a few planes. Some have a single one, and only their padding is deep."""
+    rng, volumes = random.Random(seed), []
+    for problem in problems:
+        d, t, stride, pad, dilation = rng.choice(_DEPTHS)
+        stride, padding = (1, "same") if problem.padding == "same" else (stride, (pad, *problem.pad))
+        window = {"stride": (stride, *problem.stride), "dilation": (dilation, *problem.dilation)}
+        volumes.append(replace(problem, d=d + (padding == "same"), t=t, padding=padding, **window))
+    return volumes
+
+
+_DEPTHS = (  # of the input and the filter; stride, padding and dilation
+    (3, 3, 1, 1, 1),
+    (4, 2, 1, 0, 2),
+    (5, 3, 2, 1, 1),
+    (6, 2, 3, 2, 2),
+    (2, 1, 1, 0, 1),
+    (1, 3, 1, 1, 1),
+    (1, 1, 1, 1, 1),
+    (1, 1, 2, 1, 1),
+    (2, 2, 2, 0, 1),
+)
 
 
 def _banded(h, w, r, s, n=1, c=12, k=11, **rest):

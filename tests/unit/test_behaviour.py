@@ -86,7 +86,8 @@ def test_a_changed_launch_counts_and_its_counted_work_does_not(monkeypatch):
 def test_the_probes_reach_every_kernel_and_header():
     folder = data_folder("kernels")
     reached = set().union(*(behaviour._launched(each)[1] for each in ALGORITHMS["cuda"]))
-    assert reached == {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu*")} - {"timer.cu"}
+    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu*")}
+    assert reached == files - {"timer.cu", "timer_3d.cu"}
 
 
 def test_an_algorithm_that_no_probe_reaches_is_an_error(monkeypatch):

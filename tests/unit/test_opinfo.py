@@ -12,7 +12,9 @@ pytest.importorskip("expecttest")
 BOUNDS = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3, "complex64": 1e-5}
 
 
-@pytest.fixture(scope="module", params=["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"])
+@pytest.fixture(
+    scope="module", params=[f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)]
+)
 def function(request):
     return getattr(algosel, request.param)
 
@@ -37,19 +39,20 @@ def test_samples(function, opinfo, name, channels_last):
     assert samples
     for sample in samples:
         x, (w, bias) = sample.input, sample.args
-        if channels_last and x.ndim == w.ndim == 4:
-            x = x.contiguous(memory_format=torch.channels_last)
+        if channels_last and x.ndim == w.ndim > 3:
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
         elif channels_last and w.ndim == 3:
             w = w.mT.contiguous().mT
         y = function(x, w, bias, **sample.kwargs)
         expected = opinfo.op(x.to(wide), w.to(wide), None if bias is None else bias.to(wide), **sample.kwargs)
         assert (y.shape, y.dtype) == (expected.shape, dtype)
         assert (y.to(wide) - expected).abs().max() <= 4 * BOUNDS.get(name, 1e-14) * expected.abs().max()
-        for layout in (torch.contiguous_format, torch.channels_last):
+        # In 3-D, PyTorch's float64 kernels for the CPU do not keep the layout.
+        for layout in (torch.contiguous_format, torch.channels_last) if w.ndim < 5 else ():
             assert y.is_contiguous(memory_format=layout) == expected.is_contiguous(memory_format=layout)
 
 
-@pytest.mark.parametrize("function", ["conv1d", "conv2d"], indirect=True)  # PyTorch lists none for the rest
+@pytest.mark.parametrize("function", ["conv1d", "conv2d", "conv3d"], indirect=True)  # the rest have none
 def test_error_inputs(function, opinfo):
     cases = list(opinfo.error_inputs("cpu"))
     assert cases

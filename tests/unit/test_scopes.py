@@ -18,10 +18,10 @@ KINDS = {
 
 @pytest.mark.parametrize("device", [H100, cpu.describe()], ids=lambda device: device.kind)
 @pytest.mark.parametrize(("changes", "reason"), KINDS.values(), ids=KINDS)
-def test_every_algorithm_refuses(changes, reason, device):
+def test_every_algorithm_for_plain_images_refuses(changes, reason, device):
     for problem in random_problems(3, 22):
         offered, refusals = candidates(replace(problem, **changes), device)
-        assert offered == []
+        assert [each.algorithm.name for each in offered] == ["direct_3d"] * (reason == "3-D")
         assert [each.algorithm for each in refusals] == [
             each.name for each in in_direction(device.kind, "forward")
         ]
@@ -35,7 +35,9 @@ def test_only_the_algorithms_of_its_direction_answer_for_a_problem(direction, de
         offered, refusals = candidates(replace(problem, direction=direction, activation=None), device)
         answered = {each.algorithm.name for each in offered} | {each.algorithm for each in refusals}
         assert answered == {
-            each.name for each in ALGORITHMS[device.kind] if direction in each.scope.directions
+            each.name
+            for each in ALGORITHMS[device.kind]
+            if direction in each.scope.directions and 2 in each.scope.ranks
         }
 
 

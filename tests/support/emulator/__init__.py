@@ -15,8 +15,6 @@ from tests.support.emulator.build import EmulationError, missing
 
 __all__ = ["EmulationError", "can_run", "check", "check_exactly", "missing", "operands", "results", "run"]
 
-_MEMORY_ORDER = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
-
 
 def can_run(program):
     """Clusters are not emulated."""
@@ -24,7 +22,8 @@ def can_run(program):
 
 
 def _order(operand):
-    return _MEMORY_ORDER[operand.layout][: len(operand.shape)]
+    first, *rest = range(len(operand.shape))
+    return (first, *rest[1:], *rest[:1]) if operand.layout == "nhwc" else (first, *rest)
 
 
 def _upload(array, operand):
