@@ -4,7 +4,9 @@ It shares no code with the algorithms, so that one mistake cannot hide in both.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -85,10 +87,15 @@ def _padded(problem: Problem, x: Values) -> Values:
     return np.pad(x, ((0, 0), (0, 0), *zip(problem.pad, problem.pad_after, strict=True)))
 
 
+def _at(array: Values, sides: Iterable[int | slice]) -> Values:
+    index: tuple[Any, ...] = ..., *sides
+    return array[index]
+
+
 def _under(problem: Problem, padded: Values, tap: Sides) -> Values:
     """A view of the pixels that one tap meets."""
     axes = zip(tap, problem.dilation, problem.stride, problem.output_shape[2:], strict=True)
-    return padded[..., *(slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes)]
+    return _at(padded, (slice(at * gap, at * gap + count * step, step) for at, gap, step, count in axes))
 
 
 def _by_group(problem: Problem, images: Values) -> Values:
@@ -96,7 +103,7 @@ def _by_group(problem: Problem, images: Values) -> Values:
 
 
 def _tap(problem: Problem, w: Values, tap: Sides) -> Values:
-    return np.ascontiguousarray(w[..., *tap]).reshape(problem.groups, problem.group_k, problem.group_c)
+    return np.ascontiguousarray(_at(w, tap)).reshape(problem.groups, problem.group_k, problem.group_c)
 
 
 def _product(left: Values, right: Values) -> Values:
@@ -116,7 +123,7 @@ def _input_gradient(problem: Problem, dy: Values, w: Values) -> Values:
         met = _under(problem, padded, tap)
         met += _product(_tap(problem, w, tap).swapaxes(1, 2), dy).reshape(met.shape)
     sides = zip(problem.pad, problem.input_shape[2:], strict=True)
-    return padded[..., *(slice(pad, pad + size) for pad, size in sides)]
+    return _at(padded, (slice(pad, pad + size) for pad, size in sides))
 
 
 def _weight_gradient(problem: Problem, x: Values, dy: Values) -> Values:

@@ -90,7 +90,7 @@ def test_a_bad_line_costs_only_itself():
     with pytest.warns(RuntimeWarning) as caught:
         (layer,) = workloads.load(f"convint8 {SIZES}\n{LINE}\n{LINE} -_ 3\n{LINE}\n{LINE[:-2]}")
     assert (layer.count, layer.problem) == (2, PLAIN)
-    expected = {"line 1": "convint8", "line 3": "3-D", "line 5": "-x has no value"}
+    expected = {"line 1": "convint8", "line 3": "no value for -!, -@", "line 5": "-x has no value"}
     for (line, cause), warning in zip(expected.items(), caught, strict=True):
         assert f"left out {line}: " in str(warning.message)
         assert cause in str(warning.message)

@@ -114,8 +114,8 @@ def test_a_gpu_reads_and_writes_the_arrays_where_they_lie(monkeypatch, batch):
         (lambda: conv1d_weight(X, (6, 4, 1, 3), DY), "weight_size must have shape"),
         (lambda: algosel.prepare(W, dilation=(1, 1)), "dilation must be one integer"),
         (lambda: algosel.prepare(W)(X[None]), r"\(N, C, L\)"),
-        (lambda: algosel.prepare(W[None, None]), "weight must have shape"),
-        (lambda: algosel.explain(X[None, None], W[None, None]), "must have shape"),
+        (lambda: algosel.prepare(W[None, None, None]), "weight must have shape"),
+        (lambda: algosel.explain(X[None, None, None], W[None, None, None]), "must have shape"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -91,6 +91,7 @@ def test_a_mistaken_flag_is_named(capsys, flags, message):
 def test_the_shipped_ranks_have_their_families_and_all_can_run():
     shipped = workloads.load("ranks")
     counts = {"1d": 51, "1d-depthwise": 10, "transposed": 45, "transposed-depthwise": 2}
+    counts |= {"3d": 90, "3d-depthwise": 10, "transposed-3d": 10, "transposed-3d-depthwise": 5}
     assert Counter(each.kind for each in cases.choose(shipped, cases.Filters())) == counts
     assert all(selection.choose(each.problem, H100) for each in shipped)
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -233,7 +234,7 @@ def test_what_a_node_states_beyond_the_problem_gets_a_warning(save, other, remar
         ([conv(strides=[0, 0])], {}, "", "to_y: stride must be at least 1"),
         ([conv(pads=[1])], {}, "", "to_y: its attributes do not fit"),
         ([conv(auto_pad="SAME")], {}, "", "to_y: auto_pad must be one of"),
-        ([conv()], {"x": (1, 4, 8, 8, 8), "w": (4, 4, 3, 3, 3)}, "", "to_y: .* a 3-D Conv"),
+        ([conv()], {"x": (1, 4, 8, 8, 8, 8), "w": (4, 4, 3, 3, 3, 3)}, "", "to_y: .* a 4-D Conv"),
         ([conv()], {"dtype": np.float64}, "", "to_y: .* the type double"),
         (
             [node("Warp", ["x"], ["a"], "warp", domain="own"), node("Relu", ["a"], ["c"]), conv("c")],
@@ -296,3 +297,15 @@ def test_an_uneven_crop_of_a_transposed_layer_is_named(save):
     up = node("ConvTranspose", ["x", "w"], ["y"], strides=[2, 2], auto_pad="SAME_UPPER")
     with pytest.warns(RuntimeWarning, match="counted as part of the output"):
         assert problems(save([up])) == [problem(h=17, w=17, stride=2, direction="input_grad")]
+
+
+@pytest.mark.filterwarnings("error")
+def test_layers_of_three_dimensions(save):
+    down = conv("x", "a", strides=[2, 1, 1], pads=[1, 0, 0] * 2)
+    up = node(
+        "ConvTranspose", ["a", "w"], ["y"], strides=[2, 1, 1], pads=[1, 0, 0] * 2, output_padding=[1, 0, 0]
+    )
+    volume = problem(d=6, t=3, stride=(2, 1, 1), padding=(1, 0, 0))
+    found = problems(save([down, up], x=(1, 4, 6, 8, 8), w=(4, 4, 3, 3, 3)))
+    assert found == [volume, replace(volume, direction="input_grad")]
+    assert problems(save([conv()], x=(1, 4, 1, 8, 8), w=(4, 4, 1, 3, 3))) == [problem()]

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,7 @@ from algosel.problem import Problem, Sides
 _MOST_VOXELS = 8192  # of a tile; a longer float32 sum would use up the weight gradient's error bound
 
 Box = tuple[slice, ...]  # along the batch, the depth, the height and the width
+Index = tuple[Any, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,8 +118,8 @@ class Direct3d(_Direct3d):
             for channels in pieces(problem.group_c, cut.channels):
                 x = _part(arrays["input"], within(groups, problem.group_c, channels), box[:1])
                 for tap, outputs, inputs in _meetings(problem, outputs=box[1:]):
-                    weights = _matrices(arrays["weight"][which, channels, *tap], groups)
-                    _add_product(weights, _matrices(x[..., *inputs], groups), sums[..., *outputs])
+                    weights = _matrices(_tap(arrays["weight"], which, channels, tap), groups)
+                    _add_product(weights, _matrices(x[inputs], groups), sums[outputs])
             _finish(problem, sums, arrays.get("bias"), which, out)
 
 
@@ -134,8 +136,8 @@ class Direct3dDgrad(_Direct3d):
                 some = within(groups, problem.group_k, filters)
                 dy = _part(arrays["output"], some, box[:1])
                 for tap, outputs, inputs in _meetings(problem, inputs=box[1:]):
-                    weights = _matrices(arrays["weight"][some, channels, *tap], groups).swapaxes(1, 2)
-                    _add_product(weights, _matrices(dy[..., *outputs], groups), sums[..., *inputs])
+                    weights = _matrices(_tap(arrays["weight"], some, channels, tap), groups).swapaxes(1, 2)
+                    _add_product(weights, _matrices(dy[outputs], groups), sums[inputs])
             _finish(problem, sums, arrays.get("bias"), which, out)
 
 
@@ -155,21 +157,21 @@ class Direct3dWgrad(_Direct3d):
             for channels in pieces(problem.group_c, cut.channels):
                 some = within(groups, problem.group_c, channels)
                 for tap in np.ndindex(problem.weight_shape[2:]):
-                    out = arrays["weight"][which, channels, *tap]
+                    out = _tap(arrays["weight"], which, channels, tap)
                     sums = np.zeros(out.shape)
                     for box in cut.boxes():
                         x, dy = _part(arrays["input"], some, box[:1]), _part(arrays["output"], which, box)
                         if met := _meeting(problem, tap, outputs=box[1:]):
                             left, right = (
-                                _matrices(dy[..., *met[0]], groups),
-                                _matrices(x[..., *met[1]], groups),
+                                _matrices(dy[met[0]], groups),
+                                _matrices(x[met[1]], groups),
                             )
                             _add_product(left, right.swapaxes(1, 2), sums)
                     out[...] = storage.to_storage(sums, problem.precision)
 
 
-def _meeting(problem: Problem, tap: Sides, outputs: Box = (), inputs: Box = ()) -> tuple[Box, Box] | None:
-    """The outputs and the inputs that a tap joins, counted from the corners of these boxes or of the arrays."""
+def _meeting(problem: Problem, tap: Sides, outputs: Box = (), inputs: Box = ()) -> tuple[Index, Index] | None:
+    """The outputs and the inputs that a tap joins, counted within these boxes or the whole arrays."""
     in_output, in_input = [], []
     for axis, stride in enumerate(problem.stride):
         out = outputs[axis] if outputs else slice(0, problem.output_shape[2 + axis])
@@ -181,10 +183,10 @@ def _meeting(problem: Problem, tap: Sides, outputs: Box = (), inputs: Box = ()) 
             return None
         in_output.append(slice(first, stop))
         in_input.append(slice(shift + first * stride, shift + stop * stride, stride))
-    return tuple(in_output), tuple(in_input)
+    return (..., *in_output), (..., *in_input)
 
 
-def _meetings(problem: Problem, **boxes: Box) -> Iterator[tuple[Sides, Box, Box]]:
+def _meetings(problem: Problem, **boxes: Box) -> Iterator[tuple[Sides, Index, Index]]:
     for tap in np.ndindex(problem.weight_shape[2:]):
         if met := _meeting(problem, tap, **boxes):
             yield tap, *met
@@ -193,6 +195,10 @@ def _meetings(problem: Problem, **boxes: Box) -> Iterator[tuple[Sides, Box, Box]
 def _part(volumes: Array, channels: slice, box: Box) -> Array:
     """A view with the channels in front of the batch."""
     return volumes[box[0], channels, *box[1:]].swapaxes(0, 1)
+
+
+def _tap(w: Array, filters: slice, channels: slice, tap: Sides) -> Array:
+    return w[filters, channels, tap[0], tap[1], tap[2]]
 
 
 def _matrices(stored: Array, groups: slice) -> Array:
