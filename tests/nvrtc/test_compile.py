@@ -10,12 +10,12 @@ from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
 from algosel.algorithms.cuda.wgmma.table import Tile
 from algosel.algorithms.registry import ALGORITHMS, candidates
-from algosel.backends.cuda import compiler
+from algosel.backends.cuda import compiler, probes
 from algosel.backends.cuda.program import Int64, Kernel, Launch, Pointer, TensorMap
 from algosel.backends.cuda.structs import words
 from algosel.device import H100
 from algosel.errors import BackendError
-from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from algosel.problem import DIRECTIONS, LAYOUTS, PRECISIONS, Problem
 from algosel.resources import data_folder
 from tests.support import cubin
 from tests.support.gpus import A100, OTHER_GPUS, accepted_problems, candidates_of
@@ -59,6 +59,15 @@ def test_what_applies_on_another_gpu(device):
     for algorithm in applying:
         problems = accepted_problems(algorithm, device)
         check_compiled(algorithm, problems[turn % len(problems)], device, turn)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_timers_check_of_a_volume(direction):
+    problem = Problem(n=1, c=2, d=3, h=3, w=3, k=2, t=2, r=2, s=2, bias=True, direction=direction)
+    arena = probes.Arena.of(problem, 0, H100)
+    for launch in probes.setup(arena, dict.fromkeys(arena.bands, slice(0, 2)), H100).steps:
+        found = cubin.signature(compiler.cubin(launch.kernel, H100.arch), launch.kernel.entry, H100.arch)
+        assert found.parameter_bytes == [size_of(argument) for argument in launch.arguments], launch
 
 
 def test_every_source_file_is_reached():

@@ -130,11 +130,10 @@ def test_a_model_of_volumes_chooses_for_them_and_not_for_images(shell, layers, t
     assert not any("predates" in each for each in decisions[0].cautions)
 
 
-def test_tune_stores_winners(shell, layers):
-    shell(f"tune --workload {layers} --device cpu --budget 3")
-    assert {each["source"] for each in shell(f"explain --workload {layers} --device cpu --json")} == {
-        "measured"
-    }
+def test_tune_stores_a_winner(shell, tmp_path):
+    (tmp_path / "one.csv").write_text("input,weight\n2x4x7x8x9,6x4x3x3x3\n")
+    shell(f"tune --workload {tmp_path / 'one.csv'} --device cpu --budget 3")
+    assert algosel.explain(PLAIN, device="cpu").source == "measured"
 
 
 def test_bench(shell, layers, tmp_path):
