@@ -67,9 +67,8 @@ def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
         _checked(each.role, values, each.shape) for each, values in zip(read, arrays, strict=True)
     )
     if problem.direction == "weight_grad":
-        return *[second.sum((0, *range(2, second.ndim)))] * problem.bias, _weight_gradient(
-            problem, first, second
-        )
+        per_filter = second.sum((0, *range(2, second.ndim)))
+        return *[per_filter] * problem.bias, _weight_gradient(problem, first, second)
     result = (_output if problem.direction == "forward" else _input_gradient)(problem, first, second)
     if bias:
         result = result + bias[0].reshape(-1, *[1] * problem.rank)

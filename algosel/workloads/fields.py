@@ -157,7 +157,7 @@ def _join_halves(arguments: dict[str, Any], rank: int) -> None:
         if given and rank == 3 and whole in ranks.NEUTRAL:
             arguments.setdefault(parts[0], ranks.NEUTRAL[whole])
         if given and (absent := [part for part in parts if part not in arguments]):
-            raise ArgumentError(f"{given[0]} is given without {absent[0]}")
+            raise ArgumentError(f"{given[0]} is given without {absent[0]}{' in a 3-D layer' * (rank == 3)}")
         if given:
             arguments[whole] = tuple(arguments.pop(part) for part in parts)
 

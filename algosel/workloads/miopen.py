@@ -126,7 +126,7 @@ def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
     if not 0 < passes <= sum(_PASSES):
         raise ArgumentError(f"-F must be from 0 to {sum(_PASSES)}, got {passes}")
     if missing := [_FLAGS[name][0] for name in ("n", *REQUIRED, *"dt") if name not in (*given, *unused)]:
-        raise ArgumentError(f"no value for {', '.join(missing)}")
+        raise ArgumentError(f"no value for {', '.join(missing)}{' under --spatial_dim 3' * (rank == 3)}")
     layout = fields.parse("layout", given.get("layout", "nchw"))
     if fields.parse("layout", given.pop("out_layout", layout)) != layout:
         raise ArgumentError("--out_layout must be the same as --in_layout")

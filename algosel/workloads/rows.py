@@ -27,7 +27,7 @@ _TRANSPOSED = re.compile(
     r"|trans(posed)?"
 )
 _ONE_DIMENSIONAL = re.compile(r"\w*conv\w*1d\w*")
-_THREE_DIMENSIONAL = re.compile(r"\w*(conv\w*3d|ncdhw|ndhwc|channelslast3d)\w*")
+_THREE_DIMENSIONAL = re.compile(r"\w*(conv(olution)?(transposed?)?3d|ncdhw|ndhwc|channelslast3d)\w*")
 _OTHER_OPERATORS = re.compile(r"\w*(transpos|deconv)\w*|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?")
 _SHORT_DEPTHS = {"d", "ind", "inputd"}  # beside one of these, a column "t" is the filter's depth
 
@@ -50,7 +50,7 @@ def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Ce
         if "n" in named and "n" not in given:  # as under a merged cell, where the default would be a misread
             raise ArgumentError("no value for n")
         is_1d = any(_names(_ONE_DIMENSIONAL, *each) for each in others)
-        is_3d = any(_names(_THREE_DIMENSIONAL, *each) for each in cells)
+        is_3d = any(_names(_THREE_DIMENSIONAL, *each) for each in (*others, ("layout", given.get("layout"))))
         if naming := [each for each in others if _names(_TRANSPOSED, *each)]:
             others = [each for each in others if each not in naming]
             given.setdefault("transposed", True)

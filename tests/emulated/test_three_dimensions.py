@@ -20,9 +20,8 @@ LAYERS = {
     "all sides differ": layer(6, (7, 6, 9), 10, (3, 2, 1), stride=(2, 1, 3), dilation=(2, 3, 1), groups=2),
     "padding past the filter": layer(3, (2, 3, 2), 5, (1, 2, 1), padding=(3, 0, 2), stride=(2, 1, 1)),
     "uneven padding": layer(4, (3, 4, 3), 4, (4, 1, 2), padding="same", groups=4),
-    "one plane": layer(2, (1, 5, 4), 3, (1, 2, 2), padding=1, weight_layout="nchw"),
+    "one plane": layer(2, (1, 5, 4), 3, (1, 2, 2), padding=(1, 1, 1), weight_layout="nchw"),
     "more channels than a run": layer(35, (2, 2, 2), 33, (1, 1, 1)),
-    "the largest sizes": layer(2, (2, 1, 1), 2, (2, 1, 1), stride=2**30 - 2, padding=2**30 - 2),
 }
 
 

@@ -121,10 +121,9 @@ SMALL = {"n": 1, "c": 2, "h": 5, "w": 5, "k": 2, "r": 3, "s": 3}
 
 
 @pytest.mark.parametrize("device", ["cpu", "h100"])
-@pytest.mark.parametrize("new", [{"d": 4, "t": 2}, {"residual": True}])
-def test_what_no_algorithm_takes_is_refused(new, device):
+def test_what_no_algorithm_takes_is_refused(device):
     with pytest.raises(algosel.RefusedError):
-        algosel.explain(Problem(**SMALL, **new), device=device)
+        algosel.explain(Problem(**SMALL, residual=True), device=device)
 
 
 @pytest.mark.parametrize("device", ["cpu", "h100"])

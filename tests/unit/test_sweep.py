@@ -124,7 +124,7 @@ def test_sampled_outputs_hold_every_corner_and_stay_inside(shape):
 def test_what_the_reference_cannot_check_is_not_timed(changes):
     problem = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3, **changes)
     (result,) = Meter(cpu.describe()).measure(problem, candidates_of(Toy("toy", "right")))
-    assert result.status == "failed" and "the reference is 2-D" in result.note
+    assert result.status == "failed" and "the reference has no residual" in result.note
 
 
 def test_a_tenth_of_problems_is_timed_in_full():

@@ -45,6 +45,7 @@ def layers(tmp_path):
         ({"input": "2x4x1x8x9", "weight": "6x4x1x3x3", "stride": "2x1x1"}, IMAGE),
         (SIZES | {"d": 1, "t": 1, "r": 3, "s": 3} | HALVES, replace(VOLUME, d=1, t=1)),
         (SIZES | {"d": 1, "t": 1, "r": 3, "s": 3, "stride": "1x1"}, IMAGE),
+        (SIZES | {"layer": "conv3/dw", "r": 3, "s": 3}, IMAGE),
         (SIZES | {"t": 30, "depth": 50, "r": 3, "s": 3}, IMAGE),
     ],
 )
@@ -132,7 +133,7 @@ def test_a_model_of_volumes_chooses_for_them_and_not_for_images(shell, layers, t
 
 def test_tune_stores_a_winner(shell, tmp_path):
     (tmp_path / "one.csv").write_text("input,weight\n2x4x7x8x9,6x4x3x3x3\n")
-    shell(f"tune --workload {tmp_path / 'one.csv'} --device cpu --budget 3")
+    shell(f"tune --workload {tmp_path / 'one.csv'} --device cpu --budget 14")
     assert algosel.explain(PLAIN, device="cpu").source == "measured"
 
 

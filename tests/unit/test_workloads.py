@@ -196,7 +196,7 @@ def test_a_bad_grid_is_refused(vary, message):
 @pytest.mark.parametrize("vary", [["n=1..999999:1"] * 40, ["n=" + ",".join(["1..999999:1"] * 40)]])
 def test_huge_ranges_are_refused_without_being_listed(command, vary, monkeypatch, capsys):
     parse = Mock(wraps=fields.parse)
-    monkeypatch.setattr(grid, "fields", SimpleNamespace(parse=parse, integer=fields.integer))
+    monkeypatch.setattr(grid, "fields", SimpleNamespace(**vars(fields) | {"parse": parse}))
     assert cli.run([*command.split(), *(f"--vary={each}" for each in vary)]) == 1
     assert re.fullmatch(r"error: --vary .{1,100}\n", capsys.readouterr().err)
     assert parse.call_count < 1000

@@ -163,9 +163,9 @@ def test_what_stands_around_a_layer_in_json_counts(write):
         ({"direction": "backward"}, "direction must be one of"),
         ({"transposed": "maybe"}, "transposed must be true or false"),
         ({"padding": 1, "output_padding": 1}, "only a transposed layer"),
-        ({"layer_type": "ConvTranspose3d"}, "'layer_type' says 'ConvTranspose3d'"),
+        ({"layer_type": "ConvTranspose3d"}, "without t in a 3-D layer"),
         ({"op": "MaxPool2d"}, "'op' says 'MaxPool2d'"),
-        ({"d": 16, "t": 3}, "'d' says"),
+        ({"d": 2, "t": 3}, "more than the padded input of 2x"),
     ],
 )
 def test_a_bad_layer_costs_only_itself(save, cells, cause):
