@@ -22,7 +22,7 @@ HUGE_SIDE = 1300  # a cube of over 2^31 elements
 LAYERS = {
     "dense": ("conv3d", "bfloat16", (2, 40, 6, 9, 11), (18, 40, 3, 3, 3), {"padding": 1}),
     "strided": ("conv3d", "float32", (2, 6, 9, 12, 13), (10, 3, 3, 2, 4), {"stride": (2, 1, 3), "groups": 2}),
-    "same": ("conv3d", "float16", (8, 7, 8, 9), (8, 1, 2, 3, 4), {"padding": "same", "groups": 8}),
+    "same": ("conv3d", "float16", (1, 8, 7, 8, 9), (8, 1, 2, 3, 4), {"padding": "same", "groups": 8}),
     "one plane": ("conv3d", "float32", (2, 5, 1, 9, 9), (7, 5, 1, 3, 3), {"padding": 1}),
     "up": (
         "conv_transpose3d",

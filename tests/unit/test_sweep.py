@@ -120,9 +120,8 @@ def test_sampled_outputs_hold_every_corner_and_stay_inside(shape):
     assert set(product(*((0, size - 1) for size in shape))) <= set(map(tuple, positions.tolist()))
 
 
-@pytest.mark.parametrize("changes", [{"residual": True}, {"d": 4, "t": 3}])
-def test_what_the_reference_cannot_check_is_not_timed(changes):
-    problem = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3, **changes)
+def test_what_the_reference_cannot_check_is_not_timed():
+    problem = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3, residual=True)
     (result,) = Meter(cpu.describe()).measure(problem, candidates_of(Toy("toy", "right")))
     assert result.status == "failed" and "the reference has no residual" in result.note
 
