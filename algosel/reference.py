@@ -88,7 +88,8 @@ def _padded(problem: Problem, x: Values) -> Values:
 
 def _at(array: Values, sides: Iterable[int | slice]) -> Values:
     index: tuple[Any, ...] = ..., *sides
-    return array[index]
+    view: Values = array[index]
+    return view
 
 
 def _under(problem: Problem, padded: Values, tap: Sides) -> Values:

@@ -46,7 +46,7 @@ def test_a_decision_as_data():
 
 def test_the_model_of_the_options_ranks(monkeypatch, tmp_path):
     contrary = SimpleNamespace(predict_us=lambda _, __, each: np.array([1 / c.cost.time_us for c in each]))
-    contrary.folder, contrary.description = tmp_path, SimpleNamespace(directions=("forward",))
+    contrary.folder, contrary.description = tmp_path, SimpleNamespace(scopes={("forward", 2)})
     contrary.intervals_us = lambda *_: None
     monkeypatch.setattr(lookup, "_load_for", lambda device, folder: contrary if folder == tmp_path else None)
     monkeypatch.setattr(features, "signatures", lambda *_: [])
