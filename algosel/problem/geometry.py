@@ -17,8 +17,9 @@ FLOWS = {
     "weight_grad": ("input", "output", "weight"),
 }
 DIRECTIONS = tuple(FLOWS)
-# Text and JSON leave these out at their defaults, so that a forward 2-D problem reads as it always has.
-_SILENT_DEFAULTS = {"d": 1, "t": 1, "direction": "forward", "residual": False}
+# Text and JSON leave these out at their defaults, and a 2-D problem's depths, so that a forward 2-D problem
+# reads as it always has.
+_SILENT_DEFAULTS = {"direction": "forward", "residual": False}
 
 
 class _Derived:
@@ -191,7 +192,8 @@ class Problem(_Derived):
 
     def _stated(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if _SILENT_DEFAULTS.get(name, ...) != value}
+        silent = _SILENT_DEFAULTS | ({"d": 1, "t": 1} if self.rank == 2 else {})
+        return {name: value for name, value in values.items() if silent.get(name, ...) != value}
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, ready for JSON; `Problem(**problem.to_dict())` is the same problem."""

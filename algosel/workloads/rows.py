@@ -108,7 +108,8 @@ def _has_depth(values: dict[str, Any], cells: Sequence[Cell]) -> bool:
     if not filters:
         return False
     deep = (_exceeds(1, *each) for each in (*filters, *_of_depth(cells, "d")))
-    return any(deep) or any(_exceeds(0, *each) for each in _of_depth(cells, "pad_d"))
+    is_padded = any(_exceeds(0, *each) for each in _of_depth(cells, "pad_d"))
+    return any(deep) or is_padded or len(values.get("padding", ())) == 3
 
 
 def _of_depth(cells: Sequence[Cell], field: str) -> list[Cell]:

@@ -1,5 +1,6 @@
 """3-D layers in workloads and commands."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -25,7 +26,7 @@ LINE = "MIOpenDriver conv -n 2 -c 4 -H 8 -W 9 -k 6 -y 3 -x 3 -p 1 -q 1 -F 1"
 def layers(tmp_path):
     rows = ["name,direction,transposed,input,weight,stride,padding,output_padding,layout,precision"]
     for direction in ("forward", "input_grad", "weight_grad"):
-        rows.append(f"down,{direction},0,2x4x7x8x9,6x4x3x3x3,2x1x1,1,0,ndhwc,fp32")
+        rows.append(f"down,{direction},0,2x4x7x8x9,6x4x1x3x3,2x1x1,1,0,ndhwc,fp32")
         rows.append(f"up,{direction},1,2x6x3x4x5,6x4x2x2x2,2,0,1x0x1,ncdhw,bf16")
     (tmp_path / "layers.csv").write_text("\n".join(rows))
     return tmp_path / "layers.csv"
@@ -51,6 +52,13 @@ def layers(tmp_path):
 )
 def test_a_row(load, row, expected):
     assert load(row).problem == expected
+
+
+@pytest.mark.parametrize("depths", [{"d": 1}, {"t": 1}, {"d": 1, "t": 1}], ids=str)
+def test_a_depth_of_one_survives_json(tmp_path, depths):
+    problem = replace(VOLUME, **depths)
+    (tmp_path / "layer.json").write_text(json.dumps(problem.to_dict()))
+    assert [each.problem for each in workloads.load(tmp_path / "layer.json")] == [problem]
 
 
 @pytest.mark.parametrize(
