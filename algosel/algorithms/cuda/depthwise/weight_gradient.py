@@ -28,13 +28,13 @@ _Work = namedtuple("_Work", "tiles parts columns has_bias slabs multiplier")
 
 
 class Fit:
-    tile_instructions: float = 60
-    load_instructions: float = 4
-    issue_cycles: float = 1.33
-    line_cycles: float = 6  # a block's access to one cache line in each warp
-    wait_cycles: float = 800  # for a tile's loads
-    sum_cycles: float = 25  # adding one of a thread's sums across its block
-    launch_us: float = 1.2
+    tile_instructions: float = 8.47
+    load_instructions: float = 6.88
+    issue_cycles: float = 1.43
+    line_cycles: float = 0.711  # a block's access to one cache line in each warp
+    wait_cycles: float = 541  # for a tile's loads
+    sum_cycles: float = 42.3  # adding one of a thread's sums across its block
+    launch_us: float = 0.805
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,9 +14,9 @@ THREADS = 256
 
 
 class Fit:
-    term_cycles: float = 30  # of a block, for two loads that are seldom neighbours
-    load_cycles: float = 250
-    launch_us: float = 1
+    term_cycles: float = 94.2  # of a block, for two loads that are seldom neighbours
+    load_cycles: float = 117
+    launch_us: float = 1.58
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,19 +34,19 @@ _Work = namedtuple(
 
 
 class Fit:
-    tensor_slowdown: float = 2.11  # beside the tensor cores' peak
+    tensor_slowdown: float = 2.32  # beside the tensor cores' peak
     # Cycles of a step, for each filter or term of a tile.
-    read_cycles: float = 0.592  # that a warp reads from shared memory
-    turned_read_cycles: float = 0.16  # more, where it does so value by value
-    copy_cycles: float = 1.38
-    piece_cycles: float = 1.42  # for each four-byte piece in 16 bytes of a plane
-    cache_cycles: float = 3.52
-    narrow_cache_cycles: float = 4.34
-    wait_cycles: float = 1370  # of a step, in one block
-    tile_cycles: float = 529
-    store_cycles: float = 0.271  # a sum
-    memory_slowdown: float = 1.2
-    launch_us: float = 0.518
+    read_cycles: float = 0.39  # that a warp reads from shared memory
+    turned_read_cycles: float = 0.0624  # more, where it does so value by value
+    copy_cycles: float = 1.05
+    piece_cycles: float = 1.07  # for each four-byte piece in 16 bytes of a plane
+    cache_cycles: float = 3.88
+    narrow_cache_cycles: float = 4.16
+    wait_cycles: float = 1290  # of a step, in one block
+    tile_cycles: float = 136
+    store_cycles: float = 0.193  # a sum
+    memory_slowdown: float = 1.21
+    launch_us: float = 0.176
 
 
 @dataclass(frozen=True, slots=True)

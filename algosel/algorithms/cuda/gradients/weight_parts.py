@@ -26,9 +26,9 @@ _Work = namedtuple(
 
 
 class Fit:
-    launch_us: float = 1.3
-    part_us: float = 0.05  # of those that one thread adds
-    slowdown: float = 1.0  # beside L2's rate
+    launch_us: float = 1.79
+    part_us: float = 0.156  # of those that one thread adds
+    slowdown: float = 1.27  # beside L2's rate
 
 
 class Parts(NamedTuple):

@@ -39,16 +39,16 @@ _Work = namedtuple(
 
 class Fit:
     # Cycles of a step.
-    gather_cycles: float = 2.0  # a warp's load
-    spread_cycles: float = 0.05  # more, for each byte between neighbouring windows
-    product_cycles: float = 0.8
-    fragment_cycles: float = 4.0  # a warp's read of dy
-    window_cycles: float = 8  # for each row and column
-    wait_cycles: float = 1200
-    serial_share: float = 1.0  # of its own busy cycles, that a block waits for besides
-    tile_cycles: float = 2500
-    memory_slowdown: float = 1.1
-    launch_us: float = 1.2
+    gather_cycles: float = 3.26  # a warp's load
+    spread_cycles: float = 0.00168  # more, for each byte between neighbouring windows
+    product_cycles: float = 5.49
+    fragment_cycles: float = 5.4  # a warp's read of dy
+    window_cycles: float = 4.1  # for each row and column
+    wait_cycles: float = 1250
+    serial_share: float = 0.525  # of its own busy cycles, that a block waits for besides
+    tile_cycles: float = 181
+    memory_slowdown: float = 1.42
+    launch_us: float = 1.93
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ class Fit:
     store_tile: float = 194
     staged_byte: float = 0.0256
     store_vector: float = 0.189
-    spread_store: float = 0.09
+    spread_store: float = 0.0783
     split_tile: float = 56
     split_result: float = 0.333
     load_wait: float = 168.0
@@ -60,7 +60,7 @@ class Fit:
     idle_compute_saving: float = 0.275
     idle_memory_loss: float = 0.96
     split_loss: float = 0.15
-    uneven_phases: float = 1.0
+    uneven_phases: float = 2.5
     # Latency.
     launch_us: float = 0.033
     team_block_us: float = 0.88

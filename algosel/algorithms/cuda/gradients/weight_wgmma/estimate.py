@@ -20,31 +20,31 @@ DETAILS = (
 
 class Fit:
     # Cycles of a step.
-    column: float = 1.8  # in the tensor cores, for each filter and slab
-    read_columns: float = 27.5  # a narrow product takes as long as so many more filters
-    fragment: float = 60  # taking a slab through registers
-    wait: float = 80
-    serial_share: float = 0.1  # of its own tensor cycles, that a warpgroup waits for besides
-    register_serial_share: float = 0.4
-    load_wait: float = 900
-    bias_filter: float = 0.5
-    copy_plain_row: float = 1.0
-    copy_unrolled_row: float = 1.5
-    copy_request: float = 25
+    column: float = 1.27  # in the tensor cores, for each filter and slab
+    read_columns: float = 40  # a narrow product takes as long as so many more filters
+    fragment: float = 57.7  # taking a slab through registers
+    wait: float = 154
+    serial_share: float = 0.0684  # of its own tensor cycles, that a warpgroup waits for besides
+    register_serial_share: float = 0.135
+    load_wait: float = 1110
+    bias_filter: float = 3.15
+    copy_plain_row: float = 0.215
+    copy_unrolled_row: float = 1.33
+    copy_request: float = 50.7
     # What a row counts for beside a whole line of 128 bytes.
-    straddling_line: float = 0.3
-    straddling_sector: float = 0.7
-    zeros: float = 0.5  # a row that runs past the tensor's channels or pixels
-    line_cycles: float = 2.8  # from L2
+    straddling_line: float = 0.13
+    straddling_sector: float = 0.69
+    zeros: float = 0.575  # a row that runs past the tensor's channels or pixels
+    line_cycles: float = 2.52  # from L2
     # The rest.
-    power_slowdown: float = 0.15  # with all multiprocessors at work
-    store_byte: float = 0.03
-    tile_cycles: float = 1500
-    memory_slowdown: float = 1.05
-    packed_share: float = 0.8  # of the memory's time, for what a packing pass has just written
-    idle_memory_loss: float = 0.5
-    launch_us: float = 1.0
-    crowding_us: float = 0.5
+    power_slowdown: float = 0.102  # with all multiprocessors at work
+    store_byte: float = 0.0421
+    tile_cycles: float = 648
+    memory_slowdown: float = 1.08
+    packed_share: float = 0.841  # of the memory's time, for what a packing pass has just written
+    idle_memory_loss: float = 0.184
+    launch_us: float = 0.374
+    crowding_us: float = 0.063
 
 
 def _lines(source: Source, box: int, problem: Problem, job: Job) -> float:
