@@ -92,7 +92,8 @@ def test_a_checkpoint_recomputes_under_the_forward_options(torch, tensors, reent
         with algosel.options(precision="fp32"):
             y = checkpoint(block, x.requires_grad_(), use_reentrant=reentrant)
         y.sum().backward()
-    assert [(each.calls, each.problem.precision) for each in routing.routes] == [(2, "fp32")]
+    found = [(each.calls, each.problem.direction, each.problem.precision) for each in routing.routes]
+    assert found == [(2, "forward", "fp32"), (1, "input_grad", "fp32")]
     assert torch.equal(*results)
 
 
