@@ -167,7 +167,7 @@ def test_the_figures_of_long_sums_and_large_filters_follow_from_the_saved_rows()
         phrases = [f"| {float(row['algosel_us']) / 1e3:.2f} |" for row in csv.DictReader(file)]
     large = [row for row in rows_of("without-transforms.csv", {"cliff"}) if row["r"] == "51"]
     phrases += [f"| {each:.1f} |" for each in speed_ups(large)]
-    assert len(phrases) == 11 and missing(PERFORMANCE, phrases) == []
+    assert len(phrases) == 12 and missing(PERFORMANCE, phrases) == []
 
 
 def test_the_performance_pages_other_benchmark_figures_follow_from_the_saved_rows():
