@@ -34,7 +34,8 @@ def command(device: flags.AnyDevice = None, model: flags.Model = None, as_json: 
         print_json({"version": algosel.__version__, **asdict(status)})
         return
     screen, in_use = console(), lookup.find(target, model)
-    facts = _facts(status, in_use.description.directions if in_use else ())
+    scopes = in_use.description.scopes if in_use else ()
+    facts = _facts(status, [direction for direction, rank in scopes if rank == 2])
     rows.show(screen, (line for fact in facts for line in rows.labelled(*fact, screen.width)))
 
 

@@ -56,10 +56,10 @@ DEPTHS = {
 # These count only in a row that is 3-D. Elsewhere "t" may be a time, "d" a dilation and "ind" an index.
 _DEPTH_NAMES = {
     "d": "in_d input_d d_in depth in_depth input_depth",
-    "t": "kd kernel_d kernel_depth kernel_size_d filter_d filter_depth fil_d",
-    "stride_d": "stride_depth stride_z conv_stride_d sd",
-    "pad_d": "padding_d pad_depth padding_depth pad_z pd",
-    "dil_d": "dilation_d dilation_depth dilation_z dd",
+    "t": "kd kt kernel_t kernel_d kernel_depth kernel_size_d filter_d filter_depth fil_d",
+    "stride_d": "stride_depth stride_t stride_z conv_stride_d sd",
+    "pad_d": "padding_d pad_depth padding_depth pad_t padding_t pad_z pd",
+    "dil_d": "dilation_d dilation_depth dil_t dilation_t dilation_z dd",
     "output_padding_d": "output_pad_d out_padding_d out_pad_d",
 }
 # These give sizes that have fields of their own.

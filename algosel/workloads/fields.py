@@ -139,7 +139,7 @@ def at_rank(values: Mapping[str, Any], rank: int) -> dict[str, Any]:
         elif isinstance(sides, tuple) and len(sides) != count:
             raise _wrong_sides(name, "x".join(map(str, sides)))
     if rank < 3 and (result.get("d", 1), result.get("t", 1)) != (1, 1):
-        raise ArgumentError("only a 3-D layer has the depths d and t")
+        raise ArgumentError("only a 3-D layer has the depths d and t; give it shapes of five numbers")
     if rank == 1:
         result = _lengthwise(result)
     if "kernel_size" in result:
@@ -154,8 +154,6 @@ def _join_halves(arguments: dict[str, Any], rank: int) -> None:
         given = [part for part in parts if part in arguments]
         if whole in arguments and given:
             raise ArgumentError(f"both {whole} and {given[0]} are given; keep one")
-        if given and rank == 3 and whole in ranks.NEUTRAL:
-            arguments.setdefault(parts[0], ranks.NEUTRAL[whole])
         if given and (absent := [part for part in parts if part not in arguments]):
             raise ArgumentError(f"{given[0]} is given without {absent[0]}{' in a 3-D layer' * (rank == 3)}")
         if given:

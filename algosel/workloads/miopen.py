@@ -118,6 +118,8 @@ def _problems(precision: str, given: dict[str, str]) -> list[Problem]:
         raise ArgumentError("MIOpenDriver has no --spatial_dim 1; a 1-D layer is written with -H 1 -y 1")
     check_choice("--spatial_dim", dimensions, ("2", "3"))
     rank = int(dimensions)
+    if rank == 2 and (deep := {"ncdhw", "ndhwc"}.intersection(given.values())):
+        raise ArgumentError(f"the layout {min(deep).upper()} needs --spatial_dim 3")
     unused = _DEPTH_FLAGS if rank == 2 else {}
     for name, (only, other) in _ONLY.items():
         if (value := given.pop(name, only)) != only:

@@ -29,7 +29,9 @@ _TRANSPOSED = re.compile(
 _ONE_DIMENSIONAL = re.compile(r"\w*conv\w*1d\w*")
 _THREE_DIMENSIONAL = re.compile(r"\w*(conv(olution)?(transposed?)?3d|ncdhw|ndhwc|channelslast3d)\w*")
 _OTHER_OPERATORS = re.compile(r"\w*(transpos|deconv)\w*|(adaptive|global)?(max|avg|average)?pool(ing)?(\dd)?")
-_SHORT_DEPTHS = {"d", "ind", "inputd"}  # beside one of these, a column "t" is the filter's depth
+# These are as often a time and a number of channels. Only beside a short depth are they the filter's.
+_DOUBTFUL_DEPTHS = {"t", "filterdepth"}
+_SHORT_DEPTHS = {"d", "ind", "inputd", "din"}
 
 
 def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Cell] = ()) -> None:
@@ -57,7 +59,9 @@ def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Ce
         _check_operator(others)
         values = fields.parse_row(given)
         if is_3d or _has_depth(values, others):
-            values |= _depths(others) | {"rank": 3}
+            values |= _depths(others, values) | {"rank": 3}
+        elif depth := _ignored_depth(others):
+            reading.remark(place, f"{depth!r} is ignored; for a 3-D layer, name the depths 'd' and 't'")
         others += context
         values = _described(others) | values
         if (
@@ -101,15 +105,20 @@ def _has_depth(values: dict[str, Any], cells: Sequence[Cell]) -> bool:
         return True
     if 5 in (len(values.get("input", ())), len(values.get("weight", ()))):
         return True
-    bare = {words.squeezed(name) for name, _ in cells}
-    filters = [
-        each for each in _of_depth(cells, "t") if words.squeezed(each[0]) != "t" or bare & _SHORT_DEPTHS
-    ]
+    doubtful = () if any(words.squeezed(name) in _SHORT_DEPTHS for name, _ in cells) else _DOUBTFUL_DEPTHS
+    filters = [each for each in _of_depth(cells, "t") if words.squeezed(each[0]) not in doubtful]
     if not filters:
         return False
     deep = (_exceeds(1, *each) for each in (*filters, *_of_depth(cells, "d")))
     is_padded = any(_exceeds(0, *each) for each in _of_depth(cells, "pad_d"))
     return any(deep) or is_padded or len(values.get("padding", ())) == 3
+
+
+def _ignored_depth(cells: Sequence[Cell]) -> str | None:
+    """The column of an input's depth in a row that is read as 2-D, if another column suggests a volume."""
+    others = {words.squeezed(name) for name, _ in cells if columns.depth_named(name) not in (None, "d")}
+    deep = (name for name, cell in _of_depth(cells, "d") if _exceeds(1, name, cell))
+    return next((name for name in deep if others and (words.squeezed(name), *others) != ("depth", "t")), None)
 
 
 def _of_depth(cells: Sequence[Cell], field: str) -> list[Cell]:
@@ -122,10 +131,11 @@ def _exceeds(least: int, name: str, cell: Any) -> bool:
     return False
 
 
-def _depths(cells: Sequence[Cell]) -> dict[str, int]:
+def _depths(cells: Sequence[Cell], values: dict[str, Any]) -> dict[str, int]:
+    """Those that no whole shape gives."""
     depths: dict[str, int] = {}
     for name, cell in cells:
-        if field := columns.depth_named(name):
+        if (field := columns.depth_named(name)) and {"d": "input", "t": "weight"}.get(field) not in values:
             if field in depths:
                 raise ArgumentError(f"both {_of_depth(cells, field)[0][0]!r} and {name!r} give {field}")
             depths[field] = fields.parse(field, cell)

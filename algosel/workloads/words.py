@@ -19,11 +19,11 @@ _SPELLINGS = (
     ("weight_layout", "nhwc", "kt?rsc|od?hwi"),
     ("weight_layout", "", "rsck|hwio|hwcn"),
     ("direction", "forward", "forward|fwd[bdi]?|fprop"),
-    ("direction", "input_grad", f"(input|data|d)grad(ient)?|gradinput|{_BACKWARD}(d|data|input)"),
+    ("direction", "input_grad", f"(input|data|d)grad(ient)?|gradinput|{_BACKWARD}(d|data|input(v2)?)"),
     (
         "direction",
         "weight_grad",
-        f"(weight|filter|w)grad(ient)?|gradweight|wrw|{_BACKWARD}(wb?|weights?|filter)",
+        f"(weight|filter|w)grad(ient)?|gradweight|wrw|{_BACKWARD}(wb?|weights?|filter(v2)?)",
     ),
     ("direction", "", f"{_BACKWARD}|transposed"),
 )

@@ -48,10 +48,26 @@ def layers(tmp_path):
         (SIZES | {"d": 1, "t": 1, "r": 3, "s": 3, "stride": "1x1"}, IMAGE),
         (SIZES | {"layer": "conv3/dw", "r": 3, "s": 3}, IMAGE),
         (SIZES | {"t": 30, "depth": 50, "r": 3, "s": 3}, IMAGE),
+        (SIZES | {"filter_depth": 4, "r": 3, "s": 3}, IMAGE),
+        (SIZES | {"d_in": 7, "t": 3, "r": 3, "s": 3}, PLAIN),
+        (SHAPES | {"t": 0.5}, PLAIN),
+        (SHAPES | {name.replace("_d", "_t"): value for name, value in HALVES.items()}, VOLUME),
+        (SHAPES | {"type": "Conv3DBackpropInputV2"}, replace(PLAIN, direction="input_grad")),
+        (SHAPES | {"type": "Conv3DBackpropFilterV2"}, replace(PLAIN, direction="weight_grad")),
     ],
 )
 def test_a_row(load, row, expected):
     assert load(row).problem == expected
+
+
+@pytest.mark.parametrize(
+    "depths",
+    [{"input_depth": 4, "filter_depth": 4}, {"in_depth": 8, "t": 3}, {"in_d": 8, "sd": 2}],
+    ids=str,
+)
+def test_a_depth_that_is_ignored_is_named(load, depths):
+    with pytest.warns(RuntimeWarning, match=f"'{next(iter(depths))}' is ignored"):
+        assert load(SIZES | {"kernel_size": 3} | depths).problem == IMAGE
 
 
 @pytest.mark.parametrize("depths", [{"d": 1}, {"t": 1}, {"d": 1, "t": 1}], ids=str)
@@ -70,6 +86,7 @@ def test_a_depth_of_one_survives_json(tmp_path, depths):
         (SIZES | {"kernel_size": 3, "layout": "NCDHW"}, "no value for d"),
         (SIZES | {"kd": 3, "kh": 3, "kw": 3}, "no value for d"),
         (SHAPES | {"stride": 2, "stride_d": 1}, "both stride and stride_d"),
+        (SHAPES | {"strid_d": 2, "stride_h": 2, "stride_w": 2}, "stride_h is given without stride_d"),
     ],
 )
 def test_a_mistaken_row_is_named(load, row, message):
@@ -90,6 +107,11 @@ def test_a_mistaken_row_is_named(load, row, message):
 )
 def test_a_miopen_line(flags, expected):
     assert [each.problem for each in workloads.load(f"{LINE} {flags}")] == [expected]
+
+
+def test_a_miopen_layout_of_volumes_needs_their_dimension():
+    with pytest.raises(algosel.AlgoselError, match="NDHWC needs --spatial_dim 3"):
+        workloads.load(f"{LINE} --in_d 7 --fil_d 3 -I NDHWC -O NDHWC")
 
 
 @pytest.mark.parametrize(
@@ -136,6 +158,7 @@ def test_a_model_of_volumes_chooses_for_them_and_not_for_images(shell, layers, t
     with algosel.options(model=tmp_path / "model"):
         decisions = [algosel.explain(each, device="cpu") for each in (VOLUME, IMAGE)]
     assert [each.source for each in decisions] == ["model", "estimate"]
+    assert "estimates choose for forward" in shell(f"info --device cpu --model {tmp_path / 'model'}")
     assert not any("predates" in each for each in decisions[0].cautions)
 
 
