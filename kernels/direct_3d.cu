@@ -5,22 +5,11 @@
 // Tiling:  for the output and the input gradient, a thread takes CHANNELS channels of one group at one voxel,
 //          and a block THREADS consecutive voxels. For the weight gradient a block takes one value.
 // Limits:  none. NaN reaches only the results whose sum holds it.
+#include "common/compensated_sum.cuh"
 #include "common/element.cuh"
 #include "common/volume.cuh"
 
-constexpr int RUN_TERMS = 32;  // that are added plainly, before they join a Total
-
-// What the sum cannot absorb goes into the next part, so the error does not grow with the length.
-struct Total {
-  float value = 0.0f, lost = 0.0f;
-
-  __device__ void add(float part) {
-    part += lost;
-    const float before = value;
-    value += part;
-    lost = isfinite(value) ? part - (value - before) : 0.0f;
-  }
-};
+constexpr int RUN_TERMS = 32;  // that are added plainly, before they join a CompensatedSum
 
 struct Voxel {
   i64 outer;
@@ -92,7 +81,7 @@ __device__ inline void gather(const Element* source, const Element* w, const Ele
     const int channel_tile = tile % channel_tiles, group = channel_tile / group_tiles;
     const int skipped = channel_tile % group_tiles * CHANNELS, count = min(CHANNELS, kept - skipped);
 
-    Total totals[CHANNELS];
+    CompensatedSum totals[CHANNELS];
     for (int t = 0; t < v.depth.taps; ++t) {
       const int z = joined<FORWARD>(v.depth, own.z, t);
       for (int r = 0; r < v.height.taps && z >= 0; ++r) {
@@ -123,7 +112,7 @@ __device__ inline void gather(const Element* source, const Element* w, const Ele
     for (int i = 0; i < CHANNELS; ++i) {
       if (i >= count) break;
       const int channel = group * kept + skipped + i;
-      result[to.at(own, channel)] = to_element(activate(totals[i].value + load_bias(bias, channel)));
+      result[to.at(own, channel)] = to_element(activate(totals[i].total + load_bias(bias, channel)));
     }
   }
 }
@@ -153,18 +142,18 @@ direct_3d_wgrad(const Element* x, Element* w, Element* bias, const Element* dy, 
     const bool is_bias = result >= weights;
     const Voxel tap = arrays.filter.voxel(result / v.group_c);
     const int c = result % v.group_c, k = is_bias ? result - weights : tap.outer;
-    Total total;
+    CompensatedSum sum;
     for (i64 number = threadIdx.x; number < voxels; number += THREADS) {
       const Voxel out = arrays.output.voxel(number);
       const Voxel in = {out.outer, joined<true>(v.depth, out.z, tap.z), joined<true>(v.height, out.y, tap.y),
                         joined<true>(v.width, out.x, tap.x)};
       if (!is_bias && (in.z | in.y | in.x) < 0) continue;
       const float factor = is_bias ? 1.0f : to_float(x[arrays.input.at(in, k / v.group_k * v.group_c + c)]);
-      total.add(factor * to_float(dy[arrays.output.at(out, k)]));
+      sum.add(factor, to_float(dy[arrays.output.at(out, k)]));
     }
 
     // A tree of fixed shape gives the same bits on every run.
-    sums[threadIdx.x] = total.value;
+    sums[threadIdx.x] = sum.total;
     for (int half = THREADS / 2; half > 0; half /= 2) {
       __syncthreads();
       if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];

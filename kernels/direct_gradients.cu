@@ -4,20 +4,10 @@
 //          forward roles: `x` is written by the input gradient, `w` and `bias` by the weight gradient.
 // Tiling:  a thread for each value of the input gradient; a block for each of the weight gradient.
 // Limits:  none. NaN reaches only the results whose sum holds it.
+#include "common/compensated_sum.cuh"
 #include "common/element.cuh"
 #include "common/indexing.cuh"
 #include "common/strides.cuh"
-
-// What the total cannot absorb goes into the next term, so the error does not grow with the length.
-struct LongSum {
-  float total = 0.0f, rest = 0.0f;
-
-  __device__ void add(float a, float b) {
-    const float term = fmaf(a, b, rest), sum = total + term;
-    rest = isfinite(sum) ? term - (sum - total) : 0.0f;
-    total = sum;
-  }
-};
 
 // Returns the remainder and leaves the quotient in `number`.
 __device__ inline int take(i64& number, int divisor) {
@@ -44,7 +34,7 @@ direct_dgrad(Element* x, const Element* w, const Element* bias, const Element* d
     const int column = take(n, shape.w), row = take(n, shape.h);
     if (!channels_last) c = take(n, shape.c);
     const int first_filter = c / shape.group_c * shape.group_k;
-    LongSum sum;
+    CompensatedSum sum;
     for (int r = 0; r < shape.r; ++r) {
       const int p = output_at(row + shape.pad_h, r * shape.dilation_h, shape.stride_h, shape.p);
       for (int s = 0; s < shape.s && p >= 0; ++s) {
@@ -74,7 +64,7 @@ direct_wgrad(const Element* x, Element* w, Element* bias, const Element* dy, Sha
     const int s = take(k, shape.s), r = take(k, shape.r), c = take(k, shape.group_c);
     if (is_bias) k = result - weights;
     const int channel = k / shape.group_k * shape.group_c + c;
-    LongSum sum;
+    CompensatedSum sum;
     for (i64 pixel = threadIdx.x; pixel < pixels; pixel += THREADS) {
       i64 n = pixel;
       const int q = take(n, shape.q), p = take(n, shape.p);
