@@ -1,4 +1,4 @@
-"""Switches a PyTorch program's 1-D and 2-D convolutions to algosel, and back. See docs/torch.md."""
+"""Switches a PyTorch program's convolutions to algosel, and back. See docs/torch.md."""
 
 import csv
 import os
@@ -18,6 +18,7 @@ from algosel.torch.shortcut import Shortcut
 __all__ = ["disable", "enable"]
 
 _DEVICES = ("cuda", "cpu")
+_UNSTATED = {"direction": "forward", "d": 1, "t": 1}  # by `Problem.to_dict`, where another row has the column
 
 _lock = threading.Lock()
 _forward = Override("aten::convolution")
@@ -55,13 +56,11 @@ class Routing:
             {"name": f"conv{number}", "count": count, **problem.to_dict()}
             for number, (problem, count) in enumerate(counts.items(), start=1)
         ]
+        columns = list({name: None for row in rows for name in row})
         with files.writing(os.fspath(path)), open(path, "w", encoding="utf-8", newline="") as file:
-            # A forward problem leaves its direction out.
-            writer = csv.DictWriter(
-                file, list({name: None for row in rows for name in row}), restval="forward"
-            )
-            writer.writeheader()
-            writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+            writer = csv.writer(file)
+            writer.writerow(columns)
+            writer.writerows([_cell(row.get(name, _UNSTATED.get(name))) for name in columns] for row in rows)
 
     def __enter__(self) -> "Routing":
         return self
@@ -88,7 +87,7 @@ class Routing:
 
 
 def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False) -> Routing:
-    """Routes 1-D and 2-D convolutions and their gradients to algosel, in every thread, until `disable`.
+    """Routes convolutions and their gradients to algosel, in every thread, until `disable`.
 
     It is also a context manager.
 

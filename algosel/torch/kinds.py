@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
+from operator import ge
 from typing import Any, NamedTuple
 
 import torch
@@ -84,9 +86,8 @@ class _Layer:
             return
         if self.rank == 1:  # as PyTorch passes them on: the input contiguous, and both of height 1
             x, w = (x if x.is_contiguous() else x.new_empty(x.shape)).unsqueeze(2), w.unsqueeze(2)
-        self.layout = (
-            "nhwc" if internals.result_layout(x, w, self._backend) == torch.channels_last else "nchw"
-        )
+        is_plain = internals.result_layout(x, w, self._backend) == torch.contiguous_format
+        self.layout = "nchw" if is_plain else "nhwc"
         self._left_out = x.device.type not in policy.devices
         families = None if policy.transforms or ACTIVE.get().algorithm else WITHOUT_TRANSFORMS
         self.arguments = Arguments(
@@ -173,8 +174,8 @@ def of_backward(
 
 
 def _obstacle(x: Array, w: Array) -> str | None:
-    if x.ndim != w.ndim or x.ndim not in (3, 4):
-        return "neither 1-D nor 2-D"
+    if x.ndim != w.ndim or x.ndim not in (3, 4, 5):
+        return "invalid"
     if x.dtype not in _DTYPES:
         return "no fast kernel for the dtype"
     return None if x.numel() else "empty"
@@ -188,7 +189,7 @@ def _backward_obstacle(
         return "invalid"
     if not (mask[0] or mask[1]):
         return "neither the input's gradient nor the weight's is wanted"
-    if transposed and any(output_padding[axis] >= stride[axis] for axis in (0, -1)):
+    if transposed and any(map(ge, output_padding, cycle(stride))):
         return "output_padding is a stride or more"
     return None
 

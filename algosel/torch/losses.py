@@ -16,6 +16,8 @@ def keeps_backward(x: Array) -> bool:
 def reason(request: Request, in_onednn: bool) -> str | None:
     """`in_onednn` says whether PyTorch would use its library of CPU kernels."""
     problem = request.problem
+    if problem.rank == 3:
+        return "faster in 3-D"
     if request.x.gpu is None:
         # Without oneDNN, PyTorch's 16-bit kernels are plain loops, which our forward algorithms beat.
         loses = problem.element_bytes == 4 or in_onednn or problem.direction != "forward"

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -65,6 +66,29 @@ def test_a_direct_call_and_its_gradients(layer, arrange):
     for ours, again, right in zip(found, results(), wanted, strict=True):
         assert ours.shape == right.shape and torch.equal(ours, again)
         assert (ours.cpu().double() - right).norm() <= BOUNDS[dtype] * right.norm()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding=")
+@pytest.mark.parametrize("layer", LAYERS)
+def test_routed_calls_have_pytorchs_results_and_strides(layer, no_known_losses):
+    name, dtype, x_shape, w_shape, window = LAYERS[layer]
+    shapes = x_shape, w_shape, (w_shape[name != "conv3d"],)
+    x, w, bias = (torch.randn(shape).to(DEVICE, getattr(torch, dtype)) for shape in shapes)
+
+    def results(arrays):
+        y = getattr(F, name)(*arrays, **window)
+        return y, *torch.autograd.grad(y, arrays, torch.ones_like(y).cumsum(-1))
+
+    for arrange_x, arrange_w in product([torch.clone, channels_last], repeat=2):
+        arrays = [each.requires_grad_() for each in (arrange_x(x), arrange_w(w), bias)]
+        expected = results(arrays)
+        with algosel.torch.enable() as routing:
+            found = results(arrays)
+        for ours, stock in zip(found, expected, strict=True):
+            assert ours.stride() == stock.stride(), str(routing)
+            assert (ours.float() - stock.float()).norm() <= 2 * BOUNDS["bfloat16"] * stock.float().norm()
+        if arrange_x is arrange_w is torch.clone:
+            assert all(route.chosen for route in routing.routes), str(routing)
 
 
 def test_a_long_sum_keeps_its_bound():

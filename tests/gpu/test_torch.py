@@ -83,9 +83,9 @@ def test_graph_capture_and_worker_threads(model, x):
 
 def test_the_rest_stays_with_pytorch(model, x):
     w = model[0].weight
-    expected = F.conv3d(x[..., None], w[..., None])
+    expected = F.conv2d(x.double(), w.double())
     with algosel.torch.enable() as routing:
-        assert_close(F.conv3d(x[..., None], w[..., None]), expected)
+        assert_close(F.conv2d(x.double(), w.double()), expected)
         with pytest.raises(RuntimeError, match=r"should be the same|same device"):
             F.conv2d(x, w.cpu())
     assert [route.chosen for route in routing.routes] == [None, None]

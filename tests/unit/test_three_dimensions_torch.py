@@ -12,6 +12,9 @@ from algosel.dispatch.layouts import suggested_layout
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
+from tests.unit.test_one_dimension_torch import steps  # noqa: E402
+from tests.unit.test_torch_backward import assert_nine_calls_are_reported_and_saved  # noqa: E402
+
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding=")
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 
@@ -107,8 +110,39 @@ def test_a_layout_is_read_from_strides_as_pytorch_does():
             assert (suggested_layout(View(shape, each.stride(), "", None), 3) == "nhwc") == is_last
 
 
-def test_the_switch_leaves_volumes_to_pytorch(no_known_losses):
+@pytest.mark.parametrize(("name", "d", "t", "window"), CALLS, ids=str)
+def test_routed_calls_have_pytorchs_results_and_strides(name, d, t, window, no_known_losses):
+    def results(x, w, bias):
+        return with_gradients(getattr(F, name)(x, w, bias, **window), (x, w, bias))
+
+    x, w, bias = operands(name, d, t, window)
+    for arrange_x, arrange_w in product([torch.clone, channels_last], repeat=2):
+        arrays = arrange_x(x), arrange_w(w), bias
+        expected = results(*arrays)
+        with algosel.torch.enable() as routing:
+            found = results(*arrays)
+        assert_close(found, expected)
+        assert list(map(steps, found)) == list(map(steps, expected))
+        if arrange_x is arrange_w is torch.clone:
+            assert routing.routes[0].chosen, str(routing)
+
+
+def test_a_step_over_volumes_and_images_is_routed_reported_and_saved(no_known_losses, tmp_path):
+    layers = nn.Conv3d(4, 8, 3, (1, 2, 2), 1), nn.ConvTranspose3d(8, 4, 2, 2, groups=2)
+    model = nn.Sequential(*layers, nn.Flatten(1, 2), nn.Conv2d(24, 4, 3))
+    x = torch.randn(2, 4, 3, 5, 6, requires_grad=True)
+    assert_nine_calls_are_reported_and_saved(model, x, tmp_path)
+
+
+def test_an_output_padding_of_a_stride_on_any_side_leaves_the_gradients_to_pytorch(no_known_losses):
+    x, w, _ = operands("conv_transpose3d", 3, 3, {})
+    with algosel.torch.enable() as routing:
+        F.conv_transpose3d(x, w, dilation=2, output_padding=(0, 1, 0)).sum().backward()
+    assert routing.routes[-1].reason == "output_padding is a stride or more"
+
+
+def test_pytorch_keeps_volumes_for_speed_and_the_report_has_their_problems():
     layer = nn.Conv3d(4, 4, 3)
     with algosel.torch.enable() as routing:
         layer(torch.randn(2, 4, 5, 5, 5)).sum().backward()
-    assert [(route.chosen, route.reason) for route in routing.routes] == [(None, "neither 1-D nor 2-D")] * 2
+    assert [(route.reason, route.problem.d) for route in routing.routes] == [("faster in 3-D", 5)] * 2

@@ -92,7 +92,7 @@ def test_what_runs_is_what_explain_says_under_the_options():
 def test_the_routed_calls_are_saved_as_a_workload(tmp_path):
     model, (x, w, _), path = network(), operands(), tmp_path / "calls.csv"
     with algosel.torch.enable() as routing:
-        F.conv3d(x[..., None], w[..., None])
+        F.conv2d(x.double(), w.double())
         with pytest.raises(algosel.FileError, match="no convolution has run"):
             routing.save(path)
         model(x), model(x)
@@ -153,7 +153,6 @@ class Marked(torch.Tensor):
 @pytest.mark.parametrize(
     ("reason", "work"),
     [
-        ("neither 1-D nor 2-D", lambda x, w: F.conv3d(x[..., None], w[..., None])),
         ("dtype", lambda x, w: F.conv2d(x.double(), w.double())),
         ("dtype", lambda x, w: F.conv2d(x.long(), w.long())),
         ("empty", lambda x, w: F.conv2d(x[:0], w)),
