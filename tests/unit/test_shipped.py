@@ -11,6 +11,7 @@ from algosel.algorithms.registry import in_direction
 from algosel.model.choice import staleness, store
 from algosel.model.training import evaluation
 from algosel.model.training.samples import collect
+from algosel.problem import DIRECTIONS
 from algosel.problem.fields import COLUMNS, problem_of
 from algosel.resources import data_folder
 
@@ -24,7 +25,7 @@ def channels(problem):
     return problem.c << 32 | problem.k
 
 
-@each_model
+@pytest.mark.parametrize("key", ["h100", "h100-gradient-sample", "h100-portable", "h200", "cpu"])
 def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
     scoreboard = workloads.load("scoreboard")
     suspects = pa.array({channels(each.problem) for each in scoreboard})
@@ -43,7 +44,7 @@ def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
 @each_model
 def test_the_model_knows_every_algorithm_of_its_directions_as_it_is_today(key):
     device, trained = selection.resolve_device(key.partition("-")[0]), store.load(MODELS / key).description
-    assert "forward" in trained.directions
+    assert trained.directions == (("forward",) if key == "cpu" else DIRECTIONS)
     for direction in trained.directions:
         learned = {each.name for each in trained.of_direction(direction)}
         assert learned == {each.name for each in in_direction(device.kind, direction)}
@@ -63,3 +64,18 @@ def test_the_model_keeps_its_share_on_layers_that_it_never_saw(key, name):
     assert not any(model.has_seen(each.problem) or each.outdated for each in samples)
     score = evaluation.score(model, samples).groups["all"].model
     assert score.problems == len(samples) > 800 and score.mean >= 0.99
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS[1:])
+def test_the_model_keeps_its_share_on_gradients_that_it_never_saw(direction):
+    model, dataset = store.load(MODELS / "h100"), measurements.read(DATASETS / "h100-gradients")
+    samples = [each for each in collect(dataset).samples if each.problem.direction == direction]
+    assert not any(model.has_seen(each.problem) or each.outdated for each in samples)
+    score = evaluation.score(model, samples).groups["all"].model
+    assert score.problems == len(samples) > 200 and score.mean >= 0.98
+
+
+@pytest.mark.parametrize("name", ["gradients", "ranks"])
+def test_the_model_has_seen_no_layer_of_a_benchmark(name):
+    model = store.load(MODELS / "h100")
+    assert not [each.name for each in workloads.load(name) if model.has_seen(each.problem)]
