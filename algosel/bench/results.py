@@ -120,8 +120,8 @@ def read(path: Path) -> list[Row]:
 def _stated(problem: Problem) -> list[str]:
     """The columns without which the problem would read as another."""
     defaults = {field.column: field.default for field in FIELDS} | {"weight_layout": problem.layout}
-    if problem.rank == 3:  # a workload's row needs both
-        defaults.update(d=None, t=None)
+    if problem.rank == 3:  # a workload's row needs every side
+        defaults.update(d=None, t=None, stride_d=None, pad_d=None, dil_d=None)
     return [name for name, value in zip(defaults, row_of(problem), strict=True) if value != defaults[name]]
 
 
