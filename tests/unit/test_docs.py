@@ -16,6 +16,7 @@ README, PERFORMANCE, RESULTS = ROOT / "README.md", ROOT / "docs/performance.md",
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = re.compile(r"^```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MODES = [("fp16", "nhwc"), ("tf32", "nhwc"), ("fp16", "nchw"), ("tf32", "nchw"), ("fp32", "nchw")]
+TRAINING_MODES = [("bf16", "nhwc"), ("bf16", "nchw"), ("tf32", "nchw")]
 DENSE = {"pointwise", "spatial"}
 NETWORKS = {*DENSE, "depthwise", "grouped", "stem"}
 
@@ -96,6 +97,10 @@ def by_mode(rows, modes=MODES):
     )
 
 
+def facing(rows, direction):
+    return [row for row in rows if row["direction"] == direction]
+
+
 def losses(rows):
     return sum(each < 1 for each in speed_ups(rows))
 
@@ -119,8 +124,11 @@ def cells(title):
 
 
 def test_the_readmes_benchmark_figures_follow_from_the_saved_rows():
-    rows = rows_of("scoreboard.csv")
+    rows, gradients = rows_of("scoreboard.csv"), rows_of("gradients.csv")
     phrases = [
+        f"input gradients are {mean(facing(gradients, 'input_grad'))} times",
+        f"weight gradients {mean(facing(gradients, 'weight_grad'))} times",
+        f"faster on {losses(gradients)} of those {len(gradients)}, and the lowest is {lowest(gradients)}.",
         f"over {len(rows) // len(MODES) // 2} layers of real networks at two batch sizes",
         f"| dense layers | {by_mode(rows_of('scoreboard.csv', DENSE))} |",
         f"| all layers | {by_mode(rows)} |",
@@ -140,7 +148,10 @@ def test_the_readmes_other_figures_are_those_of_the_performance_page():
             "PyTorch, a new shape",
         )
     )
+    default, mixed = cells("Speed-up, default"), cells("Speed-up, bf16 channels-last")
     phrases = [
+        f"{default[1]} times as fast in PyTorch's default settings, and {mixed[1]} in bf16",
+        f"steps in eager mode | {default[2]} and {mixed[2]} |",
         f"CUDA graphs | {graph_1} times as fast at batch 1, and {graph_64} at batch 64 |",
         f"eager mode | {eager_1} and {eager_64} |",
         f"{compiling_ms:.0f} ms if it must compile and {cached_ms} ms from the disk cache",
@@ -160,6 +171,33 @@ def test_the_scoreboards_tables_are_what_its_saved_rows_print(capsys):
     means, lost, worst = (stated[stated.index(title) + 1] for title in titles_and_tables[:6:2])
     assert [means, lost] == titles_and_tables[1:4:2]
     assert titles_and_tables[5].startswith(worst) and worst.count("\n") > 1  # the page has the first few
+
+
+def gradient_lines():
+    for direction, title in (("input_grad", "Input"), ("weight_grad", "Weight")):
+        for kind in ("dense", "depthwise", "grouped", "stem"):
+            rows, others = (
+                facing(rows_of(name, DENSE if kind == "dense" else {kind}), direction)
+                for name in ("gradients.csv", "other-gradients.csv")
+            )
+            if rows:
+                own = f"{by_mode(rows, TRAINING_MODES)} | {mean(rows)} | {losses(rows)} of {len(rows)}"
+                yield f"| {title}, {kind} | {own} | {lowest(rows)} | {mean(others)} | {lowest(others)} |"
+
+
+def rank_lines():
+    """A row's direction is its problem's, and a transposed layer is an input gradient."""
+    for family in ("1d", "1d-depthwise", "transposed", "transposed-depthwise"):
+        rows, first = rows_of("ranks.csv", {family}), ["forward", "input_grad"]
+        directions = *first[:: -1 if family.startswith("transposed") else 1], "weight_grad"
+        parts = (facing(rows, direction) for direction in directions)
+        means = " | ".join(f"{mean(each)} ({len(each)})" if each else "-" for each in parts)
+        yield f"| `{family}` | {means} | {losses(rows)} | {lowest(rows)} |"
+
+
+def test_the_figures_of_gradients_and_other_ranks_follow_from_the_saved_rows():
+    lines = [*gradient_lines(), *rank_lines()]
+    assert len(lines) == 11 and missing(PERFORMANCE, lines) == []
 
 
 def test_the_figures_of_long_sums_and_large_filters_follow_from_the_saved_rows():
