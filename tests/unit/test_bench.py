@@ -92,7 +92,7 @@ def test_a_field_gets_its_column_once_a_row_uses_it(tmp_path):
     for count, _ in enumerate(results.saving(rows, path), 1):
         assert results.read(path) == rows[:count]
         added.append(path.read_text().partition("\n")[0].partition(",algorithm")[2])
-    assert added == ["", ",direction", ",direction", ",direction,d,t,stride_d,residual"]
+    assert added == ["", ",direction", ",direction", ",direction,d,t,stride_d,pad_d,dil_d,residual"]
     path.write_bytes(path.read_bytes()[:-8])
     assert results.read(path) == rows[:-1]
 
