@@ -6,15 +6,13 @@ Needs a GPU and torchvision. The weights are random. Exits with an error if the 
 import copy
 import math
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from operator import truediv
 from os import cpu_count
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -23,6 +21,7 @@ from torch import Tensor, nn
 import algosel
 from algosel import reference, selection
 from algosel.backends.cuda import compiler
+from algosel.bench.turns import Side, Work, interleaved, seconds_each
 
 NETWORKS = {
     "ResNet-50": "resnet50",
@@ -36,7 +35,6 @@ SETTINGS = {
 }
 BATCHES = (1, 64)
 LAYER_BOUNDS = 4  # both sides round, and some layers have too few outputs for the errors to average out
-LEAST_ROUNDS = 7
 SECONDS = {"eager": 0.9, "graph": 0.2, "host": 0.3}  # spent on each row of a table
 SAMPLE_SECONDS = 0.008
 HOST_CALLS = 100  # few enough that the GPU's queue never fills and holds the host back
@@ -46,9 +44,6 @@ HOST_LAYERS = {  # the filter's side, the groups, and whether there is a bias
     "3x3 with bias": (3, 1, True),
     "3x3 depthwise": (3, 64, False),
 }
-
-Work = Callable[[], Any]
-Side = tuple[Callable[[], Any], Work]  # a context to enter, and the work to do in it
 
 
 @dataclass(frozen=True)
@@ -141,33 +136,6 @@ def output_faults(label: str, case: Case, result: Tensor, expected: Mapping[Case
     return (
         [] if found <= output_tolerance(case, expected) else [f"{label}: the outputs differ by {found:.1e}"]
     )
-
-
-def seconds_each(work: Work, repeats: int, wait: bool = True) -> float:
-    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    if wait:
-        synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def interleaved(sides: Sequence[Side], repeats: int, seconds: float, wait: bool = True) -> list[float]:
-    """The first side's median time, and each other's from the median of its ratios to that side.
-
-    A shared host changes speed from moment to moment. So the sides take short turns, in alternating order,
-    and only times of the same round are compared.
-    """
-    samples: list[list[float]] = [[] for _ in sides]
-    first, end = samples[0], time.perf_counter() + seconds
-    while len(first) < LEAST_ROUNDS or time.perf_counter() < end:
-        for (context, work), times in list(zip(sides, samples, strict=True))[:: (-1) ** len(first)]:
-            with context():
-                work()
-                times.append(seconds_each(work, repeats, wait))
-    return [median(first) * median(map(truediv, times, first)) for times in samples]
 
 
 def captured(work: Work) -> tuple[Work, Tensor]:
