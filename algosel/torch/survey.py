@@ -20,7 +20,8 @@ from algosel.torch import switch
 from algosel.torch.kinds import Kind, Policy, Route
 from algosel.torch.router import Router
 
-_MOST_CALLS = 16  # in one sample
+# In one sample. The CPU's follows a pause, and its first calls are slow.
+_MOST_GPU_CALLS, _MOST_CPU_CALLS = 16, 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,5 +114,5 @@ def _samples(calls: Mapping[str, Call], sample_us: float, gpus: Sequence[int]) -
     for call in calls.values():
         call()
     slowest_us = 1e6 * max(turns.seconds_each(call, 1, gpus=gpus) for call in calls.values())
-    count = min(_MOST_CALLS, math.ceil(sample_us / max(1.0, slowest_us)))
+    count = min(_MOST_GPU_CALLS if gpus else _MOST_CPU_CALLS, math.ceil(sample_us / max(1.0, slowest_us)))
     return {name: [call] * count for name, call in calls.items()}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from algosel.report.text import spelled
 from algosel.torch.survey import Row
-from algosel.units import counted, microseconds
+from algosel.units import microseconds
 
 _HEADER = "Module", "Calls", "PyTorch, us", "algosel, us", "Speed-up", "Convolution"
 
@@ -53,8 +53,7 @@ class Verdict:
             return "The model made no convolution that algosel sees; traced and quantised ones are hidden."
         share = f"Convolutions take {self.convolution_share:.0%} of the model's time in PyTorch."
         if not any(row.chosen for row in self.rows):
-            calls = counted(sum(row.calls for row in self.rows), "call")
-            return f"{share} algosel takes none of the {calls}, so there is nothing to gain."
+            return f"{share} algosel runs none of them, so there is nothing to gain."
         return f"{share} With algosel the model runs {self.speed_up:.2f} times as fast."
 
     def _about_outputs(self) -> str:

@@ -28,7 +28,7 @@ from algosel.torch import compare, survey, switch  # noqa: E402
 def quick(monkeypatch):
     monkeypatch.setattr(turns, "LEAST_ROUNDS", 1)
     monkeypatch.setattr("algosel.bench.cpu_timer.wait_until_idle", lambda: None)
-    monkeypatch.setattr("algosel.torch.survey._MOST_CALLS", 2)
+    monkeypatch.setattr("algosel.torch.survey._MOST_CPU_CALLS", 2)
     monkeypatch.setattr("algosel.torch.comparison._TIMING_S", 0)
     monkeypatch.setattr("algosel.torch.comparison._TURN_S", 1e-9)
     torch.manual_seed(0)
@@ -78,7 +78,7 @@ def test_each_convolution_has_a_row_under_its_module(no_known_losses, mode):
 
 def test_the_table_adds_up_and_spells_names_out():
     found = compare(nn.Conv2d(2, 2, 1), images())
-    assert "algosel takes none of the 1 call" in str(found) and "The outputs are equal." in str(found)
+    assert "algosel runs none of them" in str(found) and "The outputs are equal." in str(found)
     left = replace(found.rows[0], call="b", pytorch_us=40.0)
     ours = replace(left, path="[b]\x1b", call="a", calls=2, chosen="direct", pytorch_us=30.0, algosel_us=10.0)
     result = replace(found, rows=(ours, left), pytorch_us=200.0, algosel_us=160.0, difference=2e-3)
@@ -253,7 +253,6 @@ def test_on_a_gpu_a_row_is_gpu_time_from_a_stream_of_its_own(monkeypatch):
     for module in (gpu_timer, survey, turns):
         monkeypatch.setattr(module, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
     monkeypatch.setattr(turns, "time", cuda)
-    monkeypatch.setattr(survey, "_MOST_CALLS", 16)
     calls = {name: partial(cuda.launch, name, time_us) for name, time_us in (("a", 2.0), ("b", 5.0))}
     times_us = survey._Watcher(switch.current_policy())._time(calls, torch.device("cuda", 0))
     assert times_us == pytest.approx({"a": 2.0, "b": 5.0}, abs=0.2) and waited == ["caller's"]
