@@ -5,23 +5,31 @@ Needs a GPU and torchvision. The weights are random. Exits with an error if the 
 
 import copy
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from os import cpu_count
 from statistics import geometric_mean
 from typing import Any
 
 import torch
+from measuring import (
+    LAYER_BOUNDS,
+    ROUNDING_BOUNDS,
+    compiling_ahead,
+    difference,
+    exit_on,
+    geometry,
+    interleaved,
+    modes,
+    print_machine,
+    seconds_each,
+    watching,
+)
 from torch import Tensor, nn
 
 import algosel
-from algosel import reference, selection
-from algosel.backends.cuda import compiler
-from algosel.bench.turns import Side, Work, interleaved, seconds_each
+from algosel import reference
 
 NETWORKS = {
     "ResNet-50": "resnet50",
@@ -34,7 +42,6 @@ SETTINGS = {
     "fp16 channels-last": {"dtype": torch.float16, "memory_format": torch.channels_last},
 }
 BATCHES = (1, 64)
-LAYER_BOUNDS = 4  # both sides round, and some layers have too few outputs for the errors to average out
 SECONDS = {"eager": 0.9, "graph": 0.2, "host": 0.3}  # spent on each row of a table
 SAMPLE_SECONDS = 0.008
 HOST_CALLS = 100  # few enough that the GPU's queue never fills and holds the host back
@@ -59,14 +66,10 @@ class Case:
     def visit_convolutions(self, visit: Callable[[tuple[Any, ...], Tensor], None]) -> Tensor:
         """A forward pass that shows `visit` the arguments and the result of each convolution."""
 
-        def hook(layer: nn.Conv2d, inputs: tuple[Tensor], y: Tensor) -> None:
-            geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-            visit((inputs[0], layer.weight, layer.bias, *geometry), y)
+        def show(layer: nn.Module, x: Tensor, y: Tensor) -> None:
+            visit((x, layer.weight, layer.bias, *geometry(layer)), y)
 
-        with ExitStack() as hooks:
-            for layer in self.model.modules():
-                if isinstance(layer, nn.Conv2d):
-                    hooks.enter_context(layer.register_forward_hook(hook))
+        with watching(self.model, show):
             return self.forward()
 
 
@@ -79,22 +82,6 @@ def make_cases(name: str, model: nn.Module, images: Tensor, batches: Sequence[in
             yield Case(name, setting, converted, images[:batch].to(**conversion))
 
 
-@contextmanager
-def compiling_ahead() -> Iterator[Callable[[algosel.Decision], None]]:
-    """Yields a function that has threads compile a decision's kernels, and ends by waiting for them."""
-    compiling = {}
-
-    def compile_for(decision: algosel.Decision) -> None:
-        if decision.device != "cpu":
-            device = selection.resolve_device("cuda")
-            for kernel in decision.candidates[0].candidate.plan(decision.problem, device).kernels:
-                if kernel not in compiling:
-                    compiling[kernel] = pool.submit(compiler.cubin, kernel, device.arch)
-
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        yield compile_for
-
-
 def warm_up(cases: Iterator[Case]) -> dict[Case, Tensor]:
     """Returns stock PyTorch's results. Meanwhile threads compile the kernels that algosel will choose."""
     with compiling_ahead() as compile_for:
@@ -103,10 +90,6 @@ def warm_up(cases: Iterator[Case]) -> dict[Case, Tensor]:
             compile_for(algosel.explain(*arguments))
 
         return {case: case.visit_convolutions(visit) for case in cases}
-
-
-def difference(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
 def layer_faults(case: Case) -> list[str]:
@@ -128,7 +111,7 @@ def output_tolerance(case: Case, expected: Mapping[Case, Tensor]) -> float:
     default, half = (
         y for each, y in expected.items() if each.network == case.network and len(y) == len(case.images)
     )
-    return 4 * difference(half, default)
+    return ROUNDING_BOUNDS * difference(half, default)
 
 
 def output_faults(label: str, case: Case, result: Tensor, expected: Mapping[Case, Tensor]) -> list[str]:
@@ -136,33 +119,6 @@ def output_faults(label: str, case: Case, result: Tensor, expected: Mapping[Case
     return (
         [] if found <= output_tolerance(case, expected) else [f"{label}: the outputs differ by {found:.1e}"]
     )
-
-
-def captured(work: Work) -> tuple[Work, Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = work()
-    graph.replay()
-    return graph.replay, result
-
-
-def print_what_stayed(routing: Any) -> None:
-    for route in routing.routes:
-        if not route.chosen:
-            print(f"left to PyTorch: {route.call}: {route.reason}", file=sys.stderr)
-
-
-def modes(case: Case) -> Iterator[tuple[str, list[Side], Tensor]]:
-    """Each way to run: its name, the stock and the algosel side, and algosel's result."""
-    with algosel.torch.enable() as routing:
-        result = case.forward()
-    print_what_stayed(routing)
-    yield "eager", [(nullcontext, case.forward), (algosel.torch.enable, case.forward)], result
-    if case.images.is_cuda:
-        stock, _ = captured(case.forward)
-        with algosel.torch.enable():
-            routed, result = captured(case.forward)
-        yield "graph", [(nullcontext, stock), (nullcontext, routed)], result
 
 
 def print_networks(expected: Mapping[Case, Tensor]) -> list[str]:
@@ -174,7 +130,7 @@ def print_networks(expected: Mapping[Case, Tensor]) -> list[str]:
     for case in expected:
         faults += layer_faults(case)
         batch = len(case.images)
-        for mode, sides, result in modes(case):
+        for mode, sides, result in modes(case.forward, case.images.device):
             label = f"{case.network} | {case.setting} | {batch} | {mode}"
             found = difference(result, expected[case])
             faults += output_faults(label, case, result, expected)
@@ -225,21 +181,13 @@ def run(builders: Mapping[str, Callable[[], nn.Module]], images: Tensor, batches
     return faults
 
 
-def print_machine() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a GPU and a CUDA build of PyTorch")
-    versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    print(f"{torch.cuda.get_device_name()}, {versions}\n")
-
-
 def main() -> None:
     print_machine()
     from torchvision.models import get_model
 
     torch.manual_seed(0)
     builders = {name: partial(get_model, key) for name, key in NETWORKS.items()}
-    if faults := run(builders, torch.randn(max(BATCHES), 3, 224, 224, device="cuda"), BATCHES):
-        sys.exit("\n".join(["algosel and PyTorch disagree:", *faults]))
+    exit_on(run(builders, torch.randn(max(BATCHES), 3, 224, 224, device="cuda"), BATCHES))
     print("\nEvery convolution and every output agrees within its precision.")
 
 
