@@ -19,7 +19,6 @@ from measuring import (
     compile_routed,
     difference,
     exit_on,
-    interleaved,
     joined,
     modes,
     print_machine,
@@ -30,6 +29,7 @@ from torch import Tensor, nn
 
 import algosel
 from algosel import Problem, reference
+from algosel.bench.turns import interleaved
 
 SECONDS = 1.0  # spent on each row of the table, unless its least rounds take longer
 

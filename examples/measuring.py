@@ -1,14 +1,11 @@
-"""What the scripts that time whole models share: compiling ahead, taking turns, and comparing results."""
+"""What the scripts that time whole models share: compiling ahead, capturing, and comparing results."""
 
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from operator import truediv
 from os import cpu_count
-from statistics import median
 from typing import Any
 
 import torch
@@ -17,16 +14,13 @@ from torch import Tensor, nn
 import algosel
 from algosel import Problem, selection
 from algosel.backends.cuda import compiler
+from algosel.bench.turns import Side, Work
 
 CONVOLUTIONS = (
     nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 )
 ROUNDING_BOUNDS = 4  # how much further apart than stock PyTorch's two settings the two sides may be
 LAYER_BOUNDS = 4  # both sides round, and some layers have too few outputs for the errors to average out
-LEAST_ROUNDS = 7
-
-Work = Callable[[], Any]
-Side = tuple[Callable[[], Any], Work]  # a context to enter, and the work to do in it
 
 
 @contextmanager
@@ -83,33 +77,6 @@ def difference(actual: Tensor, expected: Tensor) -> float:
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([each.flatten() for each in tensors])
-
-
-def seconds_each(work: Work, repeats: int, wait: bool = True) -> float:
-    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    if wait:
-        synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def interleaved(sides: Sequence[Side], repeats: int, seconds: float, wait: bool = True) -> list[float]:
-    """The first side's median time, and each other's from the median of its ratios to that side.
-
-    A shared host changes speed from moment to moment. So the sides take short turns, in alternating order,
-    and only times of the same round are compared.
-    """
-    samples: list[list[float]] = [[] for _ in sides]
-    first, end = samples[0], time.perf_counter() + seconds
-    while len(first) < LEAST_ROUNDS or time.perf_counter() < end:
-        for (context, work), times in list(zip(sides, samples, strict=True))[:: (-1) ** len(first)]:
-            with context():
-                work()
-                times.append(seconds_each(work, repeats, wait))
-    return [median(first) * median(map(truediv, times, first)) for times in samples]
 
 
 def captured(work: Work) -> tuple[Work, Any]:

@@ -20,16 +20,15 @@ from measuring import (
     difference,
     exit_on,
     geometry,
-    interleaved,
     modes,
     print_machine,
-    seconds_each,
     watching,
 )
 from torch import Tensor, nn
 
 import algosel
 from algosel import reference
+from algosel.bench.turns import interleaved, seconds_each
 
 NETWORKS = {
     "ResNet-50": "resnet50",

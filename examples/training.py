@@ -20,7 +20,6 @@ from measuring import (
     compile_routed,
     difference,
     exit_on,
-    interleaved,
     joined,
     modes,
     print_machine,
@@ -30,6 +29,7 @@ from measuring import (
 from torch import Tensor, nn
 
 import algosel
+from algosel.bench.turns import interleaved
 
 NETWORKS = ("resnet50", "convnext_tiny", "efficientnet_b0", "regnety_040")
 BATCH = 64

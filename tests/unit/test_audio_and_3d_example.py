@@ -30,7 +30,7 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def quick(no_known_losses, monkeypatch):
     monkeypatch.setattr(example, "SECONDS", 0)
-    monkeypatch.setattr("measuring.LEAST_ROUNDS", 1)
+    monkeypatch.setattr("algosel.bench.turns.LEAST_ROUNDS", 1)
     torch.manual_seed(0)
 
 
