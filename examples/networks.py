@@ -5,24 +5,30 @@ Needs a GPU and torchvision. The weights are random. Exits with an error if the 
 
 import copy
 import math
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from operator import truediv
-from os import cpu_count
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 import torch
+from measuring import (
+    LAYER_BOUNDS,
+    ROUNDING_BOUNDS,
+    compiling_ahead,
+    difference,
+    exit_on,
+    geometry,
+    modes,
+    print_machine,
+    watching,
+)
 from torch import Tensor, nn
 
 import algosel
-from algosel import reference, selection
-from algosel.backends.cuda import compiler
+from algosel import reference
+from algosel.bench.turns import interleaved, seconds_each
 
 NETWORKS = {
     "ResNet-50": "resnet50",
@@ -35,8 +41,6 @@ SETTINGS = {
     "fp16 channels-last": {"dtype": torch.float16, "memory_format": torch.channels_last},
 }
 BATCHES = (1, 64)
-LAYER_BOUNDS = 4  # both sides round, and some layers have too few outputs for the errors to average out
-LEAST_ROUNDS = 7
 SECONDS = {"eager": 0.9, "graph": 0.2, "host": 0.3}  # spent on each row of a table
 SAMPLE_SECONDS = 0.008
 HOST_CALLS = 100  # few enough that the GPU's queue never fills and holds the host back
@@ -46,9 +50,6 @@ HOST_LAYERS = {  # the filter's side, the groups, and whether there is a bias
     "3x3 with bias": (3, 1, True),
     "3x3 depthwise": (3, 64, False),
 }
-
-Work = Callable[[], Any]
-Side = tuple[Callable[[], Any], Work]  # a context to enter, and the work to do in it
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,10 @@ class Case:
     def visit_convolutions(self, visit: Callable[[tuple[Any, ...], Tensor], None]) -> Tensor:
         """A forward pass that shows `visit` the arguments and the result of each convolution."""
 
-        def hook(layer: nn.Conv2d, inputs: tuple[Tensor], y: Tensor) -> None:
-            geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-            visit((inputs[0], layer.weight, layer.bias, *geometry), y)
+        def show(layer: nn.Module, x: Tensor, y: Tensor) -> None:
+            visit((x, layer.weight, layer.bias, *geometry(layer)), y)
 
-        with ExitStack() as hooks:
-            for layer in self.model.modules():
-                if isinstance(layer, nn.Conv2d):
-                    hooks.enter_context(layer.register_forward_hook(hook))
+        with watching(self.model, show):
             return self.forward()
 
 
@@ -84,22 +81,6 @@ def make_cases(name: str, model: nn.Module, images: Tensor, batches: Sequence[in
             yield Case(name, setting, converted, images[:batch].to(**conversion))
 
 
-@contextmanager
-def compiling_ahead() -> Iterator[Callable[[algosel.Decision], None]]:
-    """Yields a function that has threads compile a decision's kernels, and ends by waiting for them."""
-    compiling = {}
-
-    def compile_for(decision: algosel.Decision) -> None:
-        if decision.device != "cpu":
-            device = selection.resolve_device("cuda")
-            for kernel in decision.candidates[0].candidate.plan(decision.problem, device).kernels:
-                if kernel not in compiling:
-                    compiling[kernel] = pool.submit(compiler.cubin, kernel, device.arch)
-
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        yield compile_for
-
-
 def warm_up(cases: Iterator[Case]) -> dict[Case, Tensor]:
     """Returns stock PyTorch's results. Meanwhile threads compile the kernels that algosel will choose."""
     with compiling_ahead() as compile_for:
@@ -108,10 +89,6 @@ def warm_up(cases: Iterator[Case]) -> dict[Case, Tensor]:
             compile_for(algosel.explain(*arguments))
 
         return {case: case.visit_convolutions(visit) for case in cases}
-
-
-def difference(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
 def layer_faults(case: Case) -> list[str]:
@@ -133,7 +110,7 @@ def output_tolerance(case: Case, expected: Mapping[Case, Tensor]) -> float:
     default, half = (
         y for each, y in expected.items() if each.network == case.network and len(y) == len(case.images)
     )
-    return 4 * difference(half, default)
+    return ROUNDING_BOUNDS * difference(half, default)
 
 
 def output_faults(label: str, case: Case, result: Tensor, expected: Mapping[Case, Tensor]) -> list[str]:
@@ -141,60 +118,6 @@ def output_faults(label: str, case: Case, result: Tensor, expected: Mapping[Case
     return (
         [] if found <= output_tolerance(case, expected) else [f"{label}: the outputs differ by {found:.1e}"]
     )
-
-
-def seconds_each(work: Work, repeats: int, wait: bool = True) -> float:
-    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    if wait:
-        synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def interleaved(sides: Sequence[Side], repeats: int, seconds: float, wait: bool = True) -> list[float]:
-    """The first side's median time, and each other's from the median of its ratios to that side.
-
-    A shared host changes speed from moment to moment. So the sides take short turns, in alternating order,
-    and only times of the same round are compared.
-    """
-    samples: list[list[float]] = [[] for _ in sides]
-    first, end = samples[0], time.perf_counter() + seconds
-    while len(first) < LEAST_ROUNDS or time.perf_counter() < end:
-        for (context, work), times in list(zip(sides, samples, strict=True))[:: (-1) ** len(first)]:
-            with context():
-                work()
-                times.append(seconds_each(work, repeats, wait))
-    return [median(first) * median(map(truediv, times, first)) for times in samples]
-
-
-def captured(work: Work) -> tuple[Work, Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = work()
-    graph.replay()
-    return graph.replay, result
-
-
-def print_what_stayed(routing: Any) -> None:
-    for route in routing.routes:
-        if not route.chosen:
-            print(f"left to PyTorch: {route.call}: {route.reason}", file=sys.stderr)
-
-
-def modes(case: Case) -> Iterator[tuple[str, list[Side], Tensor]]:
-    """Each way to run: its name, the stock and the algosel side, and algosel's result."""
-    with algosel.torch.enable() as routing:
-        result = case.forward()
-    print_what_stayed(routing)
-    yield "eager", [(nullcontext, case.forward), (algosel.torch.enable, case.forward)], result
-    if case.images.is_cuda:
-        stock, _ = captured(case.forward)
-        with algosel.torch.enable():
-            routed, result = captured(case.forward)
-        yield "graph", [(nullcontext, stock), (nullcontext, routed)], result
 
 
 def print_networks(expected: Mapping[Case, Tensor]) -> list[str]:
@@ -206,7 +129,7 @@ def print_networks(expected: Mapping[Case, Tensor]) -> list[str]:
     for case in expected:
         faults += layer_faults(case)
         batch = len(case.images)
-        for mode, sides, result in modes(case):
+        for mode, sides, result in modes(case.forward, case.images.device):
             label = f"{case.network} | {case.setting} | {batch} | {mode}"
             found = difference(result, expected[case])
             faults += output_faults(label, case, result, expected)
@@ -257,21 +180,13 @@ def run(builders: Mapping[str, Callable[[], nn.Module]], images: Tensor, batches
     return faults
 
 
-def print_machine() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a GPU and a CUDA build of PyTorch")
-    versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    print(f"{torch.cuda.get_device_name()}, {versions}\n")
-
-
 def main() -> None:
     print_machine()
     from torchvision.models import get_model
 
     torch.manual_seed(0)
     builders = {name: partial(get_model, key) for name, key in NETWORKS.items()}
-    if faults := run(builders, torch.randn(max(BATCHES), 3, 224, 224, device="cuda"), BATCHES):
-        sys.exit("\n".join(["algosel and PyTorch disagree:", *faults]))
+    exit_on(run(builders, torch.randn(max(BATCHES), 3, 224, 224, device="cuda"), BATCHES))
     print("\nEvery convolution and every output agrees within its precision.")
 
 

@@ -8,31 +8,32 @@ weights are random, and cuDNN autotunes. Exits with an error if the two sides' g
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import geometric_mean
 
 import torch
-from networks import (
-    Side,
-    captured,
-    compiling_ahead,
+from measuring import (
+    ROUNDING_BOUNDS,
+    compile_routed,
     difference,
-    interleaved,
+    exit_on,
+    joined,
+    modes,
     print_machine,
-    print_what_stayed,
+    problems_of,
+    watching,
 )
 from torch import Tensor, nn
 
 import algosel
-from algosel.selection import WITHOUT_TRANSFORMS
+from algosel.bench.turns import interleaved
 
 NETWORKS = ("resnet50", "convnext_tiny", "efficientnet_b0", "regnety_040")
 BATCH = 64
 SECONDS = 1.0  # spent on each row of the table
-ROUNDING_BOUNDS = 4  # how much further apart than stock PyTorch's two settings the two sides may be
 
 
 @dataclass(frozen=True)
@@ -61,30 +62,12 @@ def make_cases(model: nn.Module, images: Tensor) -> list[Case]:
 
 
 def compile_ahead(cases: list[Case]) -> None:
-    """Threads compile each layer's likely kernels in all directions; first calls would do so one by one."""
     problems = set()
-
-    def note(layer: nn.Conv2d, inputs: tuple[Tensor]) -> None:
-        geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-        problem = algosel.explain(inputs[0], layer.weight, layer.bias, *geometry).problem
-        problems.update([problem, replace(problem, direction="input_grad", bias=False)])
-        problems.add(replace(problem, direction="weight_grad", weight_layout=None))
-
     for case in cases:
         probe = replace(case, model=copy.deepcopy(case.model))
-        for layer in probe.model.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.register_forward_pre_hook(note)
-        with torch.no_grad():
+        with torch.no_grad(), watching(probe.model, lambda *seen: problems.update(problems_of(*seen))):
             probe.loss()
-    device = cases[0].images.device.type
-    with compiling_ahead() as compile_for:
-        for problem in problems:
-            compile_for(algosel.explain(problem, algorithm=WITHOUT_TRANSFORMS, device=device))
-
-
-def joined(gradients: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([each.flatten() for each in gradients])
+    compile_routed(problems, cases[0].images.device)
 
 
 def peak_memory(case: Case) -> str:
@@ -101,19 +84,6 @@ def peak_memory(case: Case) -> str:
     return " | ".join(peaks)
 
 
-def modes(case: Case) -> Iterator[tuple[str, list[Side], Tensor]]:
-    """Each way to run: its name, the stock and the algosel side, and algosel's gradients."""
-    with algosel.torch.enable() as routing:
-        gradients = case.step()
-    print_what_stayed(routing)
-    yield "eager", [(nullcontext, case.step), (algosel.torch.enable, case.step)], joined(gradients)
-    if case.images.is_cuda:
-        stock, _ = captured(case.step)
-        with algosel.torch.enable():
-            routed, gradients = captured(case.step)
-        yield "graph", [(nullcontext, stock), (nullcontext, routed)], joined(gradients)
-
-
 def run(builders: Mapping[str, Callable[[], nn.Module]], images: Tensor) -> list[str]:
     """Prints the tables and returns the disagreements."""
     faults: list[str] = []
@@ -126,8 +96,9 @@ def run(builders: Mapping[str, Callable[[], nn.Module]], images: Tensor) -> list
         expected = [joined(case.step()) for case in cases]
         tolerance = ROUNDING_BOUNDS * difference(*expected)
         for case, stock_gradients in zip(cases, expected, strict=True):
-            for mode, sides, gradients in modes(case):
-                label, found = f"{name} | {case.setting} | {mode}", difference(gradients, stock_gradients)
+            for mode, sides, gradients in modes(case.step, images.device):
+                label = f"{name} | {case.setting} | {mode}"
+                found = difference(joined(gradients), stock_gradients)
                 if not found <= tolerance:
                     faults.append(f"{label}: the gradients differ by {found:.1e}")
                 stock, ours = interleaved(sides, 1, SECONDS)
@@ -149,8 +120,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     builders = {name: partial(create_model, name) for name in sys.argv[1:] or NETWORKS}
-    if faults := run(builders, torch.randn(BATCH, 3, 224, 224, device="cuda")):
-        sys.exit("\n".join(["algosel and PyTorch disagree:", *faults]))
+    exit_on(run(builders, torch.randn(BATCH, 3, 224, 224, device="cuda")))
     print("\nThe gradients agree within their precision.")
 
 

@@ -10,8 +10,9 @@
 // FP32: w holds the K filters' TF32 high parts and then their low parts; x is split in registers.
 // PHASED: a strided input gradient, whose phases are neighbouring blocks; see common/phases.cuh. x is then the
 // output's gradient, and w the turned filters with all their taps.
+// VOLUME: images and filters have a depth, outside their height.
 //
-// The host defines BM, BN, TEAMS, STAGES and BLOCKS_PER_SM.
+// The host defines BM, BN, TEAMS, STAGES and BLOCKS_PER_SM, and PHASED and VOLUME where they hold.
 
 #include "common/gemm_output.cuh"
 #include "common/long_sums.cuh"
@@ -26,6 +27,10 @@ struct Work {
   int part_results;  // between the outputs of two parts
   int groups_first;  // neighbouring tiles differ in their group, not their rows
   Divisor filter_tiles, middle_tiles, tap_vectors, s, q, p;
+#if VOLUME
+  int d, stride_d, pad_d, dilation_d;
+  Divisor r, o;
+#endif
 };
 
 constexpr int THREADS = TEAMS * 128, ROW_BYTES = 128;
@@ -80,9 +85,20 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
   work.vectors = phases.down.taps * phases.across.taps * work.tap_vectors.value;
   work.part_vectors = rows.count * columns.count * work.tap_vectors.value;
   if (columns.count < work.s.value) work.s = phases.fewer_columns;
+#if VOLUME
+  out.front = phases.peel_front(index);
+  const Taps planes = phases.deep.taps_of(out.front);
+  work.pad_d -= planes.offset, work.vectors *= phases.deep.taps, work.part_vectors *= planes.count;
+  if (rows.count < work.r.value) work.r = phases.fewer_rows;
+#endif
   const auto in_filter = [&](int vector) {
     const int in_tap = work.tap_vectors.peel(vector), s = columns.first + work.s.peel(vector) * phases.across.jump.value;
-    return ((rows.first + vector * phases.down.jump.value) * phases.across.taps + s) * work.tap_vectors.value + in_tap;
+#if VOLUME
+    const int r = work.r.peel(vector), row = phases.rows_before(planes, vector) + rows.first + r * phases.down.jump.value;
+#else
+    const int row = rows.first + vector * phases.down.jump.value;
+#endif
+    return (row * phases.across.taps + s) * work.tap_vectors.value + in_tap;
   };
 #else
                   const Work work, const Output out) {
@@ -95,14 +111,24 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
 
   // The windows of the rows that this thread copies. Rows past the end repeat the last one.
   const int my_row = threadIdx.x / 8, my_vector = threadIdx.x % 8;
+#if VOLUME
+  u32 window[BM / ROWS_AT_ONCE];  // its corner's pixel: a pointer would take the register that `front` needs
+  int front[BM / ROWS_AT_ONCE];
+#else
   const Element* window[BM / ROWS_AT_ONCE];
+#endif
   int top[BM / ROWS_AT_ONCE], left[BM / ROWS_AT_ONCE];
 #pragma unroll
   for (int i = 0; i < BM / ROWS_AT_ONCE; ++i) {
     int n = min(first_row + my_row + i * ROWS_AT_ONCE, out.rows - 1);
     left[i] = work.q.peel(n) * work.stride_w - work.pad_w;
     top[i] = work.p.peel(n) * work.stride_h - work.pad_h;
+#if VOLUME
+    front[i] = work.o.peel(n) * work.stride_d - work.pad_d;
+    window[i] = (((u32)n * work.d + front[i]) * work.h + top[i]) * work.w + left[i];
+#else
     window[i] = x + (((i64)n * work.h + top[i]) * work.w + left[i]) * work.c + group * work.group_c;
+#endif
   }
   const i64 filter_elements = (i64)work.vectors * VECTOR_ELEMENTS;
   w += (filter + my_row) * filter_elements;
@@ -115,13 +141,23 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
     const bool exists = vector < end_vector;
     int r = vector;
     const int channel = work.tap_vectors.peel(r) * VECTOR_ELEMENTS;
-    const int across = work.s.peel(r) * work.dilation_w, down = r * work.dilation_h;
+    const int across = work.s.peel(r) * work.dilation_w;
+#if VOLUME
+    const int down = work.r.peel(r) * work.dilation_h, deep = r * work.dilation_d;
+    const u32 tap = ((u32)deep * work.h + down) * work.w + across;
+    const auto source = [&](int i) { return x + (group * work.group_c + channel) + (i64)(int)(window[i] + tap) * work.c; };
+    const auto in_depth = [&](int i) { return inside(front[i] + deep, work.d); };
+#else
+    const int down = r * work.dilation_h;
     const i64 tap = ((i64)down * work.w + across) * work.c + channel;
+    const auto source = [&](int i) { return window[i] + tap; };
+    const auto in_depth = [](int) { return true; };
+#endif
     const u32 to = stages + stage * STAGE_BYTES + swizzled(my_row, my_vector);
 #pragma unroll
     for (int i = 0; i < BM / ROWS_AT_ONCE; ++i)
-      copy_async<16>(to + i * ROWS_AT_ONCE * ROW_BYTES, window[i] + tap,
-                     exists && inside(top[i] + down, work.h) && inside(left[i] + across, work.w));
+      copy_async<16>(to + i * ROWS_AT_ONCE * ROW_BYTES, source(i),
+                     exists && in_depth(i) && inside(top[i] + down, work.h) && inside(left[i] + across, work.w));
 #pragma unroll
     for (int i = 0; i < PARTS * BN; i += ROWS_AT_ONCE)
       copy_async<16>(to + X_BYTES + i * ROW_BYTES,

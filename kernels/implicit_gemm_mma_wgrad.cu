@@ -11,9 +11,10 @@
 // NARROW: a pixel of x is shorter than a cache line, and L1 serves what its windows share.
 // The bias's gradient is the product of dy and a column of ones.
 //
-// The host also defines BM, BN, THREADS, WARPS_DOWN, STAGES and BLOCKS_PER_SM.
+// The host also defines BM, BN, THREADS, WARPS_DOWN, STAGES and BLOCKS_PER_SM, and VOLUME for three dimensions.
 
 #include "common/pixel_steps.cuh"
+#include "common/weight_depth.cuh"
 
 struct Work {
   int h, w, c, k;        // c and k count the padding of all groups, which planes do not have
@@ -21,6 +22,9 @@ struct Work {
   int group_k, pixels, part_pixels, terms, columns, has_bias;
   int stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   Divisor groups, filter_tiles, column_tiles, tap_vectors, s, q, p, plane;
+#if VOLUME
+  Depth depth;
+#endif
 };
 
 constexpr int WARPS_ACROSS = THREADS / 32 / WARPS_DOWN;
@@ -70,12 +74,16 @@ implicit_gemm_mma_wgrad(const Element* x, const Element* dy, float* parts, const
   // Where this thread's vectors lie from a window's corner. `down` is negative past the last term.
   const int mine = threadIdx.x % 8 * VECTOR_ELEMENTS;
   int down[X_RUNS], across[X_RUNS], channel[X_RUNS];
+  [[maybe_unused]] int behind[X_RUNS];
 #pragma unroll
   for (int i = 0; i < X_RUNS; ++i) {
     const int column = first_column + i * RUN + mine;
     int r = column / VECTOR_ELEMENTS;
     channel[i] = group * work.pitch_c + work.tap_vectors.peel(r) * VECTOR_ELEMENTS;
     across[i] = work.s.peel(r) * work.dilation_w;
+#if VOLUME
+    behind[i] = work.depth.peel_tap(r) * work.depth.dilation;
+#endif
     down[i] = column < work.terms ? r * work.dilation_h : -1;
   }
 
@@ -94,11 +102,19 @@ implicit_gemm_mma_wgrad(const Element* x, const Element* dy, float* parts, const
       const bool exists = pixel < end_pixel;
       int n = min(pixel, end_pixel - 1);
       const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
+#if VOLUME
+      const int front = work.depth.peel_front(n) - work.depth.pad;
+#endif
 #pragma unroll
       for (int i = 0; i < X_RUNS; ++i) {
         const int line = top + down[i], place = left + across[i];
-        const bool present = exists && down[i] >= 0 && inside(line, work.h) && inside(place, work.w);
-        const u32 source = ((u32)n * work.h + line) * work.w + place;
+        bool present = exists && down[i] >= 0 && inside(line, work.h) && inside(place, work.w);
+        u32 plane = n;
+#if VOLUME
+        present &= inside(front + behind[i], work.depth.inputs);
+        plane = plane * work.depth.inputs + front + behind[i];
+#endif
+        const u32 source = (plane * work.h + line) * work.w + place;
         copy_async<16, NARROW>(shared_address(staged + Dy::ELEMENTS + X::at(row, i * RUN + mine)),
                                x + (u64)source * (u32)work.c + channel[i], present);
       }

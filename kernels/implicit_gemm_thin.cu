@@ -13,6 +13,9 @@
 // which share one wider window. That, and a chunk that holds several pixels, multiplies inputs by zeros:
 // a NaN or an infinity can then reach up to six neighbouring outputs, within its group and sample.
 //
+// In a VOLUME a tile's `images` are neighbouring planes of one image, which share their halo. `shape` is that of
+// a plane, but its `r` counts the rows of all the filter's planes.
+//
 // Compiled in: NHWC, SHIFTS, LONG_SUM, a warp's M_TILES x N_TILES products, and how the halo is read: a thread moves
 // UNIT_ELEMENTS channels of a pixel at a time, LOAD_ELEMENTS to a load. ONLY_CHANNELS is their number
 // where a pixel is one unit, or else 0; RAGGED says that the last of several may hold padding.
@@ -21,6 +24,7 @@
 #include "common/element.cuh"
 #include "common/indexing.cuh"
 #include "common/split_tf32.cuh"
+#include "common/thin_tiles.cuh"
 
 constexpr int STEP_ELEMENTS = 32 / ELEMENT_BYTES, CHUNK_ELEMENTS = STEP_ELEMENTS / 4;
 constexpr int TILE_FILTERS = 16 / SHIFTS, WARP_FILTERS = M_TILES * TILE_FILTERS, WARP_WINDOWS = N_TILES * 8;
@@ -39,52 +43,6 @@ __device__ inline T* displace(T* base, u64 count) { return base + count; }
 #else
 using Offset = u32;
 #endif
-
-// A Divisor for numbers under 2^15, at half the instructions.
-struct Radix {
-  int value, negated;
-  u32 multiplier, shift;
-
-  __device__ int peel(int& number) const {
-    const int quotient = number * multiplier >> shift, remainder = number + (u32)quotient * negated;
-    number = quotient;
-    return remainder;
-  }
-};
-
-// How the blocks share the work. A slice is the WARP_FILTERS filters of one group that a warp takes at once.
-struct Blocks {
-  Divisor per_group, per_tile;  // blocks to a group; sets of groups
-  Radix slices;                 // a block's, to a group
-  int walkers, groups, all_groups, group_filters;
-};
-
-struct Tile {
-  Divisor across, down;
-  Radix rows, width, row_windows, turns;  // turns: runs of WARP_WINDOWS windows
-  Radix vectors;                          // of pixels in NCHW, of a pixel's filters in NHWC
-  int count, images, pixels, store_elements;
-};
-
-// Rows and columns that no window reads are left out: the halo takes every `skip`th one.
-struct Halo {
-  Radix rows, columns, inner;  // inner: the units of a pixel in NHWC, the pixels in NCHW
-  int units, pixel_bytes, skip_h, skip_w, stride_h, stride_w, dilation_h, dilation_w;
-};
-
-// A window's slots run over filter rows, columns and padded channels, and then pad the last step.
-struct Window {
-  Radix columns, channels, slots;
-  int steps, weight_channel_stride, weight_tap_stride;
-};
-
-// Byte offsets into shared memory, which starts with the halo.
-struct Places { int zeros, filters, filter_pitch, results, result_pitch, chunks, windows, bias; };
-
-// What this block covers.
-struct Share { int groups, group_filters, first_filter, first_channel; };
-
-struct Corner { int image, row, column; };
 
 struct Held { u32 at[HELD_UNITS][UNIT_WORDS]; };
 
@@ -108,11 +66,6 @@ __device__ inline u32 load_element(const Element* from) {
   else return __float_as_uint(*from);
 }
 
-__device__ inline Corner corner_of(int index, const Tile& tile) {
-  const int column = tile.across.peel(index) * tile.width.value, row = tile.down.peel(index) * tile.rows.value;
-  return {index * tile.images, row, column};
-}
-
 // Where in the halo each window starts, and where each chunk lies from there.
 __device__ inline void write_tables(const Shape& shape, const Tile& tile, const Halo& halo, const Window& window,
                                     const Places& at) {
@@ -121,6 +74,9 @@ __device__ inline void write_tables(const Shape& shape, const Tile& tile, const 
     int image = index * SHIFTS < tile.pixels ? index : 0;
     const int column = tile.row_windows.peel(image) * SHIFTS * halo.stride_w;
     const int row = tile.rows.peel(image) * halo.stride_h;
+#if VOLUME
+    image *= halo.stride_d;
+#endif
     shared<u32>(at.windows + index * 4) =
         ((image * halo.rows.value + row) * halo.columns.value + column) * halo.pixel_bytes;
   }
@@ -128,7 +84,14 @@ __device__ inline void write_tables(const Shape& shape, const Tile& tile, const 
   for (int chunk = threadIdx.x; chunk < window.steps * 4; chunk += blockDim.x) {
     int row = chunk * CHUNK_ELEMENTS;
     const int channel = window.channels.peel(row), column = window.columns.peel(row);
-    const int pixel = row * halo.dilation_h * halo.columns.value + column * halo.dilation_w;
+#if VOLUME
+    int plane = row;
+    const int in_plane = window.rows.peel(plane);
+    const int down = plane * halo.dilation_d * halo.rows.value + in_plane * halo.dilation_h;
+#else
+    const int down = row * halo.dilation_h;
+#endif
+    const int pixel = down * halo.columns.value + column * halo.dilation_w;
     shared<u32>(at.chunks + chunk * 4) = row < shape.r ? pixel * halo.pixel_bytes + channel * ELEMENT_BYTES : at.zeros;
   }
   if (threadIdx.x == 0) shared<u64>(at.zeros) = 0;
@@ -201,9 +164,14 @@ __device__ inline Held fetch(int first, int index, const Element* x, const Shape
   Held held = {};
   if (index >= tile.count) return held;
   const Corner corner = corner_of(index, tile);
+#if VOLUME
+  const Offset plane = (Offset)halo.d * shape.h * shape.w, sample = plane * shape.c;
+  const int front = corner.plane * halo.stride_d * halo.skip_d - halo.pad_d;
+#else
   const Offset plane = (Offset)shape.h * shape.w, sample = plane * shape.c;
+#endif
   const int top = corner.row * shape.stride_h - shape.pad_h, left = corner.column * shape.stride_w - shape.pad_w;
-  const int images = shape.n - corner.image, all_channels = share.groups * shape.group_c;
+  [[maybe_unused]] const int images = shape.n - corner.image, all_channels = share.groups * shape.group_c;
   x += (i64)corner.image * sample + share.first_channel * (NHWC ? 1 : plane);
 #pragma unroll
   for (int i = 0; i < HELD_UNITS; ++i) {
@@ -212,9 +180,16 @@ __device__ inline Held fetch(int first, int index, const Element* x, const Shape
     int image = unit;
     const int channel = split_unit(image, halo);
     const u32 column = left + halo.columns.peel(image) * halo.skip_w, row = top + halo.rows.peel(image) * halo.skip_h;
+#if VOLUME
+    const u32 deep = front + image * halo.skip_d;
+    const bool real = (unit < halo.units) & inside(deep, halo.d) & inside(row, shape.h) & inside(column, shape.w);
+    const Offset pixel = ((Offset)deep * shape.h + row) * shape.w + column;
+    image = 0;
+#else
     const bool real = (unit < halo.units) & (image < images) & inside(row, shape.h) & inside(column, shape.w);
-    const int channels = !real ? 0 : ONLY_CHANNELS ? ONLY_CHANNELS : all_channels - channel;
     const Offset pixel = (Offset)row * shape.w + column;
+#endif
+    const int channels = !real ? 0 : ONLY_CHANNELS ? ONLY_CHANNELS : all_channels - channel;
     const Element* from = displace(x, image * sample + (NHWC ? pixel * shape.c + channel : channel * plane + pixel));
 #pragma unroll
     for (int j = 0; j < UNIT_LOADS; ++j) {
@@ -371,10 +346,17 @@ __device__ inline void write_results(Element* y, const Corner& corner, const Sha
     if (tile.store_elements < COUNT) return write_results<COUNT / 2>(y, corner, shape, share, tile, at);
   using Run = Vector<u32, COUNT * ELEMENT_BYTES / 4 + (COUNT * ELEMENT_BYTES < 4)>;
   constexpr int RUNS = NHWC ? 1 : COUNT * ELEMENT_BYTES >= 8 || SHIFTS == 4 ? 4 : 8, AT_ONCE = NHWC ? 2 : 1;
-  const Offset plane = (Offset)shape.p * shape.q, sample = plane * shape.k;
+#if VOLUME
+  const Offset slice = (Offset)shape.p * shape.q, plane = slice * tile.o, sample = plane * shape.k;
+  const Offset corner_pixel = corner.plane * slice + (Offset)corner.row * shape.q + corner.column;
+  const Offset image_pitch = NHWC ? slice * shape.k : slice;
+  const int images_left = tile.o - corner.plane;
+#else
+  const Offset plane = (Offset)shape.p * shape.q, sample = plane * shape.k, image_pitch = sample;
   const Offset corner_pixel = (Offset)corner.row * shape.q + corner.column;
-  const int filters = share.groups * share.group_filters;
-  const int images = min(tile.images, shape.n - corner.image);
+  const int images_left = shape.n - corner.image;
+#endif
+  const int filters = share.groups * share.group_filters, images = min(tile.images, images_left);
   const int rows = shape.p - corner.row, columns = shape.q - corner.column;
   const int last = NHWC ? tile.pixels - 1 : (filters - 1) / RUNS, count = tile.vectors.value * (last + 1);
   y += (i64)corner.image * sample +
@@ -392,7 +374,7 @@ __device__ inline void write_results(Element* y, const Corner& corner, const Sha
       const int column = tile.width.peel(image), row = tile.rows.peel(image);
       const Offset pixel = (Offset)row * shape.q + column;
       real_runs[i] = (image < images) & (row < rows) & (column < columns) ? filters - filter : 0;
-      to[i] = image * sample + (NHWC ? pixel * shape.k + filter : filter * plane + pixel);
+      to[i] = image * image_pitch + (NHWC ? pixel * shape.k + filter : filter * plane + pixel);
 #pragma unroll
       for (int j = 0; j < RUNS; ++j) {
         const int from = at.results + (min(outer, last) * RUNS + j) * at.result_pitch + inner * ELEMENT_BYTES;

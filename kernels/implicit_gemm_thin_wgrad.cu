@@ -8,10 +8,16 @@
 // the windows share. dy comes through shared memory as in implicit_gemm_mma_wgrad.cu.
 // The term after a filter's last reads as ones, which gives the bias's gradient.
 //
-// Limits: the filter's two sides add up to 31 at most, and offsets into x fit 32 bits.
-// The host defines BM, ACROSS, THREADS, DY_PIECE, STAGES and BLOCKS_PER_SM.
+// Limits: the filter's sides add up to 31 at most, and offsets into x fit 32 bits.
+// UNPADDED lifts the first, as patch embeddings need: every window lies in x, so one bit stands for all of it.
+// The host defines BM, ACROSS, THREADS, DY_PIECE, STAGES and BLOCKS_PER_SM, and VOLUME for three dimensions.
 
 #include "common/pixel_steps.cuh"
+#include "common/weight_depth.cuh"
+
+#ifndef UNPADDED
+#define UNPADDED 0
+#endif
 
 struct Work {
   int h, w, k, pitch_k, group_k, pixels, part_pixels;
@@ -19,6 +25,15 @@ struct Work {
   int image_step, channel_step, line_step, pixel_step;  // in x
   int stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   Divisor groups, filter_tiles, column_tiles, group_c, r, s, q, p, plane;
+#if VOLUME
+  Depth depth;
+  int plane_step;
+  Divisor rows;
+
+  __device__ Divisor filter_rows() const { return rows; }
+#else
+  __device__ Divisor filter_rows() const { return r; }
+#endif
 };
 
 constexpr int DOWN = BM / 16, BN = THREADS / 32 * ACROSS * 8, PRODUCTS = STEP / DEPTH;
@@ -27,27 +42,39 @@ constexpr u32 NEVER = 1u << 31;
 using Dy = Staged<BM, DY_PIECE>;
 using Raw = Bits<ELEMENT_BYTES>::Type;
 
-// Bit r of `inside` is set if the window's row r lies in the image, and bit R + s if its column s does.
+// Bit r of `inside` is set if the window's row r lies in the image, bit R + s if its column s does, and
+// bit R + S + t if its plane t does.
 struct alignas(8) Window {
   u32 offset, inside;
 
   __device__ static Window of(int pixel, bool exists, const Work& work) {
     const int left = work.q.peel(pixel) * work.stride_w, top = work.p.peel(pixel) * work.stride_h;
-    u32 bits = 0;
-    for (int r = 0; r < work.r.value; ++r) bits |= u32(::inside(top - work.pad_h + r * work.dilation_h, work.h)) << r;
-    for (int s = 0; s < work.s.value; ++s)
+    u32 bits = UNPADDED;
+    for (int r = 0; r < work.r.value && !UNPADDED; ++r)
+      bits |= u32(::inside(top - work.pad_h + r * work.dilation_h, work.h)) << r;
+    for (int s = 0; s < work.s.value && !UNPADDED; ++s)
       bits |= u32(::inside(left - work.pad_w + s * work.dilation_w, work.w)) << (work.r.value + s);
-    return {(u32)pixel * work.image_step + (u32)top * work.line_step + (u32)left * work.pixel_step, exists ? bits : 0};
+    u32 offset = 0;
+#if VOLUME
+    const Depth& depth = work.depth;
+    const int front = depth.peel_front(pixel);
+    for (int t = 0; t < depth.taps && !UNPADDED; ++t)
+      bits |= u32(::inside(front - depth.pad + t * depth.dilation, depth.inputs)) << (work.r.value + work.s.value + t);
+    offset = (u32)front * work.plane_step;
+#endif
+    offset += (u32)pixel * work.image_step + (u32)top * work.line_step + (u32)left * work.pixel_step;
+    return {offset, exists ? bits : 0};
   }
 };
 
 // Terms are numbered in x's order, so that a warp's load touches few cache lines.
+// `r` counts the rows in all of a filter's planes.
 struct Term {
   int channel, r, s;
 
   __device__ Term(int index, const Work& work) {
     if (work.channels_last) channel = work.group_c.peel(index), s = work.s.peel(index), r = index;
-    else s = work.s.peel(index), r = work.r.peel(index), channel = index;
+    else s = work.s.peel(index), r = work.filter_rows().peel(index), channel = index;
   }
 };
 
@@ -57,11 +84,17 @@ struct Reader {
   u32 needs, otherwise;
 
   __device__ void aim(const Element* x, int group, int index, const Work& work) {
-    const Term term(min(index, work.terms - 1), work);
+    Term term(min(index, work.terms - 1), work);
+    u32 needs_plane = 0;
+#if VOLUME
+    const int t = work.depth.peel_tap(term.r);
+    x += (i64)(t * work.depth.dilation - work.depth.pad) * work.plane_step;
+    if (!UNPADDED) needs_plane = 1u << (work.r.value + work.s.value + t);
+#endif
     corner = (const Raw*)x + (i64)(group * work.group_c.value + term.channel) * work.channel_step +
              (i64)(term.r * work.dilation_h - work.pad_h) * work.line_step +
              (i64)(term.s * work.dilation_w - work.pad_w) * work.pixel_step;
-    needs = index < work.terms ? 1u << term.r | 1u << (work.r.value + term.s) : NEVER;
+    needs = index < work.terms ? UNPADDED ? 1 : 1u << term.r | 1u << (work.r.value + term.s) | needs_plane : NEVER;
     otherwise = index == work.terms ? Raw(ONES) : 0;
   }
 

@@ -17,6 +17,7 @@
 //   channels, so they come in boxes of W_BOX columns that wgmma transposes, and from the last tap to the first.
 // PHASED: a strided input gradient, whose phases are neighbouring tiles; see common/phases.cuh.
 // SPREAD > 1: a tile sums so many neighbouring phases, one after the other, and stores them together.
+// VOLUME: images and filters have a depth, outside their height. Rows run on from plane to plane.
 //
 // TMA takes several times as long to fill with zeros as to load. So a group's last filters, if they are fewer
 // than BN, come through a map with a smaller box, and the columns past them multiply whatever lies in shared
@@ -26,11 +27,12 @@
 // can pass between neighbouring groups within a pixel's window.
 //
 // The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT, RESIDENT
-// and SPARE_REGISTERS; and for an input gradient PHASED, SPREAD, and W_BOX if it is TURNED.
+// and SPARE_REGISTERS; VOLUME if it holds; and for an input gradient PHASED, SPREAD, and W_BOX if it is TURNED.
 
 #include "common/pipeline.cuh"
 #include "common/gemm_output.cuh"
 #include "common/phases.cuh"
+#include "common/split_output.cuh"
 #include "common/split_tf32.cuh"
 
 #ifndef W_BOX
@@ -50,6 +52,10 @@ struct Work {
   int tap_channels;  // from one tap to the next if the weights' maps run them together, or else 0
   int group_c, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   Divisor split, filter_tiles, middle_tiles, taps, s, q, p;
+#if VOLUME
+  int stride_d, pad_d, dilation_d;
+  Divisor r, o;
+#endif
 #if PHASED
   Phases phases;
   Divisor spreads;  // across one stride
@@ -80,14 +86,16 @@ struct Tile {
   int row, group, filter, filters;  // `filter` counts over all groups; `filters` are left in this one
 #if PHASED
   static_assert(TAPS == 1 && !SPLIT && !RESIDENT);
-  int top, left;  // its first phase
+  int front, top, left;  // its first phase
 #endif
 
   __device__ Tile(int index, const Work& work, const Output& out) {
 #if PHASED  // phases differ in their work, so a block takes another one in each round
     left = work.spreads.peel(index), top = work.phases.down.stride.peel(index);
-    int turn = work.round.divide(index) + top * work.spreads.value + left;
+    front = work.phases.peel_front(index);
+    int turn = work.round.divide(index) + (front * work.phases.down.stride.value + top) * work.spreads.value + left;
     left = work.spreads.peel(turn) * SPREAD, top = work.phases.down.stride.peel(turn);
+    front = work.phases.peel_front(turn);
 #endif
     const int column = work.filter_tiles.peel(index) * BN, middle = work.middle_tiles.peel(index);
     row = ((work.groups_first ? index : middle) * TEAM + blockIdx.x % TEAM) * BM;
@@ -99,7 +107,7 @@ struct Tile {
 
 // One of a tile's taps: how far it lies from its window's corner, and which of the filter's it is.
 struct Tap {
-  int down, across, index;
+  int down, across, index, deep = 0;
 };
 
 // The taps that one of a tile's sums runs over.
@@ -108,11 +116,22 @@ struct Window {
 
 #if PHASED
   Taps down, across;
+#if VOLUME
+  Taps deep;
+#endif
 
   __device__ Window(const Tile& tile, int phase, const Work& work)
-      : work(work), down(work.phases.down.taps_of(tile.top)), across(work.phases.across.taps_of(tile.left + phase)) {}
+      : work(work), down(work.phases.down.taps_of(tile.top)), across(work.phases.across.taps_of(tile.left + phase)) {
+#if VOLUME
+    deep = work.phases.deep.taps_of(tile.front);
+#endif
+  }
   __device__ int columns() const { return across.count; }
+#if VOLUME
+  __device__ int taps() const { return deep.count * down.count * across.count; }
+#else
   __device__ int taps() const { return down.count * across.count; }
+#endif
   // A phase without taps takes one step on which nothing is loaded, and then drops its sums.
   __device__ int steps(int of_one_tap) const { return max(1, taps() * of_one_tap); }
   __device__ bool is_empty() const { return taps() == 0; }
@@ -127,6 +146,23 @@ struct Window {
   __device__ int steps(int of_all) const { return of_all; }
   __device__ bool is_empty() const { return false; }
   __device__ Tap at(int tap, int r, int s) const { return {r * work.dilation_h, s * work.dilation_w, tap}; }
+#endif
+
+  // `t` counts the planes of taps, each of so many `rows`.
+#if VOLUME && PHASED
+  __device__ int rows() const { return down.count; }
+  __device__ Tap at(int tap, int t, int r, int s) const {
+    const Tap flat = at(tap, r, s);
+    const int before = work.phases.rows_before(deep, t) * work.phases.across.taps;
+    return {flat.down, flat.across, before + flat.index, deep.offset + t * work.dilation_d};
+  }
+#elif VOLUME
+  __device__ int rows() const { return work.r.value; }
+  __device__ Tap at(int tap, int t, int r, int s) const {
+    return {r * work.dilation_h, s * work.dilation_w, tap, t * work.dilation_d};
+  }
+#else
+  __device__ Tap at(int tap, int, int r, int s) const { return at(tap, r, s); }
 #endif
 };
 
@@ -161,7 +197,11 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
     const Window window(tile, phase, work);
     int n = tile.row, channel_step = share.first_step;
     const int left = work.q.peel(n) * work.stride_w - work.pad_w, top = work.p.peel(n) * work.stride_h - work.pad_h;
-    int tap = work.taps.peel(channel_step), r = tap, s = work.s.peel(r);
+    int tap = work.taps.peel(channel_step), r = tap, s = work.s.peel(r), t = 0;
+#if VOLUME
+    const int front = work.o.peel(n) * work.stride_d - work.pad_d;
+    t = r, r = work.r.peel(t);
+#endif
     const bool needs_weights = !RESIDENT || index == share.first_tile, is_short = !TURNED && tile.filters < BN;
     const TensorMap& w = is_short ? short_w : whole_w;
     const int box = is_short ? work.short_box : BN / TEAM, skipped = blockIdx.x % TEAM * box;
@@ -170,7 +210,7 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
     if (index == share.first_tile) wait_for_inputs();
 
     for (int step = 0; step < window.steps(share.steps); ++step, ring.advance()) {
-      const Tap at = window.at(tap, r, s);
+      const Tap at = window.at(tap, t, r, s);
       const int channel = channel_step * ROW_ELEMENTS, x_channel = tile.group * work.group_c + channel;
       barrier_wait(ring.empty(), ring.phase ^ 1);
       barrier_expect(ring.full(), window.is_empty() ? 0 : step_bytes);
@@ -185,7 +225,11 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
       } else if (work.pointwise) {
         load_tile(ring.data(), x, ring.full(), x_channel, tile.row, 0);
       } else {
+#if VOLUME
+        load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, front, n, at.across, at.down, at.deep);
+#else
         load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, at.across, at.down);
+#endif
       }
 #pragma unroll
       for (int i = 0; i < W_TILES && needs_weights; ++i) {
@@ -205,7 +249,10 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
         }
       }
       if ((s += TAPS) == window.columns()) s = 0, ++r;
-      if ((tap += TAPS) == window.taps()) tap = 0, r = 0, ++channel_step;
+#if VOLUME
+      if (r == window.rows()) r = 0, ++t;
+#endif
+      if ((tap += TAPS) == window.taps()) tap = 0, t = 0, r = 0, ++channel_step;
     }
   } while ((phase = (phase + 1) % SPREAD) || (!SPLIT && (index += gridDim.x / TEAM) < work.tiles));
   // This block must outlive its partner's last signals to it.
@@ -295,35 +342,6 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #endif
 }
 
-// The tile is dealt out among the cluster in units of 8 columns. Each block sends every unit to its owner,
-// which adds the parts in rank order, so that the result does not depend on timing.
-constexpr int UNITS = BN / 8, UNIT_BYTES = BM * 8 * sizeof(float);
-
-__device__ inline void reduce_and_store(const float (&sums)[BN / 2], unsigned char* inbox, u32 arrived, int rank,
-                                        int split, Result* y, const Tile& tile, const Output& out) {
-  inbox += threadIdx.x * 16;
-  int owner = 0, slot = rank;
-#pragma unroll
-  for (int unit = 0; unit < UNITS; ++unit) {
-    send(owner, shared_address(inbox) + slot * UNIT_BYTES, arrived, sums + 4 * unit);
-    if (++owner == split) owner = 0, slot += split;
-  }
-  const int row = tile.row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const i64 upper = out.offset(row), lower = out.offset(row + 8);
-  barrier_wait(arrived, 0);
-  for (int unit = rank; unit < UNITS; unit += split) {
-    float4 total = {};
-#pragma unroll 4
-    for (int part = 0; part < split; ++part, inbox += UNIT_BYTES) {
-      const float4 value = *(const float4*)inbox;
-      total.x += value.x, total.y += value.y, total.z += value.z, total.w += value.w;
-    }
-    const int column = unit * 8 + threadIdx.x % 4 * 2;
-    store_pair(y, out, upper, tile.filter + column, tile.filters - column, total.x, total.y);
-    store_pair(y, out, lower, tile.filter + column, tile.filters - column, total.z, total.w);
-  }
-}
-
 // A warpgroup fetches a tile's biases one tile ahead, so that the products never wait for them.
 struct Biases {
   const Element* all;  // or null
@@ -405,7 +423,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
         if (window.is_empty()) start_sums(sums[phase], biases.all != nullptr, staged);
       }
 #if PHASED
-      const Output place = out.of_phase(tile.top, tile.left);
+      const Output place = out.of_phase(tile.front, tile.top, tile.left);
 #else
       const Output& place = out;
 #endif

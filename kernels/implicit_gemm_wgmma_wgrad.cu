@@ -10,16 +10,19 @@
 // DY_PLANAR: dy is NCHW, and each image is padded to whole steps. TF32 needs this: its x goes through registers.
 // X_PLANAR: so is x, under 1x1 filters.
 // TAPS > 1: one box of x with a small halo serves a whole filter row. Lines of both operands are padded with zeros,
-//   which makes the next tap the same rows shifted.
+//   which makes the next tap the same rows shifted. Boxes of 32 channels make a slab in pairs.
+//   With DY_PLANAR, which needs a VOLUME, each line of dy stands for an image, and so is padded to whole steps.
 //
 // Rows and columns past the last multiply whatever lies in shared memory, and are never stored.
 // The bias's gradient is the product of dy and ones, on mma.sync, in the blocks that have the first rows.
 //
-// The host defines BM, BN, X_BOX, DY_BOX, TAPS, CONSUMERS, BLOCKS_PER_SM, X_PLANAR, DY_PLANAR and SPARE_REGISTERS.
+// The host defines BM, BN, X_BOX, DY_BOX, TAPS, CONSUMERS, BLOCKS_PER_SM, X_PLANAR, DY_PLANAR and SPARE_REGISTERS,
+// and VOLUME for three dimensions.
 
 #include "common/pipeline.cuh"
 #include "common/gemm_output.cuh"
 #include "common/mma.cuh"
+#include "common/weight_depth.cuh"
 
 struct Work {
   int stages, steps, part_steps;
@@ -31,11 +34,15 @@ struct Work {
   int bias_pitch;                  // from one filter's sum to the next, or 0 without a bias
   int stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w;
   Divisor row_tiles, filter_tiles, groups, tap_boxes, image_steps, s, q, p;
+#if VOLUME
+  Depth depth;
+  Divisor wave_parts;              // that run at the same time
+#endif
 };
 
 constexpr int STEP = 128 / ELEMENT_BYTES, PRODUCTS = 4, DEPTH = STEP / PRODUCTS;
 constexpr int SLABS = BM / 64 / CONSUMERS, WARPS = 4 * CONSUMERS;
-constexpr int X_BOXES = BM / TAPS / X_BOX, DY_BOXES = ceil_div(BN, DY_BOX);
+constexpr int X_BOXES = BM / TAPS / X_BOX, DY_BOXES = ceil_div(BN, DY_BOX), SLAB_BOXES = 64 / X_BOX;
 constexpr int X_BOX_BYTES = X_BOX * 128 + (TAPS > 1 ? 1024 : 0), DY_BOX_BYTES = DY_BOX * 128;
 constexpr int X_BYTES = X_BOXES * X_BOX_BYTES, STAGE_BYTES = X_BYTES + DY_BOXES * DY_BOX_BYTES;
 constexpr int X_ROW_BYTES = X_PLANAR ? 128 : X_BOX * ELEMENT_BYTES, DY_ROW_BYTES = DY_PLANAR ? 128 : DY_BOX * ELEMENT_BYTES;
@@ -43,23 +50,33 @@ constexpr int HEAD_BYTES = 1024, STRIPS = ceil_div(BN / 16, WARPS);  // of 16 fi
 #define THROUGH_REGISTERS (ELEMENT_BYTES == 4 && !X_PLANAR)
 static_assert(SLABS * 64 * CONSUMERS == BM && X_BOXES * X_BOX * TAPS == BM && STAGE_BYTES % 1024 == 0);
 static_assert(PRECISION != FP32 && DY_PLANAR >= (X_PLANAR || ELEMENT_BYTES == 4) && (!THROUGH_REGISTERS || X_BOX == 32));
-static_assert(TAPS == 1 || (X_BOX == 64 && !DY_PLANAR));
+static_assert(TAPS == 1 || (X_BOX >= 32 && ELEMENT_BYTES == 2 && !X_PLANAR));
 
 using Ring = Stages<HEAD_BYTES, STAGE_BYTES>;
 
 struct Tile {
   int first_box, column, group, part, first_step, steps;
+  int stride = 1;  // from one of its steps to the next
 
   __device__ Tile(const Work& work) : part(blockIdx.x) {
     first_box = work.row_tiles.peel(part) * X_BOXES, column = work.filter_tiles.peel(part) * BN;
     group = work.groups.peel(part);
+#if VOLUME
+    // The parts of a wave take steps in turn. Side by side, each would keep several planes of its own in L2.
+    int wave = part;
+    const int turn = work.wave_parts.peel(wave), wave_steps = work.wave_parts.value * work.part_steps;
+    const int shared_steps = min(wave_steps, work.steps - wave * wave_steps);
+    stride = ceil_div(shared_steps, work.part_steps);
+    first_step = wave * wave_steps + turn, steps = ceil_div(shared_steps - turn, stride);
+#else
     first_step = part * work.part_steps, steps = min(work.part_steps, work.steps - first_step);
+#endif
   }
 
-  // Where one of its slabs starts among a filter's padded terms.
-  __device__ int row(int slab, const Work& work) const {
-    if (TAPS == 1) return first_box * X_BOX + slab * 64;
-    int r = first_box + slab / TAPS;
+  // Where a box of one of its slabs starts among a filter's padded terms.
+  __device__ int row(int slab, int in_slab, const Work& work) const {
+    if (TAPS == 1) return (first_box + in_slab) * X_BOX + slab * 64;
+    int r = first_box + slab / TAPS * SLAB_BOXES + in_slab;
     const int box = work.tap_boxes.peel(r);
     return ((r * TAPS + slab % TAPS) * work.tap_boxes.value + box) * X_BOX;
   }
@@ -75,22 +92,30 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& dy, Ring rin
   wait_for_inputs();
 
 #pragma unroll 1
-  for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
+  for (int step = tile.first_step; step < tile.first_step + tile.steps * tile.stride; step += tile.stride, ring.advance()) {
     int image = step;
     const int in_image = DY_PLANAR ? work.image_steps.peel(image) * STEP : 0;
     const int pixel = DY_PLANAR ? image * work.image_pixels + in_image : step * STEP;
     int n = pixel;
     const int q = work.q.peel(n), p = work.p.peel(n);
     const int left = q * work.stride_w - work.pad_w, top = p * work.stride_h - work.pad_h;
+#if VOLUME
+    const int plane = n, front = work.depth.peel_front(n) - work.depth.pad, z = plane - n * work.depth.outputs.value;
+#endif
     barrier_wait(ring.empty(), ring.phase ^ 1);
     barrier_expect(ring.full(), x_boxes * work.x_box_bytes + dy_boxes * work.dy_box_bytes);
 #pragma unroll
     for (int i = 0; i < DY_BOXES; ++i) {
       if (i == dy_boxes) break;
       const u32 to = ring.data() + X_BYTES + i * DY_BOX_BYTES;
-      if (DY_PLANAR) load_tile(to, dy, ring.full(), in_image, filter, image);
-      else if (TAPS > 1) load_unrolled(to, dy, ring.full(), filter + i * DY_BOX, q, p, n, 0, 0);
-      else load_tile(to, dy, ring.full(), filter + i * DY_BOX, pixel, 0);
+      if (TAPS == 1 && DY_PLANAR) load_tile(to, dy, ring.full(), in_image, filter, image);
+      else if (TAPS == 1) load_tile(to, dy, ring.full(), filter + i * DY_BOX, pixel, 0);
+#if VOLUME
+      else if (DY_PLANAR) load_tile(to, dy, ring.full(), q, z * work.p.value + p, n * out.k + filter);
+      else load_unrolled(to, dy, ring.full(), filter + i * DY_BOX, q, p, plane, 0, 0);
+#else
+      else load_unrolled(to, dy, ring.full(), filter + i * DY_BOX, q, p, n, 0, 0);
+#endif
     }
 #pragma unroll 1
     for (int i = 0, box = first_box, s = first_s, r = first_r; i < x_boxes; ++i) {
@@ -98,7 +123,16 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& dy, Ring rin
       const int channel = tile.group * work.pitch_c + box * X_BOX;
       if (X_PLANAR) load_tile(to, x, ring.full(), in_image, channel, image);
       else if (work.pointwise) load_tile(to, x, ring.full(), channel, pixel, 0);
+#if VOLUME
+      else {
+        int row = r;
+        const int t = work.depth.peel_tap(row);
+        load_unrolled(to, x, ring.full(), channel, left, top, front, n, s * work.dilation_w, row * work.dilation_h,
+                      t * work.depth.dilation);
+      }
+#else
       else load_unrolled(to, x, ring.full(), channel, left, top, n, s * work.dilation_w, r * work.dilation_h);
+#endif
       if (++box == work.tap_boxes.value) box = 0, ++s;
       if (s == work.s.value) s = 0, ++r;
     }
@@ -177,6 +211,19 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], float (&biases)[ST
 #endif
 }
 
+// For a slab whose boxes lie apart in the filter: each thread stores its own two rows.
+__device__ inline void store_boxes(const float (&sums)[BN / 2], Result* w, const Tile& tile, int slab, int filter,
+                                   int filters, const Work& work, const Output& out) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+    const i64 offset = out.offset(tile.row(slab, row / X_BOX, work) + row % X_BOX);
+#pragma unroll
+    for (int j = 0, column = threadIdx.x % 4 * 2; j < BN / 8; ++j, column += 8)
+      store_pair(w, out, offset, filter + column, filters - column, sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
+  }
+}
+
 __device__ inline void consume(Ring ring, const Tile& tile, int warpgroup, Result* w, Result* bias, const Work& work,
                                const Output& out) {
   const bool sums_bias = work.bias_pitch && tile.first_box == 0;
@@ -184,7 +231,7 @@ __device__ inline void consume(Ring ring, const Tile& tile, int warpgroup, Resul
   u32 slabs[SLABS];  // where they lie in a stage
 #pragma unroll
   for (int i = 0, slab = warpgroup * SLABS; i < SLABS; ++i, ++slab)
-    slabs[i] = slab / TAPS * (64 / X_BOX) * X_BOX_BYTES + slab % TAPS * work.dilation_w * X_ROW_BYTES;
+    slabs[i] = slab / TAPS * SLAB_BOXES * X_BOX_BYTES + slab % TAPS * work.dilation_w * X_ROW_BYTES;
   wait_for_inputs();
   sum_in_parts<PART_TERMS / STEP>(sums, tile.steps, [&](int steps) {
     multiply(sums, biases, sums_bias, ring, steps, slabs);
@@ -202,8 +249,11 @@ __device__ inline void consume(Ring ring, const Tile& tile, int warpgroup, Resul
 #pragma unroll
   for (int slab = 0; slab < SLABS; ++slab) {
     pin(sums[slab]);
-    store_slab(sums[slab], (Result*)(dynamic_shared() + HEAD_BYTES + warpgroup * STAGING_BYTES), w + part_at, out,
-               tile.row(warpgroup * SLABS + slab, work), filter, filters, [&] { sync_warpgroup(warpgroup); });
+    if constexpr (TAPS > 1 && SLAB_BOXES > 1)
+      store_boxes(sums[slab], w + part_at, tile, warpgroup * SLABS + slab, filter, filters, work, out);
+    else
+      store_slab(sums[slab], (Result*)(dynamic_shared() + HEAD_BYTES + warpgroup * STAGING_BYTES), w + part_at, out,
+                 tile.row(warpgroup * SLABS + slab, 0, work), filter, filters, [&] { sync_warpgroup(warpgroup); });
   }
 }
 

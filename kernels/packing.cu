@@ -3,6 +3,7 @@
 //
 // A source is [outer][channel][plane]: NCHW and KCRS as they are, NHWC and KRSC with a plane of one.
 // One launch does two such jobs, since a launch costs more than a small layer's packing.
+// BANDED: a job may take only a run of each slice of a volume, as where the same rows are cut from several.
 
 #include "common/matrix_writer.cuh"
 #include "common/split_tf32.cuh"
@@ -11,6 +12,10 @@ struct Job {
   Matrix matrix;
   int channels, group_c, split;
   Divisor plane, group_vectors;
+#if BANDED
+  Divisor run;  // the pixels that are taken
+  int gap;      // those that are then left out
+#endif
 };
 
 extern "C" __global__ void __launch_bounds__(256)
@@ -22,6 +27,9 @@ packing(const Element* first_from, Packet* first_to, const Job first, const Elem
   Packet* const to = is_first ? first_to : second_to;
 
   const auto gather = [&](int row, int vector) {
+#if BANDED
+    row += job.run.divide(row) * job.gap;
+#endif
     const int in_plane = job.plane.peel(row), channel = job.group_vectors.peel(vector) * VECTOR_ELEMENTS;
     const Element* at = from + ((i64)row * job.channels + vector * job.group_c + channel) * job.plane.value + in_plane;
     Packet packet;

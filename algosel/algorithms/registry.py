@@ -13,23 +13,32 @@ from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
 from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise, DirectDepthwiseDgrad
-from algosel.algorithms.cuda.depthwise.weight_gradient import DirectDepthwiseWgrad
+from algosel.algorithms.cuda.depthwise.volumes import DirectDepthwise3d, DirectDepthwise3dDgrad
+from algosel.algorithms.cuda.depthwise.weight_gradient import DirectDepthwise3dWgrad, DirectDepthwiseWgrad
 from algosel.algorithms.cuda.direct import Direct
 from algosel.algorithms.cuda.direct_3d import Direct3d, Direct3dDgrad, Direct3dWgrad
 from algosel.algorithms.cuda.direct_long import DirectLong
 from algosel.algorithms.cuda.fft.algorithm import Fft
 from algosel.algorithms.cuda.gradients.direct import DirectDgrad, DirectWgrad
-from algosel.algorithms.cuda.gradients.input_gemm import ImplicitGemmWgmmaDgrad, PhasedDgrad
-from algosel.algorithms.cuda.gradients.turned import Turned
-from algosel.algorithms.cuda.gradients.weight_mma import ImplicitGemmMmaWgrad
-from algosel.algorithms.cuda.gradients.weight_thin import ImplicitGemmThinWgrad
-from algosel.algorithms.cuda.gradients.weight_wgmma.algorithm import ImplicitGemmWgmmaWgrad
+from algosel.algorithms.cuda.gradients.input_gemm import (
+    ImplicitGemmWgmma3dDgrad,
+    ImplicitGemmWgmmaDgrad,
+    Phased3dDgrad,
+    PhasedDgrad,
+)
+from algosel.algorithms.cuda.gradients.turned import Turned, Turned3d
+from algosel.algorithms.cuda.gradients.weight_mma import ImplicitGemmMma3dWgrad, ImplicitGemmMmaWgrad
+from algosel.algorithms.cuda.gradients.weight_thin import ImplicitGemmThin3dWgrad, ImplicitGemmThinWgrad
+from algosel.algorithms.cuda.gradients.weight_wgmma.algorithm import (
+    ImplicitGemmWgmma3dWgrad,
+    ImplicitGemmWgmmaWgrad,
+)
 from algosel.algorithms.cuda.implicit_gemm_fma import ImplicitGemmFma
-from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma
-from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
+from algosel.algorithms.cuda.implicit_gemm_mma import ImplicitGemmMma, ImplicitGemmMma3d
+from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin, ImplicitGemmThin3d
 from algosel.algorithms.cuda.tiled.algorithm import DirectTiled
-from algosel.algorithms.cuda.unroll_gemm import UnrollGemm
-from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma
+from algosel.algorithms.cuda.unroll_gemm import UnrollGemm, UnrollGemm3d
+from algosel.algorithms.cuda.wgmma.algorithm import ImplicitGemmWgmma, ImplicitGemmWgmma3d
 from algosel.algorithms.cuda.winograd import Winograd
 from algosel.device import Device
 from algosel.problem import Problem
@@ -64,8 +73,22 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         ImplicitGemmMmaWgrad(),
         ImplicitGemmThinWgrad(),
         Direct3d(),
+        DirectDepthwise3d(),
+        UnrollGemm3d(),
+        ImplicitGemmWgmma3d(),
+        ImplicitGemmMma3d(),
+        ImplicitGemmThin3d(),
         Direct3dDgrad(),
+        DirectDepthwise3dDgrad(),
+        Phased3dDgrad(),
+        ImplicitGemmWgmma3dDgrad(),
+        Turned3d(ImplicitGemmMma3d()),
+        Turned3d(ImplicitGemmThin3d()),
         Direct3dWgrad(),
+        DirectDepthwise3dWgrad(),
+        ImplicitGemmWgmma3dWgrad(),
+        ImplicitGemmMma3dWgrad(),
+        ImplicitGemmThin3dWgrad(),
     ),
     "cpu": (
         cpu_direct.Direct(),

@@ -30,11 +30,15 @@ class CpuTimer:
         return call(), (time.perf_counter() - start) * 1e6
 
     def times_us(self, precision: str, calls: Mapping[str, Sequence[Call]]) -> dict[str, float]:
-        rounds = [{variant: _sample_us(each) for variant, each in calls.items()} for _ in range(ROUNDS)]
-        return {variant: median(times[variant] for times in rounds) for variant in calls}
+        return times_us(calls)
 
     def recover(self) -> None:
         """A failure on the CPU leaves nothing behind."""
+
+
+def times_us(calls: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    rounds = [{variant: _sample_us(each) for variant, each in calls.items()} for _ in range(ROUNDS)]
+    return {variant: median(times[variant] for times in rounds) for variant in calls}
 
 
 def _sample_us(calls: Sequence[Call]) -> float:

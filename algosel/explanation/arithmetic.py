@@ -1,6 +1,7 @@
 """What each family does with a problem, in a sentence with its numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 
 from algosel import backends
 from algosel.algorithms.contract import Candidate, ceil_div
@@ -24,14 +25,18 @@ def describe(candidate: Candidate, problem: Problem, device: Device) -> str:
     return "; ".join(parts)
 
 
+def _pixels(shape: Sequence[int]) -> int:
+    return shape[0] * prod(shape[2:])
+
+
 def _product(problem: Problem) -> str:
-    pixels, taps = problem.n * problem.p * problem.q, problem.r * problem.s
+    pixels, taps = _pixels(problem.output_shape), prod(problem.weight_shape[2:])
     # A strided input gradient is counted without the taps that meet no output.
     sizes = {
         "forward": (pixels, problem.group_k, problem.terms),
         "input_grad": (pixels, problem.group_c * taps, problem.group_k)
         if max(problem.stride) > 1
-        else (problem.n * problem.h * problem.w, problem.group_c, problem.terms),
+        else (_pixels(problem.input_shape), problem.group_c, problem.terms),
         "weight_grad": (problem.group_k, problem.group_c * taps, pixels),
     }
     shape = " x ".join(f"{each:,}" for each in sizes[problem.direction])
@@ -47,7 +52,7 @@ def _direct(candidate: Candidate, problem: Problem, device: Device) -> str:
 
 def _unroll_gemm(candidate: Candidate, problem: Problem, device: Device) -> str:
     element_bytes = 4 if backends.of(device).is_host else problem.element_bytes  # NumPy works in float32
-    copy_bytes = problem.n * problem.p * problem.q * problem.c * problem.r * problem.s * element_bytes
+    copy_bytes = _pixels(problem.output_shape) * problem.c * prod(problem.weight_shape[2:]) * element_bytes
     share = copy_bytes / problem.input_bytes
     return f"an unrolled copy of {size(copy_bytes)}, {share:,.1f}x the input, then a product"
 

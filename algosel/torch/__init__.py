@@ -2,29 +2,24 @@
 
 import csv
 import os
-import threading
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from algosel import files
-from algosel.errors import ArgumentError, ArgumentTypeError, FileError
+from algosel.errors import ArgumentError, ArgumentTypeError, FileError, warn
 from algosel.problem import Problem, check_choice
+from algosel.torch import switch
+from algosel.torch.comparison import compare
 from algosel.torch.kinds import Policy, Route
-from algosel.torch.override import Override
 from algosel.torch.router import Router
-from algosel.torch.shortcut import Shortcut
+from algosel.torch.switch import DEVICES
 
-__all__ = ["disable", "enable"]
+__all__ = ["compare", "disable", "enable"]
 
-_DEVICES = ("cuda", "cpu")
+_MOST_REASONS = 3  # in a warning
 _UNSTATED = {"direction": "forward", "d": 1, "t": 1}  # by `Problem.to_dict`, where another row has the column
-
-_lock = threading.Lock()
-_forward = Override("aten::convolution")
-_backward = Override("aten::convolution_backward")
-_shortcuts = Shortcut(1), Shortcut(2)
-_router: Router | None = None
 
 
 class Routing:
@@ -34,6 +29,7 @@ class Routing:
         """`previous` is what was in force before, or None if the switch was off."""
         self._router = router
         self._previous = previous
+        self._earlier = self._counts()
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -65,13 +61,18 @@ class Routing:
     def __enter__(self) -> "Routing":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        if self._previous is None:
-            disable()
-            return
-        with _lock:
-            if _router is self._router:
-                _follow(_router, self._previous)
+    def __exit__(self, exception_type: object, *exception: object) -> None:
+        switch.go_back(self._router, self._previous)
+        counts = self._counts() - self._earlier
+        if exception_type is None and None not in counts:
+            _warn_of_idleness(tuple(sorted(str(reason) for reason, _ in counts.most_common(_MOST_REASONS))))
+
+    def _counts(self) -> Counter[str | None]:
+        """Of the calls, by the reason for leaving them to PyTorch. None counts those that algosel ran."""
+        counts: Counter[str | None] = Counter()
+        for route in self.routes:
+            counts[route.reason] += route.calls
+        return counts
 
     def __str__(self) -> str:
         routes = self.routes
@@ -86,40 +87,21 @@ class Routing:
         return "\n".join(lines)
 
 
-def enable(*, devices: str | Iterable[str] = _DEVICES, transforms: bool = False) -> Routing:
+def enable(*, devices: str | Iterable[str] = DEVICES, transforms: bool = False) -> Routing:
     """Routes convolutions and their gradients to algosel, in every thread, until `disable`.
 
-    It is also a context manager.
+    It is also a context manager, which warns if its block routed nothing.
 
     Args:
         devices: "cuda", "cpu" or both. Convolutions elsewhere stay with PyTorch.
         transforms: allows `fft` and `winograd`, which keep neither exact zeros nor signs, and spread NaN.
     """
-    global _router
-    policy = _checked(devices, transforms)
-    with _lock:
-        if _router is not None:
-            routing = Routing(_router, _router.policy)
-            _follow(_router, policy)
-            return routing
-        router = Router(_forward.stock, _backward.stock, policy)
-        _forward.install(router.convolution)
-        _backward.install(router.convolution_backward)
-        for shortcut in _shortcuts:
-            shortcut.install(router)
-        _router = router
-        return Routing(router, None)
+    return Routing(*switch.turn_on(_checked(devices, transforms)))
 
 
 def disable() -> None:
     """Gives convolutions back to PyTorch. Does nothing if they are PyTorch's already."""
-    global _router
-    with _lock:
-        for shortcut in _shortcuts:
-            shortcut.remove()
-        _backward.remove()
-        _forward.remove()
-        _router = None
+    switch.turn_off()
 
 
 def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
@@ -129,17 +111,21 @@ def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
     if not names:
         raise ArgumentError("devices is empty; to route nothing, call disable()")
     for name in names:
-        check_choice("each of devices", name, _DEVICES)
+        check_choice("each of devices", name, DEVICES)
     if not isinstance(transforms, bool):
         raise ArgumentTypeError(f"transforms must be True or False, got {transforms!r}")
     return Policy(frozenset(names), transforms)
 
 
-def _follow(router: Router, policy: Policy) -> None:
-    if policy != router.policy:
-        router.policy = policy
-        for shortcut in _shortcuts:
-            shortcut.known.clear()
+@cache  # Python's own record of warnings is wiped whenever a filter is set, as `enable` does
+def _warn_of_idleness(reasons: tuple[str, ...]) -> None:
+    cause = (
+        f"all stayed with PyTorch ({'; '.join(reasons)})"
+        if reasons
+        else "none reached it. Is the model called inside the block? "
+        "A CUDA graph's replays and a traced module's calls are not routed"
+    )
+    warn(f"algosel ran no convolution in this enable() block: {cause}")
 
 
 def _cell(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """The calls that stay with PyTorch although algosel could run them. docs/torch.md gives the reasons."""
 
+from algosel.algorithms.cuda.direct_3d import Fallback3d
+from algosel.algorithms.registry import candidates
 from algosel.backends.arrays.library import Array
 from algosel.dispatch.request import Request
 
@@ -16,12 +18,14 @@ def keeps_backward(x: Array) -> bool:
 def reason(request: Request, in_onednn: bool) -> str | None:
     """`in_onednn` says whether PyTorch would use its library of CPU kernels."""
     problem = request.problem
-    if problem.rank == 3:
-        return "faster in 3-D"
     if request.x.gpu is None:
         # Without oneDNN, PyTorch's 16-bit kernels are plain loops, which our forward algorithms beat.
-        loses = problem.element_bytes == 4 or in_onednn or problem.direction != "forward"
+        is_tuned = problem.direction == "forward" and problem.rank == 2
+        loses = problem.element_bytes == 4 or in_onednn or not is_tuned
         words = "faster on the CPU"
+    elif problem.rank == 3:
+        loses = all(isinstance(each.algorithm, Fallback3d) for each in candidates(problem, request.device)[0])
+        words = "faster, as only algosel's slow 3-D fallback takes this layer"
     else:
         dense = problem.group_c * problem.group_k > _NARROW_GROUP
         loses = problem.precision == "fp16" and dense and request.device.arch < _TENSOR_CORE_ARCH

@@ -1,6 +1,8 @@
-"""From the measurements of a workload to its winners."""
+"""From the measurements of a workload to its winners, and what those gain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from algosel import files
 from algosel.algorithms import registry, revisions
@@ -11,18 +13,41 @@ from algosel.model.choice import lookup, winners
 from algosel.model.choice.winners import Timing
 from algosel.problem import Problem
 from algosel.problem.fields import row_of
+from algosel.tuning.outcome import Gain
+
+Timings = dict[Problem, tuple[Timing, ...]]  # fastest first
 
 
-def store(dataset: Dataset, problems: Sequence[Problem], device: Device) -> int:
-    """Adds to this machine's winners. Returns for how many of the problems the measurements name one."""
+def store(dataset: Dataset, problems: Sequence[Problem], device: Device) -> Timings:
+    """Adds to this machine's winners. Returns the timings of the problems that now have one."""
     found = dict(_decided(dataset, problems, device))
     if found:
         text = winners.Winners(device.key, _earlier(device) | found).to_json()
         files.write(lookup.tuned_folder(device), {winners.FILE: text.encode()})
-    return len(found)
+    return found
 
 
-def _earlier(device: Device) -> dict[Problem, tuple[Timing, ...]]:
+def gain(found: Timings, counts: Mapping[Problem, int], in_use: lookup.InUse) -> Gain | None:
+    """Over the model's own choices, whatever winners were stored before. Both sides are measured times."""
+    pairs = [
+        (counts[problem] * chosen.time_us, counts[problem] * timings[0].time_us)
+        for problem, timings in found.items()
+        if (chosen := {each.id: each for each in timings}.get(_models_choice(problem, in_use)))
+    ]
+    if not pairs:
+        return None
+    model_us, winners_us = (round(sum(each), 3) for each in zip(*pairs, strict=True))
+    return Gain(len(pairs), sum(new_us < old_us for old_us, new_us in pairs), model_us, winners_us)
+
+
+def _models_choice(problem: Problem, in_use: lookup.InUse) -> str:
+    model, candidates = in_use.model_for(problem), registry.candidates(problem, in_use.device)[0]
+    estimates_us = [each.cost.time_us for each in candidates]
+    times_us = model.predict_us(problem, in_use.device, candidates) if model else estimates_us
+    return candidates[int(np.argmin(times_us))].id
+
+
+def _earlier(device: Device) -> Timings:
     path, fingerprints = lookup.tuned_folder(device) / winners.FILE, revisions.fingerprints(device.kind)
     try:
         stored = winners.read(path) if path.exists() else None

@@ -1,4 +1,4 @@
-"""What a tuning found: whether its model chooses better on unseen layers, as data and in words."""
+"""What a tuning found: what its winners gain, and whether its model chooses better on unseen layers."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from algosel.model.choice.predictor import Times
-from algosel.units import counted
+from algosel.units import counted, microseconds
 
 FEWEST_PROBLEMS = 8
 _STANDARD_ERRORS = 1.65  # a model that is no better passes one time in twenty
@@ -47,6 +47,16 @@ def _shares(measured: Times, in_use: Times, tuned: Times) -> tuple[float, float]
     return best_us / measured[old], best_us / new_us
 
 
+@dataclass(frozen=True)
+class Gain:
+    """The time of a workload's problems, each as often as it is counted there."""
+
+    problems: int  # on which both the winner and the model's choice were timed
+    improved: int  # of those
+    model_us: float  # with the choices of the model that was in use
+    winners_us: float
+
+
 @dataclass(slots=True)
 class Outcome:
     device: str  # its key
@@ -62,18 +72,22 @@ class Outcome:
     set_aside: str | None = None  # where the user's own model was moved
     workload_problems: int = 0
     winners: int = 0  # of those
+    gain: Gain | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.device_name}: {counted(self.measured, 'new timing')} in {self.seconds:.0f} s."]
         lines += [f"  {each}" for each in self.faults]
         if self.workload_problems:
             lines.append(self._about_winners())
+        if self.gain:
+            lines.append(self._about_gain(self.gain))
         if self.interrupted:
             lines.append("Interrupted. The timings are kept, and the next `algosel tune` builds on them.")
         else:
             lines += self._about_model()
-        if self.installed or self.winners:
-            lines.append(f"Saved in {self.folder}; `algosel tune --reset` undoes this.")
+        if saved := ["the winners"] * bool(self.winners) + ["the new model"] * self.installed:
+            lines.append(f"Saved in {self.folder}: {' and '.join(saved)}.")
+            lines.append("`algosel tune --reset` undoes this.")
         if self.set_aside:
             lines.append(f"The model that was there is now in {self.set_aside}, and a reset puts it back.")
         return "\n".join(lines)
@@ -82,14 +96,26 @@ class Outcome:
         text = f"Measured the winners of {self.winners:,} of {counted(self.workload_problems, 'problem')}"
         return text + ("." if self.winners == self.workload_problems else "; the same command goes on.")
 
+    def _about_gain(self, gain: Gain) -> str:
+        scope = "the workload"
+        if gain.problems < self.workload_problems:
+            scope += f"'s {counted(gain.problems, 'problem')} that could be compared"
+        if not gain.improved:
+            return f"On {scope} they gain nothing: the model already chose the fastest."
+        return (
+            f"On {scope} they take {microseconds(gain.winners_us)} us, against {microseconds(gain.model_us)} "
+            f"us for the model's choices: {gain.model_us / gain.winners_us:.2f} times as fast, "
+            f"by a better choice for {counted(gain.improved, 'problem')}."
+        )
+
     def _about_model(self) -> list[str]:
         if (found := self.validation) is None:
-            return ["Too little is measured to judge a new model, so none is installed. Tune again for more."]
+            return ["Too little is measured to judge a new model for other problems. Tune again for more."]
         return [
             f"Trained on {counted(self.problems, 'problem')}. On {found.problems:,} held out in turn, the "
             f"new model reaches {found.share_tuned:.3f} of the best candidate's speed, and the choice so far "
             f"{found.share_in_use:.3f}.",
             "The new model is installed."
             if self.installed
-            else "That is not clearly better, so it is not installed. Another tuning adds to these timings.",
+            else "That is not clearly better, so the model stays as it is. Tune again for more timings.",
         ]

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -87,7 +88,9 @@ def run(
     if device.portable_only:
         raise ArgumentError("ALGOSEL_PORTABLE=1 hides kernels that a tuned model must know; unset it to tune")
     layers = [] if workload is None else workloads.load(workload)
-    problems = list(dict.fromkeys(grid.in_directions([layer.problem for layer in layers], directions)))
+    problems: Counter[Problem] = Counter()
+    for layer in layers:
+        problems.update(dict.fromkeys(grid.in_directions([layer.problem], directions), layer.count))
     directions = directions or sorted({each.direction for each in problems})
     if named := os.environ.get("ALGOSEL_MODEL"):
         warn(f"ALGOSEL_MODEL names {named}; what is tuned here takes effect only where that is unset")
@@ -110,7 +113,7 @@ class _Tuning:
     def __init__(self, device: Device, clock: Clock, bare: bool, progress: Progress) -> None:
         self.outcome = Outcome(device.key, device.name, str(lookup.tuned_folder(device)))
         self._device, self._clock, self._progress = device, clock, progress
-        in_use = lookup.unnamed(device)
+        in_use = self._found_in_use = lookup.unnamed(device)
         self._base = None if bare else lookup.shipped(device)[0]
         self._own = in_use.model if in_use.origin == "tuned" else None
         self._in_use = self._own or self._base
@@ -120,11 +123,14 @@ class _Tuning:
         self._dataset = measurements.read(self._folder)
         self._has_swept = False
 
-    def find_winners(self, problems: Sequence[Problem]) -> None:
+    def find_winners(self, counts: Mapping[Problem, int]) -> None:
         """No model guides this, since the point is to depend on none."""
+        problems = list(counts)
         self._sweep("Timing the workload", workload=problems)
         self.outcome.workload_problems = len(problems)
-        self.outcome.winners = contests.store(self._dataset, problems, self._device)
+        found = contests.store(self._dataset, problems, self._device)
+        self.outcome.winners = len(found)
+        self.outcome.gain = contests.gain(found, counts, self._found_in_use)
 
     def sample(self, exclude: Sequence[str], directions: Sequence[str]) -> None:
         """A guide that is new to the device or a direction times more contenders, and is soon replaced."""

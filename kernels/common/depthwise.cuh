@@ -38,6 +38,12 @@ struct Axis {
   }
 };
 
+// The third axis of a volume. Its outputs are cut into `runs` of `run` planes, one for each thread.
+struct Depth {
+  int inputs, outputs, stride, pad, dilation, run;
+  Divisor runs;
+};
+
 // How many rows are loaded ahead of the one in use, given the registers that a row takes.
 __device__ constexpr int rows_ahead(int row_registers) {
   const int rows = WINDOW_REGISTERS / row_registers;

@@ -27,10 +27,18 @@ struct Output {
   Divisor line_rows;   // PADDED_LINES: the rows that stand for one line; those past `q` are padding
 #if PHASED  // the rows are the pixels of one phase, spread over images of h x w
   int h, w, stride_h, stride_w, top, left;
+#if VOLUME
+  int d, stride_d, front;
+  int plane_pixels;  // more than h x w in a band of rows
+  Divisor p;
+#endif
 
-  __device__ Output of_phase(int down, int across) const {
+  __device__ Output of_phase(int deep, int down, int across) const {
     Output phase = *this;
     phase.top = down, phase.left = across;
+#if VOLUME
+    phase.front = deep;
+#endif
     return phase;
   }
 #endif
@@ -38,7 +46,13 @@ struct Output {
   // Where filter 0 of a row lies, or -1 if the row is padding.
   __device__ i64 offset(int row) const {
     if (row >= rows) return -1;
-#if PHASED
+#if PHASED && VOLUME
+    int in_image = image_rows.peel(row);
+    const int column = line_rows.peel(in_image) * stride_w + left, line = p.peel(in_image) * stride_h + top;
+    const int plane = in_image * stride_d + front;
+    if (plane >= d || line >= h || column >= w) return -1;
+    return (i64)row * k * pixels + (i64)(plane * plane_pixels + line * w + column) * (NCHW_OUTPUT ? 1 : k);
+#elif PHASED
     int in_image = image_rows.peel(row);
     const int column = line_rows.peel(in_image) * stride_w + left, line = in_image * stride_h + top;
     if (line >= h || column >= w) return -1;

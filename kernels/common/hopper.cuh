@@ -84,6 +84,15 @@ __device__ inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, 
                : "memory");
 }
 
+// The same of a volume, where corners are from -16 to 15 and a tap's offsets under 32.
+__device__ inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n,
+                                     u16 tap_w, u16 tap_h, u16 tap_d) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n), "h"(tap_w), "h"(tap_h),
+               "h"(tap_d) : "memory");
+}
+
 // Writes four floats to the shared memory of the cluster's block `rank`, and counts them on its barrier.
 __device__ inline void send(int rank, u32 address, u32 barrier, const float* v) {
   asm volatile("{ .reg .b32 to, bar; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 bar, %2, %0;"

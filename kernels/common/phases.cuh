@@ -27,4 +27,14 @@ struct PhasedAxis {
 struct Phases {
   PhasedAxis down, across;
   Divisor fewer_columns;  // a phase has as many taps across as the job's filter, or one fewer
+#if VOLUME
+  PhasedAxis deep;
+  Divisor fewer_rows;
+
+  __device__ int peel_front(int& index) const { return deep.stride.peel(index); }
+  // The filter's rows in the planes before a phase's `t`th.
+  __device__ int rows_before(const Taps& planes, int t) const { return (planes.first + t * deep.jump.value) * down.taps; }
+#else
+  __device__ int peel_front(int&) const { return 0; }
+#endif
 };

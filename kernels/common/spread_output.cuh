@@ -12,7 +12,9 @@ template <int V>
 __device__ inline void drain_spread(const Result* staged, Result* y, const Output& out, int row, int filters, int thread) {
   constexpr int ACROSS = SPREAD_PIXELS / V, DOWN = 128 / ACROSS;
   const int pixel = thread % ACROSS * V, first = thread / ACROSS;
-  const i64 offset = out.of_phase(out.top, out.left + pixel % SPREAD).offset(row + pixel / SPREAD);
+  Output phase = out;
+  phase.left += pixel % SPREAD;
+  const i64 offset = phase.offset(row + pixel / SPREAD);
   if (offset >= 0)
     copy_lines<typename Bits<V * sizeof(Result)>::Type, SPREAD_COLUMNS, DOWN, SPREAD_PITCH>(
         staged + first * SPREAD_PITCH + pixel, y + offset + (i64)first * out.pixels, out.pixels, filters - first);

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from algosel.backends.cuda.program import INPUT, OUTPUT, Kernel, Launch, Slot
+from algosel.backends.cuda.program import INPUT, OUTPUT, Kernel, Launch, Slot, TensorMap
 from tests.support.emulator import EmulationError, build, machine
 
 
@@ -89,3 +89,32 @@ def test_tf32_product_truncates():
     mma_tf32(d, a, b); {STORE_PRODUCT}"""
     result = launch(body, whole + np.float32(0.9 / 1024), threads=32)
     np.testing.assert_array_equal(result.reshape(16, 8), whole[:16] @ whole[16:].T)
+
+
+def unroll_volume(volume, corners, stride, first_tap):
+    """Channel 0 of 64 windows' tap, from the second window of the second row on."""
+    text = f"""#include "common/hopper.cuh"
+    extern "C" __global__ void probe(const TensorMap x, float* y) {{
+      wait_for_inputs();
+      const u32 rows = (shared_address(dynamic_shared()) + 1023) & ~1023u, barrier = rows + 2048;
+      barrier_init(barrier, 1), barrier_expect(barrier, 2048);
+      load_unrolled(rows, x, barrier, 0, {corners[0][0] + stride[2]}, {corners[0][1] + stride[1]},
+                    {corners[0][2]}, 0, {first_tap}, 1, 2);
+      barrier_wait(barrier, 0);
+      for (int i = 0; i < 64; ++i) y[i] = __uint_as_float(load_shared(rows + 32 * i + i / 4 % 2 * 16));
+    }}"""
+    spec = TensorMap.unrolling(INPUT, "fp32", volume.shape[::-1], (8, 64), corners, stride)
+    memory = {Slot.INPUT: machine.allocate(volume.nbytes), Slot.OUTPUT: machine.allocate(256)}
+    memory[Slot.INPUT][:] = volume.reshape(-1).view(np.uint8)
+    probe = Launch(Kernel.of("probe"), (1, 1, 1), 1, (spec, OUTPUT), 4096)
+    machine.execute(build.compile_text("probe", text, "probe"), probe, memory)
+    return memory[Slot.OUTPUT].view(np.float32)
+
+
+def test_a_volume_unrolls_by_rows_then_planes_then_images():
+    volume = np.random.default_rng(0).random((2, 5, 3, 4, 8), np.float32)
+    corners, stride = ((-1, 0, -2), (-1, -1, 0)), (2, 1, 1)
+    taps = np.pad(volume[..., 0], ((0, 1), (2, 2), (0, 0), (1, 0)))[:, 2::2, 1:, :4]
+    np.testing.assert_array_equal(unroll_volume(volume, corners, stride, 0), taps.reshape(-1)[5:69])
+    with pytest.raises(EmulationError, match="outside its map's corners"):
+        unroll_volume(volume, corners, stride, 32)

@@ -25,8 +25,9 @@ LAYERS = {
 }
 
 
-def only(problem):
-    (candidate,), _ = candidates(problem, replace(H100, workspace_limit=0))
+def fallback(problem):
+    accepted, _ = candidates(problem, replace(H100, workspace_limit=0))
+    (candidate,) = (each for each in accepted if each.algorithm.name.startswith("direct_3d"))
     return candidate
 
 
@@ -35,14 +36,14 @@ def only(problem):
 @pytest.mark.parametrize("sizes", LAYERS.values(), ids=LAYERS)
 def test_small_integers_are_exact(sizes, layout, direction):
     problem = Problem(**sizes, layout=layout, direction=direction)
-    emulator.check_exactly(problem, only(problem))
+    emulator.check_exactly(problem, fallback(problem))
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_a_grid_with_too_few_blocks_takes_turns(direction, monkeypatch):
     monkeypatch.setattr("algosel.algorithms.cuda.direct_3d.INT32_MAX", 3)
     problem = Problem(**LAYERS["all sides differ"], direction=direction)
-    emulator.check_exactly(problem, only(problem))
+    emulator.check_exactly(problem, fallback(problem))
 
 
 @pytest.mark.parametrize(
@@ -56,5 +57,5 @@ def test_a_grid_with_too_few_blocks_takes_turns(direction, monkeypatch):
 def test_a_long_sum_of_equal_terms_does_not_drift(direction, sizes):
     problem = Problem(**sizes | {"bias": False}, direction=direction)
     arrays = [np.full(each.shape, 0.7, np.float32) for each in problem.operands[:2]]
-    result = emulator.run(only(problem).plan(problem, H100), problem, *arrays)
+    result = emulator.run(fallback(problem).plan(problem, H100), problem, *arrays)
     assert reference.errors(result, *reference.compute(problem, *arrays)).peak < 1e-6

@@ -1,4 +1,4 @@
-"""3-D layers on a GPU. They compile two kernel files, in three precisions."""
+"""3-D layers on a GPU, through the public functions."""
 
 from dataclasses import replace
 from functools import partial
@@ -70,7 +70,7 @@ def test_a_direct_call_and_its_gradients(layer, arrange):
 
 @pytest.mark.filterwarnings("ignore:Using padding=")
 @pytest.mark.parametrize("layer", LAYERS)
-def test_routed_calls_have_pytorchs_results_and_strides(layer, no_known_losses):
+def test_routed_calls_have_pytorchs_results_and_strides(layer):
     name, dtype, x_shape, w_shape, window = LAYERS[layer]
     shapes = x_shape, w_shape, (w_shape[name != "conv3d"],)
     x, w, bias = (torch.randn(shape).to(DEVICE, getattr(torch, dtype)) for shape in shapes)
@@ -140,7 +140,7 @@ def test_a_sweep_times_and_checks_each_direction():
     try:
         for direction in DIRECTIONS:
             problem = replace(layer, direction=direction, stride=(2, 1, 1), layout="nhwc")
-            (result,) = meter.measure(problem, candidates(problem, device)[0])
-            assert (result.status, result.note) == ("ok", "")
+            results = meter.measure(problem, candidates(problem, device)[0])
+            assert {result.status for result in results} == {"ok"}
     finally:
         meter.timer.close()

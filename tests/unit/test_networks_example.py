@@ -17,12 +17,11 @@ def small():
 
 
 @pytest.fixture
-def run(no_known_losses):
+def run(no_known_losses, monkeypatch):
+    monkeypatch.setattr("algosel.bench.turns.LEAST_ROUNDS", 2)
     run = runpy.run_path(Path(__file__).parents[2] / "examples" / "networks.py")["run"]
     settings = run.__wrapped__.__globals__
-    settings.update(
-        LEAST_ROUNDS=2, HOST_CALLS=1, SAMPLE_SECONDS=1e-4, SECONDS=dict.fromkeys(settings["SECONDS"], 0)
-    )
+    settings.update(HOST_CALLS=1, SAMPLE_SECONDS=1e-4, SECONDS=dict.fromkeys(settings["SECONDS"], 0))
     torch.manual_seed(0)
     return lambda: run({"Small": small}, torch.randn(3, 3, 32, 32), (1, 3))
 

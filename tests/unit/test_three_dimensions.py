@@ -131,7 +131,7 @@ def test_a_repeated_call_is_one_lookup(monkeypatch):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_a_model_of_images_neither_chooses_for_volumes_nor_misses_their_algorithms(device, direction):
     decision = algosel.explain(replace(VOLUME, direction=direction), device=device, workspace_limit=0)
-    assert (decision.source, decision.cautions, decision.chosen[:9]) == ("estimate", (), "direct_3d")
+    assert (decision.source, decision.cautions) == ("estimate", ()) and "_3d" in decision.chosen
     image = algosel.explain(
         Problem(n=8, c=64, h=56, w=56, k=64, r=3, s=3, direction=direction), device=device
     )

@@ -141,8 +141,8 @@ def test_an_output_padding_of_a_stride_on_any_side_leaves_the_gradients_to_pytor
     assert routing.routes[-1].reason == "output_padding is a stride or more"
 
 
-def test_pytorch_keeps_volumes_for_speed_and_the_report_has_their_problems():
+def test_the_cpu_keeps_its_volumes_and_the_report_has_their_problems():
     layer = nn.Conv3d(4, 4, 3)
     with algosel.torch.enable() as routing:
         layer(torch.randn(2, 4, 5, 5, 5)).sum().backward()
-    assert [(route.reason, route.problem.d) for route in routing.routes] == [("faster in 3-D", 5)] * 2
+    assert [(route.reason, route.problem.d) for route in routing.routes] == [("faster on the CPU", 5)] * 2

@@ -279,7 +279,7 @@ def test_another_librarys_method_is_neither_skipped_nor_removed(layer, x, monkey
 
 
 def test_with_blind_guards_calls_go_through_the_dispatcher(dispatched, layer, x, monkeypatch):
-    monkeypatch.setattr(algosel.torch, "_shortcuts", [shortcut.Shortcut(2)])
+    monkeypatch.setattr("algosel.torch.switch._shortcuts", [shortcut.Shortcut(2)])
     uncached = torch_guards.guards_work.__wrapped__
     monkeypatch.setattr(torch_guards, "guards_work", uncached)
     monkeypatch.setattr(shortcut, "guards_work", uncached)

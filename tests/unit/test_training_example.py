@@ -19,8 +19,7 @@ def small():
 
 
 @pytest.fixture
-def run(no_known_losses, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
+def run(no_known_losses):
     run = runpy.run_path(EXAMPLES / "training.py")["run"]
     run.__globals__["SECONDS"] = 0
     torch.manual_seed(0)

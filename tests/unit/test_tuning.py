@@ -125,7 +125,7 @@ def test_a_new_gpu_is_learned_in_two_rounds_and_forgotten_by_a_reset(gpu, run, o
 
 def test_a_model_that_is_no_better_is_not_installed(gpu, run, own, monkeypatch):
     monkeypatch.setattr(toy_gpu, "true_us", lambda problem, candidate: 2 * candidate.cost.time_us)
-    assert "not clearly better, so it is not installed" in run("tune", "--budget", 30)
+    assert "not clearly better, so the model stays as it is" in run("tune", "--budget", 30)
     assert not own.exists()
 
 
@@ -168,6 +168,40 @@ def test_winners_are_stored_and_outlast_later_tunings(gpu, run, workload, own):
     gpu.ended = "interrupted"
     assert "replacing the measured winners" in run("tune", "--workload", workload, status=130)
     assert selection.decide(LAYERS[1], DEVICE).source == "measured"
+
+
+def test_the_gain_is_over_the_models_choices_and_follows_the_counts(gpu, run, workload, monkeypatch):
+    gpu.layers = 0
+    monkeypatch.setattr(toy_gpu, "true_us", lambda problem, candidate: 1e3 / candidate.cost.time_us)
+    workload.write_text("c,h,w,k,r,s,count\n4,8,8,4,3,3,2\n256,56,56,256,3,3,5\n4,8,8,4,3,3,1\n")
+    counts = {LAYERS[0]: 3, algosel.Problem(n=1, c=256, h=56, w=56, k=256, r=3, s=3): 5}
+
+    def times_us(ids):
+        stored = lookup.unnamed(DEVICE).winners
+        return [n * next(t.time_us for t in stored[p] if t.id == ids[p]) for p, n in counts.items()]
+
+    def choices():
+        return {each: selection.decide(each, DEVICE).chosen for each in counts}
+
+    before = choices()
+    gain = run("tune", "--workload", workload, "--json")["gain"]
+    before_us, after_us = times_us(before), times_us(choices())
+    assert (gain["model_us"], gain["winners_us"]) == pytest.approx((sum(before_us), sum(after_us)))
+    assert gain["problems"] == 2 and gain["improved"] == np.less(after_us, before_us).sum() > 0
+
+    shown = run("tune", "--workload", workload)  # the stored winners are not their own rivals
+    assert f"{sum(before_us) / sum(after_us):.2f} times as fast" in shown
+    assert ": the winners." in shown and "installed" not in shown
+
+
+def test_a_tuning_that_gains_nothing_or_compares_a_part_says_so():
+    verdict, gain = outcome.Verdict(8, 0.9, 0.9, 0.1), outcome.Gain(2, 0, 5.0, 5.0)
+    result = outcome.Outcome(
+        "toy", "Toy", "home", validation=verdict, workload_problems=3, winners=2, gain=gain
+    )
+    assert "On the workload's 2 problems that could be compared they gain nothing" in str(result)
+    assert "Saved in home: the winners." in str(result) and "installed" not in str(result)
+    assert "Saved in home: the winners and the new model." in str(replace(result, installed=True))
 
 
 def test_a_model_trained_by_hand_is_set_aside_and_put_back(gpu, run, workload, own):

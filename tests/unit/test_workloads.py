@@ -229,7 +229,9 @@ def test_the_sample_is_seeded_varied_and_free_of_excluded_layers():
     assert excluded.isdisjoint(map(workloads.layer_key, problems))
     assert 500 < sum(problem.n == 1 for problem in problems) < 800
     assert len({(problem.precision, problem.layout) for problem in problems}) == 8
-    assert len({(problem.r, problem.s, problem.stride, problem.dilation) for problem in problems}) < 85
+    windows = {(problem.weight_shape[2:], problem.stride, problem.dilation) for problem in problems}
+    images, volumes = (sum(len(taps) == rank for taps, *_ in windows) for rank in (2, 3))
+    assert images < 85 and 10 < volumes < 25
     assert any(problem.r > 30 for problem in problems)
     assert any(problem.n > 4000 for problem in problems)
     assert max(problem.input_bytes + problem.output_bytes for problem in problems) <= 2 << 30

@@ -36,7 +36,7 @@ def cuda_core_defines(problem: Problem) -> dict[str, int]:
 
 def is_pointwise(problem: Problem) -> bool:
     """Each output pixel reads the input pixel under it, and no other."""
-    return problem.r == problem.s == 1 and problem.stride == (1, 1) and problem.pad == (0, 0)
+    return problem.t == problem.r == problem.s == 1 == max(problem.stride) and not any(problem.pad)
 
 
 def resident_blocks(device: Device, threads: int, shared_bytes: int, registers: int) -> int:

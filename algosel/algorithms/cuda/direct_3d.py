@@ -20,7 +20,7 @@ from algosel.problem import Problem
 _CHANNELS = 4  # of the result, that share each value which a thread loads
 
 
-class _Direct3d(Algorithm[Plain, Program]):
+class Fallback3d(Algorithm[Plain, Program]):
     family = "direct"
 
     def _blocks(self, problem: Problem) -> int:
@@ -49,17 +49,17 @@ class _Direct3d(Algorithm[Plain, Program]):
         return Program(steps=(Launch(kernel, grid, THREADS, arguments),))
 
 
-class Direct3d(_Direct3d):
+class Direct3d(Fallback3d):
     name = "direct_3d"
     scope = FORWARD_3D
 
 
-class Direct3dDgrad(_Direct3d):
+class Direct3dDgrad(Fallback3d):
     name = "direct_3d_dgrad"
     scope = INPUT_GRAD_3D
 
 
-class Direct3dWgrad(_Direct3d):
+class Direct3dWgrad(Fallback3d):
     name = "direct_3d_wgrad"
     scope = WEIGHT_GRAD_3D
 

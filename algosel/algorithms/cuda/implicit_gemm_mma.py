@@ -8,14 +8,15 @@ from math import hypot
 from operator import itemgetter
 from typing import NamedTuple
 
-from algosel.algorithms.contract import FORWARD_2D, Cost, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Cost, ceil_div
 from algosel.algorithms.cuda.common import cache_rate, crowding, resident_blocks, transfer_us
 from algosel.algorithms.cuda.gemm import parts
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import Gemm, Operands, tensor_core_refusal, weight_parts
 from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS
+from algosel.algorithms.cuda.gemm.views import flattened
 from algosel.backends.cuda.program import Kernel, Launch, Work
-from algosel.backends.cuda.structs import divisor
+from algosel.backends.cuda.structs import Struct, divisor, extended
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -196,7 +197,7 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
     detail_names = *PASS_DETAILS, *_DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        return tensor_core_refusal(problem, device)
+        return tensor_core_refusal(flattened(problem), device)
 
     def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
         return self.shortlist(gemm, device, _HOPPER_SHORTLIST if device.uses_wgmma else _SHORTLIST)
@@ -212,8 +213,8 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
     def launch(self, gemm: Gemm, tile: Tile, operands: Operands, device: Device) -> Launch:
         sizes = {"BM": tile.bm, "BN": tile.bn, "TEAMS": tile.teams, "STAGES": tile.stages}
         resident = _resident(tile, gemm.precision, device)
-        kernel = Kernel.of(self.name, **sizes, BLOCKS_PER_SM=resident, **gemm.defines())
-        work = _Work(
+        kernel = Kernel.of("implicit_gemm_mma", **sizes, BLOCKS_PER_SM=resident, **gemm.defines())
+        work: Struct = _Work(
             h=gemm.h,
             w=gemm.w,
             c=gemm.groups * gemm.group_c,
@@ -223,6 +224,8 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
             tap_vectors=divisor(gemm.group_c * gemm.element_bytes // 16),
             **gemm.work_fields(tile.bm, tile.bn, device),
         )
+        if gemm.is_volume:
+            work = extended(work, d=gemm.d, **gemm.depth_fields())
         tiles, mean = gemm.tiles(tile.bm, tile.bn) * gemm.phase_count, gemm.mean_phase(1)
         structs = [work, gemm.output_argument(operands.first_row)]
         if gemm.phases:
@@ -236,3 +239,8 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
             shared_bytes=tile.shared_bytes(gemm.precision),
             work=Work(tiles * _tile_flops(mean, tile) * gemm.products, moved, tensor_cores=True),
         )
+
+
+class ImplicitGemmMma3d(ImplicitGemmMma):
+    name = "implicit_gemm_mma_3d"
+    scope = FORWARD_3D

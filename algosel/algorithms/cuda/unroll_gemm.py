@@ -6,8 +6,9 @@ The permutation into NCHW is the GEMM kernel's own store, so it costs no pass of
 from collections import namedtuple
 from dataclasses import dataclass, replace
 from math import hypot
+from operator import gt
 
-from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Algorithm, Candidate, ceil_div
 from algosel.algorithms.cuda.common import transfer_us
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.job import (
@@ -15,6 +16,9 @@ from algosel.algorithms.cuda.gemm.job import (
     Gemm,
     Operands,
     even_chunk,
+    filter_taps,
+    output_depth,
+    output_pixels,
     output_plane,
     packed_channels,
     tensor_core_refusal,
@@ -34,7 +38,7 @@ from algosel.backends.cuda.program import (
     Work,
     workspace_bytes,
 )
-from algosel.backends.cuda.structs import divisors, shape_argument
+from algosel.backends.cuda.structs import Struct, divisors, extended, shape_argument
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -65,7 +69,7 @@ def _weights(problem: Problem) -> packing.Packing:
 
 
 def _chunk(problem: Problem, config: Chunking, weights: packing.Packing, device: Device) -> Gemm:
-    rows = problem.n * problem.p * problem.q
+    rows = problem.n * output_pixels(problem)
     spare = device.workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
     slab_bytes = SLAB_ROWS * problem.groups * weights.pitch * problem.element_bytes
     slabs = min(config.megabytes << 20, spare) // slab_bytes
@@ -88,21 +92,26 @@ def _row_bytes(gemm: Gemm) -> int:
 
 def _moved_bytes(problem: Problem, gemm: Gemm) -> float:
     """By the unrolling of one chunk."""
-    return gemm.rows * (_row_bytes(gemm) + problem.input_bytes / (problem.n * problem.p * problem.q))
+    return gemm.rows * (_row_bytes(gemm) + problem.input_bytes / (problem.n * output_pixels(problem)))
 
 
 def _unroll(problem: Problem, gemm: Gemm, x: Pointer, first_pixel: int) -> Launch:
     rows, vectors, nhwc = gemm.rows, _row_bytes(gemm) // 16, problem.layout == "nhwc"
     krsc = problem.weight_layout == "nhwc"
-    work = _Work(
+    work: Struct = _Work(
         matrix=packing.matrix_argument(rows, vectors, not nhwc),
         first_pixel=first_pixel,
         nhwc=nhwc,
         **divisors(group_vectors=vectors // problem.groups, group_c=problem.group_c),
         **divisors(r=problem.r, s=problem.s, q=problem.q, p=problem.p),
     )
+    defines = packing.copy_defines(problem.precision) | {"KRSC": krsc}
+    if problem.rank == 3:
+        window = {"stride_d": problem.stride[0], "pad_d": problem.pad[0], "dilation_d": problem.dilation[0]}
+        work = extended(work, d=problem.d, **window, **divisors(t=problem.t, o=output_depth(problem)))
+        defines["VOLUME"] = 1
     return Launch(
-        Kernel.of("unroll_gemm", **packing.copy_defines(problem.precision), KRSC=krsc),
+        Kernel.of("unroll_gemm", **defines),
         grid=(packing.matrix_blocks(rows, vectors), 1, 1),
         threads=packing.THREADS,
         arguments=(x, SCRATCH, shape_argument(problem), work),
@@ -125,11 +134,11 @@ class UnrollGemm(Algorithm[Chunking, Program]):
         weights = _weights(problem)
         gemm = _chunk(problem, config, weights, device)
         rows, row_bytes, filter_bytes = gemm.rows, _row_bytes(gemm), weights.packed_bytes
-        chunks, moved = ceil_div(problem.n * problem.p * problem.q, rows), _moved_bytes(problem, gemm)
+        chunks, moved = ceil_div(problem.n * output_pixels(problem), rows), _moved_bytes(problem, gemm)
 
         # Index arithmetic bounds the unrolling more often than memory does.
         turns = packing.matrix_blocks(rows, row_bytes // 16) / device.processors
-        scattered = problem.layout == "nhwc" != problem.weight_layout and problem.r * problem.s > 1
+        scattered = problem.layout == "nhwc" != problem.weight_layout and filter_taps(problem) > 1
         gather_us = (
             turns
             * (Fit.scattered_cycles if scattered else Fit.gather_cycles)
@@ -152,7 +161,7 @@ class UnrollGemm(Algorithm[Chunking, Program]):
         gemm = _chunk(problem, config, weights, device)
         multiply = product_launcher(gemm, device)
         filter_steps, w = packing.filter_steps(weights)
-        pixels, steps = problem.p * problem.q, []
+        pixels, steps = output_pixels(problem), []
         for first in range(0, problem.n * pixels, gemm.rows):
             rows = min(gemm.rows, problem.n * pixels - first)
             image, pixel = divmod(first, pixels)
@@ -169,3 +178,15 @@ class UnrollGemm(Algorithm[Chunking, Program]):
             scratch_bytes=gemm.rows * _row_bytes(gemm),
             filter_bytes=weights.packed_bytes,
         )
+
+
+class UnrollGemm3d(UnrollGemm):
+    """For patch embeddings, whose unrolled matrix is their input in another order."""
+
+    name = "unroll_gemm_3d"
+    scope = FORWARD_3D
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if any(map(gt, problem.weight_shape[2:], problem.stride)):
+            return "unrolls a volume only under filters that are no larger than their stride"
+        return super().refusal(problem, device)

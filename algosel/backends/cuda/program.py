@@ -14,6 +14,9 @@ from algosel.backends.cuda.structs import Struct
 from algosel.problem import ELEMENT_BYTES, Sides
 
 SCRATCH_ALIGNMENT = 256
+# By the number of sides. In im2col mode the sides share 16 bits for each corner, which is signed, and
+# 16 for a tap's offset. Past that the copy engine reads the wrong pixels, and says nothing.
+UNROLLING_BITS = {2: 8, 3: 5}
 
 
 class Slot(IntEnum):
@@ -58,7 +61,7 @@ class TensorMap:
     strides_bytes: tuple[int, ...]
     box: tuple[int, ...]  # in im2col mode: channels and pixels
     swizzle_bytes: int
-    corners: tuple[tuple[int, int], tuple[int, int]] | None = None  # im2col mode: lower, upper
+    corners: tuple[Sides, Sides] | None = None  # im2col mode: lower, upper
     steps: tuple[int, ...] | None = None
 
     @classmethod
@@ -68,10 +71,12 @@ class TensorMap:
         precision: str,
         dims: tuple[int, ...],
         box: tuple[int, int],
-        corners: tuple[tuple[int, int], tuple[int, int]],
+        corners: tuple[Sides, Sides],
         stride: Sides,
     ) -> "TensorMap":
-        """In im2col mode, of a dense NHWC tensor."""
+        """In im2col mode, of a dense NHWC or NDHWC tensor. Corners run from the width, like `dims`."""
+        limit = 1 << UNROLLING_BITS[len(stride)] - 1
+        assert all(-limit <= offset < limit for corner in corners for offset in corner), corners
         size = ELEMENT_BYTES[precision]
         strides = tuple(accumulate(dims[:-1], mul, initial=size))[1:]
         return cls(pointer, precision, dims, strides, box, box[0] * size, corners, (1, *stride[::-1], 1))

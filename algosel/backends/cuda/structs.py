@@ -5,6 +5,7 @@ A field is a 32-bit integer or another struct. tests/nvrtc checks every offset a
 """
 
 from collections import namedtuple
+from functools import cache
 from typing import Any
 
 from algosel.problem import Problem
@@ -26,6 +27,17 @@ def words(struct: Struct) -> list[int]:
     return [word for field in struct for word in (words(field) if isinstance(field, tuple) else (field,))]
 
 
+@cache
+def _struct_type(*names: str) -> Any:
+    return namedtuple("Extended", names)
+
+
+def extended(struct: Any, **fields: Any) -> Struct:
+    """With the fields that a macro adds at its end, in this order."""
+    longer: Struct = _struct_type(*struct._fields, *fields)(*struct, *fields.values())
+    return longer
+
+
 def divisor(value: int) -> Divisor:
     """Division by a multiplication and a shift."""
     shift = (value - 1).bit_length()
@@ -37,8 +49,8 @@ def divisors(**values: int) -> dict[str, Divisor]:
 
 
 def sides(**pairs: tuple[int, ...]) -> dict[str, int]:
-    """`stride=(2, 1)` gives the fields `stride_h` and `stride_w`."""
-    return {f"{name}_{side}": pair[at] for name, pair in pairs.items() for at, side in enumerate("hw")}
+    """`stride=(2, 1)` gives the fields `stride_h` and `stride_w`. A depth is left out."""
+    return {f"{name}_{side}": pair[at] for name, pair in pairs.items() for at, side in enumerate("hw", -2)}
 
 
 def shape_argument(problem: Problem) -> Shape:

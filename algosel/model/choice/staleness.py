@@ -88,6 +88,7 @@ def _estimates(kind: str, algorithms: _Algorithms, directions: tuple[str, ...]) 
         replace(each, d=8, t=3, stride=(1,) * 3, dilation=(1,) * 3, padding=(1, *each.pad))
         for each in _PROBES
     ]
+    volumes.append(replace(volumes[3], stride=(3, 7, 7), padding=(0, 0, 0)))  # patches
     directed = (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in directions)
     strided = (each for each in _GRADIENT_PROBES if each.direction in directions)
     return totals | _totals(strided, kind) | _totals(directed, kind)

@@ -89,6 +89,7 @@ SETTINGS: dict[str, Words] = {
     "bn": "{n}-column tiles",
     "bk": "{n} terms a step",
     "tm": "{n} rows a thread",
+    "planes": "runs of {n} plane{s}",
     "tn": "{n} columns a thread",
     "outputs": "{n} outputs a thread",
     "row_bytes": "{size} of channels a step",

@@ -14,8 +14,8 @@ struct Barrier {
 // As machine.py encodes it.
 struct Map {
   const char* base;
-  int64_t dims[4], strides[4];
-  int element_bytes, rounds, swizzle, box[3], lower[2], upper[2], steps[2];
+  int64_t dims[5], strides[5];
+  short element_bytes, rounds, swizzle, box[3], lower[3], upper[3], steps[3], sides;  // no sides in tiled mode
 };
 
 Barrier* barrier_at(const void* caller, unsigned address) { return (Barrier*)shared_pointer(caller, address, 8, true); }
@@ -31,7 +31,7 @@ void load_row(const void* caller, const Map& map, unsigned to, const int* at) {
   for (int i = 0; i < map.box[0]; ++i) {
     const char* from = map.base;
     bool exists = true;
-    for (int axis = 0; axis < 4; ++axis) {
+    for (int axis = 0; axis < 5; ++axis) {
       const int64_t index = at[axis] + (axis ? 0 : i);
       exists &= index >= 0 && index < map.dims[axis];
       from += index * map.strides[axis];
@@ -97,21 +97,23 @@ void named_barrier(int name, int count) {
 
 unsigned load_shared(unsigned address) { return *(const unsigned*)shared_pointer(CALLER, address, 4, false); }
 
-void load_box(unsigned to, const void* encoded, unsigned barrier, const int* corner, const int* tap) {
+void load_box(unsigned to, const void* encoded, unsigned barrier, const int* corner, const int* tap, int sides) {
   const Map& map = *(const Map*)encoded;
   const int row_bytes = map.box[0] * map.element_bytes, rows = map.box[1] * map.box[2];
   if (to % (8 * map.swizzle) || corner[0] * map.element_bytes % 16 || row_bytes != map.swizzle) fail(CALLER, "misaligned box");
-  if (bool(tap) != bool(map.steps[0])) fail(CALLER, "loads in another mode than its map's");
-  int at[4] = {corner[0], corner[1], corner[2], corner[3]};
-  for (int axis = 0; axis < 2 && tap; ++axis)
-    if (tap[axis] > 255 || at[axis + 1] < map.lower[axis] || at[axis + 1] >= map.dims[axis + 1] + map.upper[axis])
+  if (sides != map.sides) fail(CALLER, "loads in another mode than its map's");
+  int at[5];
+  memcpy(at, corner, sizeof at);
+  for (int axis = 0; axis < sides; ++axis)
+    if (tap[axis] >> 16 / sides || at[axis + 1] < map.lower[axis] || at[axis + 1] >= map.dims[axis + 1] + map.upper[axis])
       fail(CALLER, "unrolls outside its map's corners");
   for (int row = 0; row < rows; ++row, to += row_bytes) {
-    const int pixel[4] = {at[0], at[1] + (tap ? tap[0] : row % map.box[1]), at[2] + (tap ? tap[1] : row / map.box[1]), at[3]};
+    const int in_box[3] = {row % map.box[1], row / map.box[1]}, *offset = sides ? tap : in_box;
+    const int pixel[5] = {at[0], at[1] + offset[0], at[2] + offset[1], at[3] + offset[2], at[4]};
     load_row(CALLER, map, to, pixel);
-    for (int axis = 0; axis < 2 && tap; ++axis) {
+    for (int axis = 0; axis < sides; ++axis) {
       if ((at[axis + 1] += map.steps[axis]) < map.dims[axis + 1] + map.upper[axis]) break;
-      at[axis + 1] = map.lower[axis], at[3] += axis;
+      at[axis + 1] = map.lower[axis], at[sides + 1] += axis == sides - 1;
     }
   }
   barrier_at(CALLER, barrier)->bytes -= rows * row_bytes;

@@ -53,12 +53,12 @@ def allocate(size_bytes):
 
 def _encoded(spec, address):
     """The `Map` of hopper.cpp."""
-    size, spare = ELEMENT_BYTES[spec.precision], 4 - len(spec.dims)
-    lower, upper = spec.corners or ((0, 0), (0, 0))
-    steps = spec.steps[1:3] if spec.corners else (0, 0)
+    size, spare = ELEMENT_BYTES[spec.precision], 5 - len(spec.dims)
+    by_side = (*spec.corners, spec.steps[1:-1]) if spec.corners else ((), (), ())
     wide = address, *spec.dims, *[1] * spare, size, *spec.strides_bytes, *[0] * spare
-    narrow = size, spec.precision == "tf32", spec.swizzle_bytes, *(*spec.box, 1)[:3], *lower, *upper, *steps
-    return ctypes.create_string_buffer(struct.pack("9q12i", *wide, *narrow), 128)
+    narrow = size, spec.precision == "tf32", spec.swizzle_bytes, *(*spec.box, 1)[:3]
+    window = [number for each in by_side for number in (*each, 0, 0, 0)[:3]]
+    return ctypes.create_string_buffer(struct.pack("11q16h", *wide, *narrow, *window, len(by_side[0])), 128)
 
 
 def _pack(argument, memory):

@@ -11,6 +11,7 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     MOST_UNROLLED_TAPS,
     THREADS,
     WINDOW_REGISTERS,
+    Thread,
     Tile,
     along_channels,
     blocks_that_fit,
@@ -23,7 +24,7 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     usable_tiles,
     walk_of,
 )
-from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Argument, Kernel, Launch, Program
 from algosel.backends.cuda.structs import Struct, divisor, shape_argument, sides
 from algosel.device import Device
 from algosel.problem import Problem
@@ -33,6 +34,43 @@ MOST_FILTER_WIDTH = 51
 MOST_GRADIENT_STRIDE = 4
 BUSY_THREADS = 48  # per multiprocessor: with fewer, a smaller tile is faster
 MOST_CONFIGS = 5
+
+
+def plane_launch(
+    problem: Problem, tile: Tile, thread: Thread, resident: int
+) -> tuple[dict[str, int], tuple[Argument, ...]]:
+    """The macros and the first arguments, which say how a plane is walked."""
+    down, across = thread.down, thread.across
+    defines = cuda_core_defines(problem) | {
+        "R": problem.r,
+        "S": problem.s,
+        "TILE_H": tile.height,
+        "TILE_W": tile.width,
+        "STEP_H": down.step,
+        "STEP_W": across.step,
+        "WIDTH": tile.vector,
+        "THREADS": THREADS,
+        "BLOCKS": resident,
+        "WINDOW_REGISTERS": WINDOW_REGISTERS,
+    }
+    walk, read, written = walk_of(problem), INPUT, OUTPUT
+    if problem.direction == "input_grad":
+        read, written = OUTPUT, INPUT
+        defines["TURNED"] = 1
+        defines |= {name.upper(): value for name, value in sides(up=walk.up, skip=walk.skip).items()}
+    if along_channels(problem):
+        defines["INPUTS"] = thread.inputs
+    else:
+        defines |= {
+            "LEAD": -walk.pad[1] % tile.vector,
+            "DILATION_W": problem.dilation[1],
+            "SPACING_W": across.spacing,
+            "STORE_WIDTH": store_width(problem, tile, thread),
+        }
+    shape = shape_argument(problem)._replace(
+        h=walk.h, w=walk.w, p=walk.p, q=walk.q, **sides(stride=walk.stride, pad=walk.pad)
+    )
+    return defines, (read, WEIGHT, BIAS, written, shape, down.argument, across.argument)
 
 
 class DirectDepthwise(Algorithm[Tile, Program]):
@@ -67,47 +105,15 @@ class DirectDepthwise(Algorithm[Tile, Program]):
 
     def plan(self, problem: Problem, config: Tile, device: Device) -> Program:
         thread = thread_of(problem, config)
-        down, across = thread.down, thread.across
-        defines = cuda_core_defines(problem) | {
-            "R": problem.r,
-            "S": problem.s,
-            "TILE_H": config.height,
-            "TILE_W": config.width,
-            "STEP_H": down.step,
-            "STEP_W": across.step,
-            "WIDTH": config.vector,
-            "THREADS": THREADS,
-            "BLOCKS": blocks_that_fit(thread),
-            "WINDOW_REGISTERS": WINDOW_REGISTERS,
-        }
-        walk, read, written = walk_of(problem), INPUT, OUTPUT
-        if problem.direction == "input_grad":
-            read, written = OUTPUT, INPUT
-            defines["TURNED"] = 1
-            defines |= {name.upper(): value for name, value in sides(up=walk.up, skip=walk.skip).items()}
-        shape = shape_argument(problem)._replace(
-            h=walk.h, w=walk.w, p=walk.p, q=walk.q, **sides(stride=walk.stride, pad=walk.pad)
-        )
-        arguments = read, WEIGHT, BIAS, written, shape, down.argument, across.argument
+        defines, arguments = plane_launch(problem, config, thread, blocks_that_fit(thread))
         own: tuple[Struct | int, ...]
         if along_channels(problem):
             source = "direct_depthwise_nhwc"
-            defines |= {
-                "INPUTS": thread.inputs,
-                "ROLLED": is_rolled(problem),
-                "MOST_LANES": most_lanes(problem, config),
-            }
+            defines |= {"ROLLED": is_rolled(problem), "MOST_LANES": most_lanes(problem, config)}
             lanes, slabs = slab_of(problem, config)
             own = divisor(slabs), divisor(lanes), divisor(problem.group_k), THREADS // lanes
         else:
-            source = "direct_depthwise_nchw"
-            defines |= {
-                "LEAD": -walk.pad[1] % config.vector,
-                "DILATION_W": problem.dilation[1],
-                "SPACING_W": across.spacing,
-                "STORE_WIDTH": store_width(problem, config, thread),
-            }
-            own = divisor(problem.k), divisor(problem.group_k)
+            source, own = "direct_depthwise_nchw", (divisor(problem.k), divisor(problem.group_k))
         blocks, shared_bytes = grid_of(problem, config, thread)
         kernel = Kernel.of(source, **defines)
         return Program(steps=(Launch(kernel, (blocks, 1, 1), THREADS, (*arguments, *own), shared_bytes),))

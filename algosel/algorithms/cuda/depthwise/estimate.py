@@ -66,6 +66,17 @@ class Fit:
     exposed_blocks: float = 1.19  # whose time nothing hides
 
 
+class Repeats(NamedTuple):
+    """How often a thread does each part of a plane's work. Only in a volume does it do any twice."""
+
+    windows: float = 1
+    filters: float = 1
+    stores: int = 1
+
+
+_ONCE = Repeats()
+
+
 class _Counts(NamedTuple):
     instructions: float  # of a thread
     l1_cycles: float  # of a block
@@ -78,9 +89,9 @@ def _late_rows_us(thread: Thread) -> float:
     return Fit.late_rows_us * max(0.0, thread.window_registers / WINDOW_REGISTERS - 1)
 
 
-def _nhwc_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
-    size, terms, rolled = problem.element_bytes, problem.terms, is_rolled(problem)
-    loads, vector_bytes = thread.down.window * thread.across.window, tile.vector * size
+def nhwc_counts(problem: Problem, tile: Tile, thread: Thread, repeats: Repeats = _ONCE) -> _Counts:
+    size, terms, rolled = problem.element_bytes, problem.terms * repeats.filters, is_rolled(problem)
+    loads, vector_bytes = thread.down.window * thread.across.window * repeats.windows, tile.vector * size
     conversions = loads * thread.inputs + terms * thread.filters
     arithmetic = thread.products + (size == 2) * Fit.nhwc_conversion * conversions
     if rolled:  # skips the rows in the padding
@@ -98,7 +109,8 @@ def _nhwc_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
     return _Counts(
         Fit.nhwc_fixed + 4 * loads + Fit.nhwc_tap * terms + arithmetic,
         loads * load + Fit.nhwc_tap_read * tap_reads,
-        Fit.nhwc_loaded_byte * loads * thread.inputs * size + tile.height * tile.width * store,
+        Fit.nhwc_loaded_byte * loads * thread.inputs * size
+        + repeats.stores * tile.height * tile.width * store,
         rolled_us if rolled else _late_rows_us(thread),
     )
 
@@ -109,11 +121,11 @@ def _warp_lines(step_bytes: int, row_step_bytes: int, tiles: int) -> float:
     return min(32, step_bytes / 4 + 1 + max(0, 32 / tiles - 1) * gap)
 
 
-def _nchw_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
-    size, terms, down, across = problem.element_bytes, problem.terms, thread.down, thread.across
-    walk = walk_of(problem)
-    loads = down.window * ceil_div(-walk.pad[1] % tile.vector + across.window, tile.vector)
-    conversions = (size == 2) * (down.window * across.window + terms)
+def nchw_counts(problem: Problem, tile: Tile, thread: Thread, repeats: Repeats = _ONCE) -> _Counts:
+    size, down, across, walk = problem.element_bytes, thread.down, thread.across, walk_of(problem)
+    terms, rows = problem.terms * repeats.filters, down.window * repeats.windows
+    loads = rows * ceil_div(-walk.pad[1] % tile.vector + across.window, tile.vector)
+    conversions = (size == 2) * (rows * across.window + terms)
     step_bytes, row_step_bytes = tile.width * size, tile.height * size
     load_lines = _warp_lines(
         step_bytes * walk.stride[1], row_step_bytes * walk.stride[0] * walk.w, across.tiles
@@ -121,7 +133,7 @@ def _nchw_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
     store_lines = _warp_lines(step_bytes, row_step_bytes * walk.q, across.tiles)
     plane_tiles = down.tiles * across.tiles
     tap_lines = (1 + 32 / plane_tiles) * min(1, terms * size / 128)  # a warp may span several filters
-    stores = walk.p * walk.q / (plane_tiles * store_width(problem, tile, thread))
+    stores = repeats.stores * walk.p * walk.q / (plane_tiles * store_width(problem, tile, thread))
     overhead = Fit.nchw_fixed + 4 * loads + Fit.nchw_tap * terms
     load, tap = (
         Fit.nchw_load + Fit.nchw_load_line * load_lines,
@@ -136,7 +148,7 @@ def _nchw_counts(problem: Problem, tile: Tile, thread: Thread) -> _Counts:
 
 
 def cost_of(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cost:
-    count = _nhwc_counts if along_channels(problem) else _nchw_counts
+    count = nhwc_counts if along_channels(problem) else nchw_counts
     instructions, l1_cycles, l2_cycles, waits_us = count(problem, tile, thread)
     blocks, shared_bytes = grid_of(problem, tile, thread)
     registers = min(thread.registers * 8 // 7 + 12, 512 // blocks_that_fit(thread) // 8 * 8)

@@ -1,6 +1,7 @@
 """How the depthwise kernels cut a problem into one thread's tiles, and those into blocks."""
 
 from collections import namedtuple
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
@@ -130,21 +131,28 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
     return Thread(down, across, filters, inputs, products, window, registers)
 
 
-def _threads(problem: Problem, thread: Thread) -> int:
+def threads_of(problem: Problem, thread: Thread) -> int:
     return problem.n * problem.k // thread.filters * thread.down.tiles * thread.across.tiles
 
 
-def _tiles(problem: Problem) -> list[Tile]:
+def _shapes(problem: Problem) -> Sequence[Sides]:
+    walk = walk_of(problem)
+    has_rows = walk.p > walk.up[0]
+    if not along_channels(problem):
+        return NCHW_TILES if has_rows else NCHW_ROW_TILES
+    shapes = NHWC_SMALL_FILTER_TILES if problem.terms <= SMALL_FILTER_TAPS else NHWC_TILES
+    return NHWC_ROLLED_TILES if is_rolled(problem) else shapes if has_rows else NHWC_ROW_TILES
+
+
+def tiles_of(problem: Problem, shapes: Sequence[Sides]) -> list[Tile]:
     """Each with the widest vector that the shape keeps aligned."""
     size, walk = problem.element_bytes, walk_of(problem)
     down, across = walk.up
     if along_channels(problem):
         run = problem.k if problem.k == problem.c else problem.group_k
-        shapes = NHWC_SMALL_FILTER_TILES if problem.terms <= SMALL_FILTER_TAPS else NHWC_TILES
-        tiles = NHWC_ROLLED_TILES if is_rolled(problem) else shapes if walk.p > down else NHWC_ROW_TILES
         return [
             Tile(height * down, width * across, gcd(run, vector_bytes // size, 4))
-            for height, width, vector_bytes in tiles
+            for height, width, vector_bytes in shapes
         ]
     run = gcd(walk.w, 16 // size) if problem.dilation[1] == 1 else 1
     stride = walk.stride[1]
@@ -152,12 +160,12 @@ def _tiles(problem: Problem) -> list[Tile]:
     # A tall single column is only for rows that allow no vectors.
     return [
         Tile(height * down, width * across, gcd(run, width * stride))
-        for height, width in (NCHW_TILES if walk.p > down else NCHW_ROW_TILES)
+        for height, width in shapes
         if (width * stride <= 2 * run if width > 1 else height <= 2 or run == 1)
     ]
 
 
-def _is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
+def is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
     covered = thread.down.tiles * tile.height * thread.across.tiles * tile.width
     unrolled = thread.products // problem.r if is_rolled(problem) else thread.products
     walk = walk_of(problem)
@@ -179,11 +187,16 @@ def store_width(problem: Problem, tile: Tile, thread: Thread) -> int:
 
 def most_lanes(problem: Problem, tile: Tile) -> int:
     vector_bytes = tile.vector * problem.element_bytes
-    return min(max(16, min(32, 160 // vector_bytes)), SLAB_BYTES // (vector_bytes * problem.terms))
+    return min(widest_slab(vector_bytes), SLAB_BYTES // (vector_bytes * problem.terms))
+
+
+def widest_slab(vector_bytes: int) -> int:
+    """The lanes of a block whose filters have room."""
+    return max(16, min(32, 160 // vector_bytes))
 
 
 @lru_cache(maxsize=4096)
-def _lanes(vectors: int, vector_bytes: int, most: int) -> int:
+def best_lanes(vectors: int, vector_bytes: int, most: int) -> int:
     """Vectors of channels in one block: all, or whole sectors that leave the fewest threads idle."""
     if vectors <= most:
         return vectors
@@ -199,14 +212,14 @@ def _lanes(vectors: int, vector_bytes: int, most: int) -> int:
 def slab_of(problem: Problem, tile: Tile) -> tuple[int, int]:
     """NHWC: the lanes of a block, and how many such slabs cover the filters."""
     vectors = problem.k // tile.vector
-    lanes = _lanes(vectors, tile.vector * problem.element_bytes, most_lanes(problem, tile))
+    lanes = best_lanes(vectors, tile.vector * problem.element_bytes, most_lanes(problem, tile))
     return lanes, ceil_div(vectors, lanes)
 
 
 def grid_of(problem: Problem, tile: Tile, thread: Thread) -> tuple[int, int]:
     """Blocks, and the shared memory of each."""
     if not along_channels(problem):
-        return ceil_div(_threads(problem, thread), THREADS), 0
+        return ceil_div(threads_of(problem, thread), THREADS), 0
     lanes, slabs = slab_of(problem, tile)
     blocks = slabs * ceil_div(problem.n * thread.down.tiles * thread.across.tiles, THREADS // lanes)
     pieces = round_up(most_lanes(problem, tile) * problem.terms, THREADS)
@@ -221,9 +234,9 @@ def blocks_that_fit(thread: Thread) -> int:
 def usable_tiles(problem: Problem) -> list[tuple[Tile, Thread, int]]:
     """With their numbers of threads, which the kernels count in 32 bits."""
     usable = []
-    for tile in dict.fromkeys(_tiles(problem)):
+    for tile in dict.fromkeys(tiles_of(problem, _shapes(problem))):
         thread = thread_of(problem, tile)
-        threads = _threads(problem, thread)
-        if threads <= INT32_MAX - THREADS and _is_worthwhile(problem, tile, thread):
+        threads = threads_of(problem, thread)
+        if threads <= INT32_MAX - THREADS and is_worthwhile(problem, tile, thread):
             usable.append((tile, thread, threads))
     return usable

@@ -7,9 +7,19 @@ from typing import NamedTuple
 from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost
 from algosel.algorithms.cuda.gemm import packing, parts
 from algosel.algorithms.cuda.gemm.chunks import Chunks, chunks_of
-from algosel.algorithms.cuda.gemm.job import Gemm, Operands, even_chunk, gemm_of, most_images, packed_channels
+from algosel.algorithms.cuda.gemm.job import (
+    Gemm,
+    Operands,
+    even_chunk,
+    filter_taps,
+    gemm_of,
+    input_pixels,
+    most_images,
+    packed_channels,
+)
 from algosel.algorithms.cuda.gemm.packing import Packing
 from algosel.algorithms.cuda.gemm.passes import PASS_DETAILS, with_passes
+from algosel.algorithms.cuda.gemm.views import flattened
 from algosel.backends.cuda.program import (
     BIAS,
     FILTERS,
@@ -37,11 +47,11 @@ class _Job(NamedTuple):
 
 
 def _job(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool) -> _Job:
-    pixels, group_c = problem.h * problem.w, problem.group_c
+    pixels, group_c = input_pixels(problem), problem.group_c
     plane = pixels if problem.layout == "nchw" else 1
     is_copied = not planar and (plane > 1 or packed_channels(group_c, problem) > group_c)
     pitch = packed_channels(group_c, problem, whole_lines and is_copied)
-    weights = packing.weight_packing(problem, taps=problem.r * problem.s, pitch=pitch)
+    weights = packing.weight_packing(problem, taps=filter_taps(problem), pitch=pitch)
     spare_bytes = workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
     pixel_bytes = is_copied * problem.groups * pitch * problem.element_bytes
     most, most_pixels = most_images(problem), spare_bytes // pixel_bytes if is_copied else None
@@ -52,7 +62,7 @@ def _job(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool
     )
     chunks = chunks_of(problem.n, whole, most_pixels)
     gemm = chunks.largest
-    rows = n * gemm.h * gemm.w
+    rows = n * gemm.input_pixels
     images = Packing(problem.precision, rows, problem.groups, group_c, pitch, plane) if is_copied else None
     return _Job(chunks, gemm, images, weights)
 
@@ -83,6 +93,7 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
         return _job(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        problem = flattened(problem)
         job = self._job(problem, device)
         images = [job.images] if job.images else []
         passes = packing.passes(images, job.chunks.number, job.weights, problem, device)
@@ -92,6 +103,7 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
         ]
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
+        problem = flattened(problem)
         job = self._job(problem, device)
         filter_steps, weights = packing.filter_steps(job.weights)
         steps: list[Launch] = []
@@ -101,7 +113,7 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
         for chunk in job.chunks.each():
             gemm, x, y = chunk.gemm, INPUT + chunk.input_at(read), OUTPUT + chunk.output_at(written)
             if job.images:
-                copy = job.images._replace(rows=gemm.n * gemm.h * gemm.w), x, SCRATCH
+                copy = job.images.of_chunk(gemm, job.chunks.whole), x, SCRATCH
                 if filter_steps and not steps:
                     fused_head = packing.launch(copy, (job.weights, WEIGHT, FILTERS))
                 steps.append(packing.launch(copy))

@@ -2,17 +2,19 @@
 
 Packed means that channels are innermost and that each group's fill a multiple of 16 bytes. A plain or a
 batched matrix product is the same job with 1x1 filters, which is how `unroll_gemm` and `winograd` use it.
+A volume's pixels run on from plane to plane, so only its windows know of the depth.
 """
 
 from collections import namedtuple
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import gcd, prod
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES
 from algosel.backends.cuda.program import Int64, Pointer
-from algosel.backends.cuda.structs import Struct, divisors, sides
+from algosel.backends.cuda.structs import Struct, divisor, divisors, extended, sides
 from algosel.device import Device
 from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Problem, Sides
 
@@ -23,10 +25,6 @@ MOST_TERMS = 65536  # of one sum on tensor cores, which truncate as they add
 _MOST_PADDING = 1.34  # times the channels, to fill whole cache lines
 
 Output = namedtuple("Output", "rows k group_k vector pixels first_row q image_rows line_rows")
-_PhasedOutput = namedtuple(
-    "_PhasedOutput",
-    "rows k group_k vector pixels first_row q image_rows line_rows h w stride_h stride_w top left",
-)
 
 
 class Phases(NamedTuple):
@@ -38,6 +36,7 @@ class Phases(NamedTuple):
     taps: int  # of the whole filter
     most_work: float  # of a phase, over the mean
     argument: Struct
+    plane_pixels: int  # of the result, before it is cut into bands
     spread: int = 1  # neighbouring phases that one tile sums, to store them together
 
 
@@ -47,40 +46,45 @@ class Gemm:
 
     precision: str
     n: int = 1
+    d: int = 1
     h: int = 1
     w: int
+    o: int = 1  # the output's depth
     p: int = 1
     q: int
     groups: int
     group_c: int
     group_k: int
+    t: int = 1
     r: int = 1
     s: int = 1
-    stride: Sides = (1, 1)
+    stride: Sides = (1, 1)  # these four have a side more in a volume
     pad: Sides = (0, 0)
     pad_after: Sides = (0, 0)
     dilation: Sides = (1, 1)
     planar: bool = False  # the input is NCHW, and the filters are 1x1
     line_rows: int = 0  # that stand for one output line, where those are more than q
     output_plane: int = 0  # the pixels of one image if the output is NCHW; 0 for NHWC
+    aligned_pixels: int = 8  # the most that an NCHW store may take: a band starts at a multiple of so many
     float_output: bool = False  # float32 whatever the operands are
     activation: str | None = None
     follows_pass: bool = True  # another launch of the same call has just written an operand
     spare_bytes: int = 0  # of workspace, for the outputs of a reduction's parts
     phases: Phases | None = None  # the other fields then describe the phase with the most taps
     forward_weights: Sides | None = None  # a group's filters and padded channels, where the kernel turns KRSC
+    # These follow from the others, and every estimate reads them many times.
+    element_bytes: int = field(init=False)
+    result_bytes: int = field(init=False)
+    weight_parts: int = field(init=False)
+    taps: int = field(init=False)
+    input_pixels: int = field(init=False)  # of one image
+    output_pixels: int = field(init=False)
 
-    @property
-    def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.precision]
-
-    @property
-    def result_bytes(self) -> int:
-        return 4 if self.float_output else self.element_bytes
-
-    @property
-    def weight_parts(self) -> int:
-        return weight_parts(self.precision)
+    def __post_init__(self) -> None:
+        self.element_bytes = ELEMENT_BYTES[self.precision]
+        self.result_bytes = 4 if self.float_output else self.element_bytes
+        self.weight_parts, self.taps = weight_parts(self.precision), self.t * self.r * self.s
+        self.input_pixels, self.output_pixels = self.d * self.h * self.w, self.o * self.p * self.q
 
     @property
     def products(self) -> int:
@@ -88,13 +92,32 @@ class Gemm:
         return 3 if self.precision == "fp32" else 1
 
     @property
+    def is_volume(self) -> bool:
+        return len(self.stride) == 3
+
+    @property
+    def inputs(self) -> Sides:
+        return (self.d, self.h, self.w)[-len(self.stride) :]
+
+    @property
+    def outputs(self) -> Sides:
+        return (self.o, self.p, self.q)[-len(self.stride) :]
+
+    @property
     def pointwise(self) -> bool:
-        plain = self.r == self.s == 1 and self.stride == (1, 1) and not self.phases
-        return plain and self.pad == self.pad_after == (0, 0)
+        plain = self.taps == 1 == max(self.stride) and not self.phases
+        return plain and not any(self.pad + self.pad_after)
 
     @property
     def span(self) -> Sides:
-        return (self.r - 1) * self.dilation[0] + 1, (self.s - 1) * self.dilation[1] + 1
+        taps = (self.t, self.r, self.s)[-len(self.dilation) :]
+        return tuple([(count - 1) * step + 1 for count, step in zip(taps, self.dilation, strict=True)])
+
+    @property
+    def corners(self) -> tuple[Sides, Sides]:
+        """How far the first and the last window start from the first and the last pixel, in TMA's order."""
+        uppers = [after - span + 1 for after, span in zip(self.pad_after, self.span, strict=True)]
+        return tuple(-each for each in self.pad[::-1]), tuple(uppers[::-1])
 
     @property
     def reach(self) -> Sides:
@@ -112,7 +135,7 @@ class Gemm:
 
     @property
     def filter_taps(self) -> int:
-        return self.phases.taps if self.phases else self.r * self.s
+        return self.phases.taps if self.phases else self.taps
 
     def mean_phase(self, step_channels: int) -> "Gemm":
         """A job that takes as long: each phase as more images, with the mean number of terms."""
@@ -120,11 +143,14 @@ class Gemm:
             return self
         count, taps = self.phase_count, max(self.filter_taps, prod(self.phases.stride))
         terms = ceil_div(taps * round_up(self.group_c, step_channels), count)
-        return replace(self, n=self.n * count, r=1, s=1, group_c=round_up(terms, 16 // self.element_bytes))
+        group_c = round_up(terms, 16 // self.element_bytes)
+        return replace(self, n=self.n * count, t=1, r=1, s=1, group_c=group_c)
 
     @property
     def image_rows(self) -> int:
-        return round_up(self.p * self.q, SLAB_ROWS) if self.planar else self.p * (self.line_rows or self.q)
+        if self.planar:
+            return round_up(self.output_pixels, SLAB_ROWS)
+        return self.o * self.p * (self.line_rows or self.q)
 
     @property
     def rows(self) -> int:
@@ -132,11 +158,11 @@ class Gemm:
 
     @property
     def terms(self) -> int:
-        return self.r * self.s * self.group_c
+        return self.taps * self.group_c
 
     @property
     def results(self) -> int:
-        return self.n * self.p * self.q * self.groups * self.group_k
+        return self.n * self.output_pixels * self.groups * self.group_k
 
     @property
     def useful_flops(self) -> int:
@@ -148,12 +174,13 @@ class Gemm:
 
     @property
     def bytes(self) -> int:
-        read_pixels = min(self.h * self.w, self.p * self.q * self.r * self.s)
+        pixels = self.output_pixels
+        read_pixels = min(self.input_pixels, pixels * self.taps)
         if self.phases:  # they all read the same
             read_pixels = ceil_div(read_pixels, self.phases.taps)
         image = (
             read_pixels * self.group_c * self.element_bytes
-            + self.spread * self.p * self.q * self.group_k * self.result_bytes
+            + self.spread * pixels * self.group_k * self.result_bytes
         )
         return self.n * self.groups * image + self.weight_bytes
 
@@ -162,10 +189,12 @@ class Gemm:
         """How many neighbouring results are aligned, and all inside the output or all outside."""
         if self.phases and self.output_plane:
             spread, plane = self.spread, self.output_plane
-            run = 16 // self.result_bytes if spread == self.phases.stride[1] > 1 else spread
-            return gcd(run, self.phases.result[1], plane)
-        vector = gcd(16 // self.result_bytes, self.output_plane or self.group_k)
-        return gcd(vector, self.q, self.line_rows) if self.line_rows and self.output_plane else vector
+            run = 16 // self.result_bytes if spread == self.phases.stride[-1] > 1 else spread
+            return gcd(run, self.phases.result[-1], plane)
+        if not self.output_plane:
+            return gcd(16 // self.result_bytes, self.group_k)
+        vector = gcd(16 // self.result_bytes, self.output_plane, self.aligned_pixels)
+        return gcd(vector, self.q, self.line_rows) if self.line_rows else vector
 
     def defines(self) -> dict[str, int]:
         """The macros that common/gemm_output.cuh and common/long_sums.cuh read."""
@@ -176,7 +205,9 @@ class Gemm:
             "PADDED_LINES": self.line_rows > 0 or bool(self.phases),
             "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
             "LONG_SUMS": self.terms > MOST_TERMS and self.precision != "fp32",  # which always restarts
-        } | ({"PHASED": 1} if self.phases else {})
+            **({"PHASED": 1} if self.phases else {}),
+            **({"VOLUME": 1} if self.is_volume else {}),
+        }
 
     def output_argument(self, first_row: int) -> Struct:
         """The `Output` of common/gemm_output.cuh."""
@@ -193,15 +224,14 @@ class Gemm:
         )
         if not self.phases:
             return output
-        (h, w), places = self.phases.result, divisors(image_rows=self.image_rows, line_rows=self.q)
-        spread = {
-            "pixels": self.output_plane or h * w,
-            "h": h,
-            "w": w,
-            **sides(stride=self.phases.stride),
-            **places,
-        }
-        return _PhasedOutput(**output._asdict() | spread, top=0, left=0)  # each tile sets its own phase
+        (*deep, h, w), stride = self.phases.result, self.phases.stride
+        places = divisors(image_rows=self.image_rows, line_rows=self.q)
+        output = output._replace(pixels=self.output_plane or prod(self.phases.result), **places)
+        phased = extended(output, h=h, w=w, **sides(stride=stride), top=0, left=0)  # each tile sets its phase
+        if not deep:
+            return phased
+        plane_pixels, p = self.phases.plane_pixels, divisor(self.p)
+        return extended(phased, d=deep[0], stride_d=stride[0], front=0, plane_pixels=plane_pixels, p=p)
 
     def groups_first(self, device: Device) -> bool:
         """Neighbouring tiles differ in their group, unless all groups' weights would crowd the cache."""
@@ -219,6 +249,11 @@ class Gemm:
             **divisors(s=self.s, q=self.line_rows or self.q, p=self.p),
         }
 
+    def depth_fields(self) -> dict[str, Any]:
+        """What VOLUME adds to both."""
+        window = {"stride_d": self.stride[0], "pad_d": self.pad[0], "dilation_d": self.dilation[0]}
+        return window | divisors(r=self.r, o=self.o)
+
     def tiles(self, bm: int, bn: int) -> int:
         return ceil_div(self.rows, bm) * self.groups * ceil_div(self.group_k, bn)
 
@@ -228,13 +263,16 @@ def gemm_of(problem: Problem, n: int, group_c: int, **how: Any) -> Gemm:
     return Gemm(
         precision=problem.precision,
         n=n,
+        d=problem.d,
         h=problem.h,
         w=problem.w,
+        o=output_depth(problem),
         p=problem.p,
         q=problem.q,
         groups=problem.groups,
         group_c=group_c,
         group_k=problem.group_k,
+        t=problem.t,
         r=problem.r,
         s=problem.s,
         stride=problem.stride,
@@ -269,9 +307,26 @@ def packed_channels(count: int, problem: Problem, whole_lines: bool = False) -> 
     return least
 
 
+def output_depth(problem: Problem) -> int:
+    return problem.output_shape[2] if problem.rank == 3 else 1
+
+
+def input_pixels(problem: Problem) -> int:
+    """Of one image, or of one volume."""
+    return problem.d * problem.h * problem.w
+
+
+def output_pixels(problem: Problem) -> int:
+    return prod(problem.output_shape[2:])
+
+
+def filter_taps(problem: Problem) -> int:
+    return problem.t * problem.r * problem.s
+
+
 def output_plane(problem: Problem) -> int:
     """With one pixel the layouts are the same bytes, and only NHWC's stores are wide."""
-    pixels = problem.p * problem.q
+    pixels = output_pixels(problem)
     return pixels if problem.layout == "nchw" and pixels > 1 else 0
 
 
@@ -281,12 +336,13 @@ def tensor_core_refusal(problem: Problem, device: Device) -> str | None:
     return tile_refusal(problem)
 
 
+@lru_cache(maxsize=8)  # every matrix product asks
 def tile_refusal(problem: Problem) -> str | None:
     if problem.groups > 1 and problem.group_c == 1 and problem.group_k < 4:
         return "a depthwise layer would leave a matrix product's tiles almost empty"
     sizes = (
-        problem.p * problem.q,
-        problem.h * problem.w,
+        output_pixels(problem),
+        input_pixels(problem),
         prod(problem.weight_shape),
         16 * max(problem.c, problem.k),
     )
@@ -298,7 +354,7 @@ def tile_refusal(problem: Problem) -> str | None:
 def most_images(problem: Problem) -> int:
     """That one launch's 32-bit indices reach."""
     tile_columns = problem.groups * ceil_div(problem.group_k, 16)
-    rows = max(problem.h * problem.w, 2 * problem.p * problem.q + 64)
+    rows = max(input_pixels(problem), 2 * output_pixels(problem) + 64)
     return MOST_ROWS // (rows * ceil_div(tile_columns, 64))
 
 

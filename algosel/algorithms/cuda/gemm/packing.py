@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import transfer_us
-from algosel.algorithms.cuda.gemm.job import weight_parts
+from algosel.algorithms.cuda.gemm.job import Gemm, weight_parts
 from algosel.algorithms.cuda.gemm.passes import Passes
 from algosel.backends.cuda.program import FILTERS, WEIGHT, Kernel, Launch, Pointer, Work, aligned
-from algosel.backends.cuda.structs import Struct, divisor, divisors
+from algosel.backends.cuda.structs import Struct, divisor, divisors, extended
 from algosel.device import Device
 from algosel.problem import ELEMENT_BYTES, PRECISIONS, Problem
 
@@ -56,6 +56,15 @@ class Packing(NamedTuple):
     plane: int
     split: bool = False  # into TF32 high and low parts
     outer_pitch: int = 0  # the channels of the source, where only the first of them are taken
+    run: int = 1  # after each so many rows, `gap` of the source's are left out
+    gap: int = 0
+
+    def of_chunk(self, chunk: Gemm, whole: Gemm) -> "Packing":
+        """The input of a chunk. A band of a volume's rows is a run in each of its planes."""
+        rows, run = chunk.n * chunk.input_pixels, chunk.h * chunk.w
+        if chunk.d == 1 or chunk.h == whole.h:
+            return self._replace(rows=rows)
+        return self._replace(rows=rows, run=run, gap=whole.h * whole.w - run)
 
     @property
     def needed(self) -> bool:
@@ -84,18 +93,19 @@ class Packing(NamedTuple):
     def blocks(self) -> int:
         return matrix_blocks(self.rows, self.groups * self.group_vectors)
 
-    def argument(self) -> Struct:
-        return _Job(
+    def argument(self, banded: bool) -> Struct:
+        job = _Job(
             matrix=matrix_argument(self.rows, self.groups * self.group_vectors, self.plane > 1),
             channels=self.outer_pitch or self.groups * self.group_c,
             group_c=self.group_c,
             split=self.split,
             **divisors(plane=self.plane, group_vectors=self.group_vectors),
         )
+        return extended(job, run=divisor(self.run), gap=self.gap) if banded else job
 
 
 def weight_packing(problem: Problem, *, taps: int, pitch: int) -> Packing:
-    """Into KRSC, taking each filter as `taps` taps: r x s, or 1 to keep its terms in their order."""
+    """Into KRSC, taking each filter as `taps` taps: its own, or 1 to keep its terms in their order."""
     turned = problem.weight_layout == "nchw"
     return Packing(
         precision=problem.precision,
@@ -139,11 +149,13 @@ Job = tuple[Packing, Pointer, Pointer]  # what, from where, to where
 def launch(*jobs: Job) -> Launch:
     """One job or two."""
     (first, *first_pointers), (second, *second_pointers) = jobs[0], jobs[-1]
+    banded = bool(first.gap or second.gap)
+    structs = first.argument(banded), second.argument(banded)
     return Launch(
-        Kernel.of("packing", **copy_defines(first.precision)),
+        Kernel.of("packing", **copy_defines(first.precision), **({"BANDED": 1} if banded else {})),
         grid=(sum(job.blocks for job, _, _ in jobs), 1, 1),
         threads=THREADS,
-        arguments=(*first_pointers, first.argument(), *second_pointers, second.argument(), first.blocks),
+        arguments=(*first_pointers, structs[0], *second_pointers, structs[1], first.blocks),
         work=Work(0, sum(job.moved_bytes for job, _, _ in jobs)),
     )
 

@@ -5,9 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import gcd, prod
+from operator import floordiv
 from typing import ClassVar, NamedTuple
 
-from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, ConfigT, Cost, ceil_div, round_up
+from algosel.algorithms.contract import (
+    INPUT_GRAD_2D,
+    INPUT_GRAD_3D,
+    Algorithm,
+    Candidate,
+    ConfigT,
+    Cost,
+    ceil_div,
+    round_up,
+)
 from algosel.algorithms.cuda import implicit_gemm_mma as mma
 from algosel.algorithms.cuda.common import NEEDS_HOPPER, NEEDS_TENSOR_CORES
 from algosel.algorithms.cuda.gemm import packing
@@ -19,12 +29,17 @@ from algosel.algorithms.cuda.gemm.job import (
     Operands,
     Phases,
     even_chunk,
+    filter_taps,
+    input_pixels,
+    output_depth,
+    output_pixels,
     packed_channels,
     tile_refusal,
     weight_parts,
 )
 from algosel.algorithms.cuda.gemm.packing import Packing
 from algosel.algorithms.cuda.gemm.passes import with_passes
+from algosel.algorithms.cuda.gemm.views import flattened, pointwise_view
 from algosel.algorithms.cuda.gradients import turning
 from algosel.algorithms.cuda.wgmma import algorithm as wgmma
 from algosel.algorithms.cuda.wgmma.table import Tile
@@ -39,11 +54,14 @@ from algosel.backends.cuda.program import (
     Program,
     aligned,
 )
-from algosel.backends.cuda.structs import divisor, divisors
+from algosel.backends.cuda.structs import divisor, divisors, extended
 from algosel.device import Device
 from algosel.problem import Problem
 
 _TERM_BYTES_PER_STORED = 700  # whose products take twice as long as the stores to a byte of a sector
+
+# By the number of sides: how far TMA's corners, to which a halo may add, and its windows reach.
+_MOST_CORNER, _MOST_REACH = {2: 116, 3: 15}, {2: 255, 3: 31}
 
 _Axis = namedtuple("_Axis", "taps dilation skip stride jump")
 _Phases = namedtuple("_Phases", "down across fewer_columns")
@@ -59,8 +77,9 @@ class _Job(NamedTuple):
 @lru_cache(maxsize=8)
 def _simplest(problem: Problem) -> Problem:
     """Along an axis with one output the stride is free. That of the filter's span gives each tap a phase."""
+    problem = flattened(problem)
     stride = list(problem.stride)
-    for axis, outputs in enumerate((problem.p, problem.q)):
+    for axis, outputs in enumerate(problem.output_shape[2:]):
         if outputs == 1 and problem.pad_after[axis] == 0 and problem.padding != "same":
             stride[axis] = max(stride[axis], problem.span[axis])
     return problem if tuple(stride) == problem.stride else replace(problem, stride=tuple(stride))
@@ -74,52 +93,61 @@ def _jumps(problem: Problem) -> list[int]:
 
 
 def _phases(problem: Problem) -> Phases | None:
-    if problem.stride == (1, 1):
+    if max(problem.stride) == 1:
         return None
-    taps, jumps = (problem.r, problem.s), _jumps(problem)
-    axes = zip(taps, problem.dilation, turning.padding(problem), problem.stride, jumps, strict=True)
-    down, across = (
+    taps, jumps = problem.weight_shape[2:], _jumps(problem)
+    window = zip(taps, problem.dilation, turning.padding(problem), problem.stride, jumps, strict=True)
+    *deep, down, across = axes = [
         _Axis(taps=count, dilation=dilation, skip=skip, **divisors(stride=stride, jump=jump))
-        for count, dilation, (_, skip), stride, jump in axes
-    )
-    fewer_columns = divisor(max(1, ceil_div(problem.s, jumps[1]) - 1))
-    count = prod(problem.stride)
+        for count, dilation, (_, skip), stride, jump in window
+    ]
+    most_taps, count = list(map(ceil_div, taps, jumps)), prod(problem.stride)
+    argument = _Phases(down, across, fewer_columns=divisor(max(1, most_taps[-1] - 1)))
     return Phases(
-        result=(problem.h, problem.w),
+        result=problem.input_shape[2:],
         stride=problem.stride,
         reach=tuple(
             ceil_div(span - 1 - axis.skip, stride) + 1
-            for span, axis, stride in zip(problem.span, (down, across), problem.stride, strict=True)
+            for span, axis, stride in zip(problem.span, axes, problem.stride, strict=True)
         ),
         taps=prod(taps),
-        most_work=prod(map(ceil_div, taps, jumps)) * count / max(prod(taps), count),
-        argument=_Phases(down, across, fewer_columns),
+        most_work=prod(most_taps) * count / max(prod(taps), count),
+        argument=extended(argument, deep=deep[0], fewer_rows=divisor(max(1, most_taps[-2] - 1)))
+        if deep
+        else argument,
+        plane_pixels=problem.h * problem.w,
     )
 
 
 def _gemm(problem: Problem) -> Gemm:
     """Of one image, whose channels are as yet unpadded."""
-    p, q = map(ceil_div, (problem.h, problem.w), problem.stride)
-    r, s = map(ceil_div, (problem.r, problem.s), _jumps(problem))
-    top, left = (whole for whole, _ in turning.padding(problem))
-    down, across = (
-        each // gcd(each, step) for each, step in zip(problem.dilation, problem.stride, strict=True)
+    outputs = list(map(ceil_div, problem.input_shape[2:], problem.stride))
+    taps = list(map(ceil_div, problem.weight_shape[2:], _jumps(problem)))
+    pad = tuple([whole for whole, _ in turning.padding(problem)])
+    dilation = tuple(map(floordiv, problem.dilation, map(gcd, problem.dilation, problem.stride)))
+    axes = zip(outputs, problem.output_shape[2:], pad, taps, dilation, strict=True)
+    pad_after = tuple(
+        [side - inputs - before + (count - 1) * step for side, inputs, before, count, step in axes]
     )
-    pixels = problem.h * problem.w
+    (o, p, q), (t, r, s), pixels = (1, *outputs)[-3:], (1, *taps)[-3:], input_pixels(problem)
     return Gemm(
         precision=problem.precision,
+        d=output_depth(problem),
         h=problem.p,
         w=problem.q,
+        o=o,
         p=p,
         q=q,
         groups=problem.groups,
         group_c=problem.group_k,
         group_k=problem.group_c,
+        t=t,
         r=r,
         s=s,
-        pad=(top, left),
-        pad_after=(p - problem.p - top + (r - 1) * down, q - problem.q - left + (s - 1) * across),
-        dilation=(down, across),
+        stride=(1,) * problem.rank,
+        pad=pad,
+        pad_after=pad_after,
+        dilation=dilation,
         output_plane=pixels if problem.layout == "nchw" and pixels > 1 else 0,
         activation=problem.activation,
         phases=_phases(problem),
@@ -128,7 +156,7 @@ def _gemm(problem: Problem) -> Gemm:
 
 def _spread(problem: Problem) -> int:
     """How many phases to store together in NCHW. More fill a sector better, but share the registers."""
-    stride, size, spread = problem.stride[1], problem.element_bytes, 1
+    stride, size, spread = problem.stride[-1], problem.element_bytes, 1
     term_bytes = problem.terms * size / prod(problem.stride)
     most = 1 if problem.precision == "fp32" else gcd(stride, 4, 2 * problem.w)
     while spread < most and min(32, stride * size) / spread * _TERM_BYTES_PER_STORED > term_bytes:
@@ -138,27 +166,26 @@ def _spread(problem: Problem) -> int:
 
 def _is_pointwise(problem: Problem) -> bool:
     """Whether each phase reads only the pixel under it."""
-    sides = zip((problem.h, problem.w), (problem.p, problem.q), problem.span, problem.stride, strict=True)
+    sides = zip(problem.input_shape[2:], problem.output_shape[2:], problem.span, problem.stride, strict=True)
     tiled = all(span <= stride and side <= outputs * stride for side, outputs, span, stride in sides)
-    return tiled and problem.pad_after == (0, 0)
+    return tiled and not any(problem.pad_after)
 
 
 def _pointwise_view(problem: Problem) -> Problem:
-    return replace(problem, c=problem.k, k=problem.c, h=problem.p, w=problem.q, r=1, s=1, stride=(1, 1))
+    """With the planes one under the other."""
+    return pointwise_view(problem, problem.k, output_depth(problem) * problem.p, problem.q, problem.c)
 
 
 def _image_tiles(problem: Problem) -> int:
     """A bound on what one image adds to any 32-bit index."""
-    padded = 2 * prod(map(round_up, (problem.h, problem.w), problem.stride)) + 512 * prod(problem.stride)
+    padded = 2 * prod(map(round_up, problem.input_shape[2:], problem.stride)) + 512 * prod(problem.stride)
     columns = problem.groups * ceil_div(max(problem.group_c, problem.group_k), 16)
-    return max(padded, problem.p * problem.q) * ceil_div(columns, 64)
+    return max(padded, output_pixels(problem)) * ceil_div(columns, 64)
 
 
 def _size_refusal(problem: Problem) -> str | None:
     reach = max(problem.span) + max(problem.stride) + max(problem.pad)
-    packed_weights = (
-        2 * problem.groups * (problem.group_c + 8) * problem.r * problem.s * (problem.group_k + 8)
-    )
+    packed_weights = 2 * problem.groups * (problem.group_c + 8) * filter_taps(problem) * (problem.group_k + 8)
     if max(_image_tiles(problem), packed_weights, reach, 16 * problem.k) > MOST_ROWS // 2:
         return "one image or the weights are too large for 32-bit tile indices"
     return None
@@ -176,7 +203,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
         return self.forward.best_tiles(gemm, device)
 
     def _job(self, problem: Problem, device: Device) -> _Job:
-        precision, pixels, taps = problem.precision, problem.p * problem.q, problem.r * problem.s
+        precision, pixels, taps = problem.precision, output_pixels(problem), filter_taps(problem)
         planar = _is_pointwise(problem) and self.forward.reads_planes(_pointwise_view(problem))
         plane = pixels if problem.layout == "nchw" and not planar else 1
         is_copied = plane > 1 or packed_channels(problem.group_k, problem) > problem.group_k
@@ -213,7 +240,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
             whole = replace(whole, phases=whole.phases._replace(spread=_spread(problem)))
         chunks = chunks_of(problem.n, whole, most_pixels)
         gemm = chunks.largest
-        return _Job(chunks, gemm, image._replace(rows=gemm.n * gemm.h * gemm.w), weights)
+        return _Job(chunks, gemm, image._replace(rows=gemm.n * gemm.input_pixels), weights)
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         problem = _simplest(problem)
@@ -237,7 +264,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
         w, read, written = FILTERS if weights.needed else source, problem.operands[0], problem.operands[-1]
         for number, chunk in enumerate(chunks.each()):
             gemm, dy, dx = chunk.gemm, OUTPUT + chunk.input_at(read), INPUT + chunk.output_at(written)
-            jobs = [(images._replace(rows=gemm.n * gemm.h * gemm.w), dy, SCRATCH)] * images.needed
+            jobs = [(images.of_chunk(gemm, chunks.whole), dy, SCRATCH)] * images.needed
             if jobs := jobs + [(weights, source, FILTERS)] * (weights.needed and number == 0):
                 steps.append(packing.launch(*jobs))
             operands = Operands(SCRATCH if images.needed else dy, w, BIAS, dx)
@@ -257,7 +284,7 @@ class PhasedDgrad(_InputGemm[mma.Tile]):
         if device.arch < 80:
             return NEEDS_TENSOR_CORES
         problem = _simplest(problem)
-        if problem.stride == (1, 1) and turning.keeps_padding(problem):
+        if max(problem.stride) == 1 and turning.keeps_padding(problem):
             return "with stride 1 there is one phase, which the forward kernels take"
         return _size_refusal(problem)
 
@@ -277,8 +304,17 @@ class ImplicitGemmWgmmaDgrad(_InputGemm[Tile]):
             return NEEDS_HOPPER
         problem = _simplest(problem)
         gemm = _gemm(problem)
-        uppers = gemm.p - gemm.h - gemm.pad[0], gemm.q - gemm.w - gemm.pad[1]
-        # Beyond these the hardware's 8-bit fields wrap without an error. A halo adds up to 11.
-        if max(map(abs, (*gemm.pad, *uppers))) > 116 or max(gemm.reach) > 255:
-            return "TMA unrolls filters that reach at most 116 pixels past their padding"
+        (lower, upper), most = gemm.corners, _MOST_CORNER[problem.rank]
+        if max(map(abs, lower + upper)) > most or max(gemm.reach) > _MOST_REACH[problem.rank]:
+            return f"TMA unrolls filters that reach at most {most} pixels past their padding"
         return _size_refusal(problem) or tile_refusal(problem)
+
+
+class Phased3dDgrad(PhasedDgrad):
+    name = "implicit_gemm_phased_3d_dgrad"
+    scope = INPUT_GRAD_3D
+
+
+class ImplicitGemmWgmma3dDgrad(ImplicitGemmWgmmaDgrad):
+    name = "implicit_gemm_wgmma_3d_dgrad"
+    scope = INPUT_GRAD_3D

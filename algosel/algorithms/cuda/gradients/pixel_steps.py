@@ -3,8 +3,15 @@
 from math import gcd
 
 from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.cuda.gemm.job import output_pixels
 from algosel.algorithms.cuda.gradients import weight_job
-from algosel.algorithms.cuda.gradients.weight_job import LEAST_PART_STEPS, STEP_BYTES, Job, Source
+from algosel.algorithms.cuda.gradients.weight_job import (
+    LEAST_PART_STEPS,
+    MOST_PLANE_PIXELS,
+    STEP_BYTES,
+    Job,
+    Source,
+)
 from algosel.problem import Problem
 
 STAGES = 3
@@ -13,14 +20,15 @@ MOST_PART_PIXELS = 32768  # tensor cores truncate as they add
 
 def piece(problem: Problem) -> int:
     """The pixels that one copy takes from an NCHW plane as it lies, or 0 if it must be packed."""
-    pixels = problem.p * problem.q
+    pixels = output_pixels(problem)
     count = gcd(pixels, 16 // problem.element_bytes)
-    return count if problem.layout == "nchw" and pixels > 1 and count * problem.element_bytes >= 4 else 0
+    has_planes = problem.layout == "nchw" and 1 < pixels <= MOST_PLANE_PIXELS
+    return count if has_planes and count * problem.element_bytes >= 4 else 0
 
 
 def source(problem: Problem, channels: int, merged: int) -> Source:
     """An operand with the output's pixels."""
-    pixels = problem.p * problem.q
+    pixels = output_pixels(problem)
     if piece(problem):
         return weight_job.planes(problem, pixels, channels, merged)
     return weight_job.rows(problem, pixels, channels, merged)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from algosel.algorithms.contract import INPUT_GRAD_2D, Algorithm, Candidate, ConfigT
+from algosel.algorithms.contract import INPUT_GRAD_2D, INPUT_GRAD_3D, Algorithm, Candidate, ConfigT
 from algosel.algorithms.cuda.gemm.passes import with_passes
 from algosel.algorithms.cuda.gradients import turning
 from algosel.algorithms.cuda.gradients.turning import forward_view
@@ -50,7 +50,7 @@ class Turned(Algorithm[ConfigT, Program]):
         self.detail_names = "turning_share", *forward.detail_names
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.stride != (1, 1):
+        if max(problem.stride) > 1:
             return "takes an input gradient only with stride 1"
         if not turning.keeps_padding(problem):
             return "takes an input gradient only with even padding that is smaller than the filter"
@@ -83,6 +83,10 @@ class Turned(Algorithm[ConfigT, Program]):
             scratch_bytes=turned_at + problem.weight_bytes,
             filter_bytes=program.filter_bytes,
         )
+
+
+class Turned3d(Turned[ConfigT]):
+    scope = INPUT_GRAD_3D
 
 
 def _rest(problem: Problem, device: Device) -> Device:

@@ -2,12 +2,14 @@
 
 from collections import namedtuple
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 from operator import lt
 
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import INT32_MAX
 from algosel.algorithms.cuda.gemm import packing
+from algosel.algorithms.cuda.gemm.job import filter_taps, output_depth
 from algosel.algorithms.cuda.gemm.passes import Passes
 from algosel.backends.cuda.program import WEIGHT, Kernel, Launch, Pointer, Work, aligned
 from algosel.backends.cuda.structs import divisors
@@ -36,12 +38,14 @@ def keeps_padding(problem: Problem) -> bool:
     return problem.pad == problem.pad_after and all(map(lt, problem.pad, problem.span))
 
 
+@lru_cache(maxsize=8)
 def forward_view(problem: Problem) -> Problem:
     """The forward problem with the same result."""
     return replace(
         problem,
         direction="forward",
         c=problem.k,
+        d=output_depth(problem),
         h=problem.p,
         w=problem.q,
         k=problem.c,
@@ -66,7 +70,7 @@ def passes(problem: Problem, device: Device) -> Passes:
 
 
 def launch(problem: Problem, to: Pointer) -> Launch:
-    (filter_tiles, term_tiles), taps = _tiles(problem), problem.r * problem.s
+    (filter_tiles, term_tiles), taps = _tiles(problem), filter_taps(problem)
     channels_last = problem.weight_layout == "nhwc"
     work = _Work(
         group_k=problem.group_k,

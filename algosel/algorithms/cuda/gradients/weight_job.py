@@ -1,12 +1,22 @@
 """What the weight gradient's matrix products share: merged groups, packed operands, chunks and parts."""
 
 from abc import abstractmethod
+from collections import namedtuple
 from typing import NamedTuple
 
 from algosel.algorithms.contract import Algorithm, ConfigT, Cost, round_up
 from algosel.algorithms.cuda.gemm import packing
-from algosel.algorithms.cuda.gemm.chunks import Chunks, chunks_of
-from algosel.algorithms.cuda.gemm.job import MOST_ROWS, Gemm, even_chunk, gemm_of, packed_channels
+from algosel.algorithms.cuda.gemm.chunks import Chunks, aligned_chunks_of
+from algosel.algorithms.cuda.gemm.job import (
+    MOST_ROWS,
+    Gemm,
+    even_chunk,
+    filter_taps,
+    gemm_of,
+    input_pixels,
+    output_pixels,
+    packed_channels,
+)
 from algosel.algorithms.cuda.gemm.packing import Packing
 from algosel.algorithms.cuda.gemm.passes import Passes, with_passes
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
@@ -20,12 +30,16 @@ from algosel.backends.cuda.program import (
     Program,
     aligned,
 )
+from algosel.backends.cuda.structs import Struct, divisors
 from algosel.device import Device
 from algosel.problem import ELEMENT_BYTES, Problem
 
 STEP_BYTES = 128  # the pixels of a step, times the bytes of an element
 LEAST_PART_STEPS = 3
+MOST_PLANE_PIXELS = MOST_ROWS // 32  # one copy on mma.sync reaches over 32 NCHW planes
 _MOST_PARTS_BYTES = 1 << 32  # their sums are counted in an int32
+
+_Depth = namedtuple("_Depth", "inputs taps stride pad dilation outputs plane_rows")
 
 
 class Source(NamedTuple):
@@ -85,17 +99,15 @@ class Job(NamedTuple):
     most_parts: int  # of a chunk
     chunks: Chunks
     chunk: Gemm  # the largest
-
-    @property
-    def pixels(self) -> int:
-        return self.chunk.n * self.chunk.p * self.chunk.q
+    pixels: int  # of that
+    taps: int
 
     def share(self, problem: Problem) -> float:
         """Of the work, that lies in the largest chunk."""
         return self.pixels / problem.terms
 
     def packings(self, chunk: Gemm) -> tuple[Packing, Packing]:
-        return self.x.packing(chunk.n, chunk.h * chunk.w), self.dy.packing(chunk.n, chunk.p * chunk.q)
+        return self.x.packing(chunk.n, chunk.input_pixels), self.dy.packing(chunk.n, chunk.output_pixels)
 
     def stored_parts(self, each: int) -> Parts:
         """For chunks of so many. One more holds what the earlier chunks add up to."""
@@ -113,7 +125,7 @@ def job_of(
 ) -> Job:
     """`pitch` is that of the parts. They get half of the workspace if an operand is copied."""
     x, dy = sources
-    layout = Parts(1, problem.r * problem.s * pitch + 4 * problem.bias, pitch, x.width // problem.group_c)
+    layout = Parts(1, filter_taps(problem) * pitch + 4 * problem.bias, pitch, x.width // problem.group_c)
     image_bytes = sum(each.packing(1, each.pixels).packed_bytes for each in sources)
     room = max(0, device.workspace_limit - 3 * SCRATCH_ALIGNMENT) // (2 if image_bytes else 1)
     most_parts = max(1, min(room, _MOST_PARTS_BYTES) // layout.part_bytes(problem) - 1)
@@ -121,22 +133,23 @@ def job_of(
     if image_bytes:
         fitting = min(fitting, room / image_bytes)
     images = even_chunk(problem.n, min(int(fitting), most_images, MOST_ROWS // 2 // _image_indices(problem)))
-    chunks = chunks_of(problem.n, gemm_of(problem, images, x.pitch), int(fitting * x.pixels))
-    return Job(problem.groups // layout.merged, x, dy, layout, most_parts, chunks, chunks.largest)
+    chunks = aligned_chunks_of(problem.n, gemm_of(problem, images, x.pitch), int(fitting * x.pixels))
+    chunk, groups = chunks.largest, problem.groups // layout.merged
+    return Job(
+        groups, x, dy, layout, most_parts, chunks, chunk, chunk.n * chunk.output_pixels, filter_taps(problem)
+    )
 
 
 def _image_indices(problem: Problem) -> int:
     """A bound on what one image adds to any 32-bit index."""
-    return max(problem.h * problem.w, 2 * problem.p * problem.q + 64, problem.c, problem.k)
+    return max(input_pixels(problem), 2 * output_pixels(problem) + 64, problem.c, problem.k)
 
 
 def size_refusal(problem: Problem) -> str | None:
-    packed_weights = problem.k * (problem.r * problem.s * (problem.group_c + 128) + 4)
-    planes_apart = 32 * problem.p * problem.q if problem.layout == "nchw" else 0  # in one copy on mma.sync
-    if (
-        max(_image_indices(problem), packed_weights, planes_apart // 2, 16 * problem.c, 16 * problem.k)
-        > MOST_ROWS // 2
-    ):
+    packed_weights = problem.k * (filter_taps(problem) * (problem.group_c + 128) + 4)
+    most = max(_image_indices(problem), packed_weights, 16 * problem.c, 16 * problem.k)
+    plane = problem.p * problem.q if problem.layout == "nchw" else 0
+    if most > MOST_ROWS // 2 or plane > MOST_PLANE_PIXELS:
         return "one image or the weights are too large for 32-bit tile indices"
     return None
 
@@ -162,7 +175,7 @@ def merged_groups(problem: Problem, least: int, most: int) -> int:
 
 def moved_bytes(problem: Problem, job: Job) -> float:
     """That the largest chunk's launch reads."""
-    read_pixels = min(1.0, problem.p * problem.q * problem.r * problem.s / (problem.h * problem.w))
+    read_pixels = min(1.0, job.dy.pixels * job.taps / job.x.pixels)
     return (problem.input_bytes * read_pixels + problem.output_bytes) * job.share(problem)
 
 
@@ -177,6 +190,16 @@ def whole_cost(
     chunks = job.chunks.number
     passes = packs.and_then(parts.passes(problem, device, chunks)) if parts.number else packs
     return with_passes(product, chunks, passes)
+
+
+def rank_defines(problem: Problem) -> dict[str, int]:
+    return {"VOLUME": 1} if problem.rank == 3 else {}
+
+
+def depth_argument(chunk: Gemm) -> Struct:
+    """The `Depth` of common/weight_depth.cuh."""
+    window = {"stride": chunk.stride[0], "pad": chunk.pad[0], "dilation": chunk.dilation[0]}
+    return _Depth(inputs=chunk.d, taps=chunk.t, **window, **divisors(outputs=chunk.o, plane_rows=chunk.r))
 
 
 class WeightGemm(Algorithm[ConfigT, Program]):

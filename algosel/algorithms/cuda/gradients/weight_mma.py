@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import hypot
 from operator import attrgetter
 
-from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, Cost, ceil_div
+from algosel.algorithms.contract import WEIGHT_GRAD_2D, WEIGHT_GRAD_3D, Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     NEEDS_TENSOR_CORES,
     element_defines,
@@ -14,13 +14,17 @@ from algosel.algorithms.cuda.common import (
     resident_blocks,
     transfer_us,
 )
-from algosel.algorithms.cuda.gemm.job import Gemm, packed_channels
+from algosel.algorithms.cuda.gemm.job import (
+    Gemm,
+    input_pixels,
+    packed_channels,
+)
 from algosel.algorithms.cuda.gradients import pixel_steps, weight_job
 from algosel.algorithms.cuda.gradients.pixel_steps import MOST_PART_PIXELS, STAGES, stage_bytes
 from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
-from algosel.backends.cuda.structs import divisors, sides
+from algosel.backends.cuda.structs import divisors, extended, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -80,24 +84,24 @@ _SIZES = (
 
 def _job(problem: Problem, device: Device) -> Job:
     merged = weight_job.merged_groups(problem, 16, 64)
-    x = weight_job.rows(problem, problem.h * problem.w, problem.c, merged)
+    x = weight_job.rows(problem, input_pixels(problem), problem.c, merged)
     if is_pointwise(problem):
         x = pixel_steps.source(problem, problem.c, merged)
     sources, pitch = (x, pixel_steps.source(problem, problem.k, merged)), packed_channels(x.width, problem)
     return weight_job.job_of(problem, sources, pitch, device, most_part_pixels=MOST_PART_PIXELS)
 
 
-def _terms(problem: Problem, job: Job) -> int:
+def _terms(job: Job) -> int:
     """In a filter, with its padding."""
-    return problem.r * problem.s * job.layout.pitch
+    return job.taps * job.layout.pitch
 
 
 def _is_narrow(problem: Problem, job: Job) -> bool:
-    return problem.r * problem.s > 1 and job.x.pitch * problem.element_bytes < 128
+    return job.taps > 1 and job.x.pitch * problem.element_bytes < 128
 
 
-def _tiles(problem: Problem, job: Job, tile: WeightTile) -> int:
-    return job.groups * ceil_div(job.dy.width, tile.filters) * ceil_div(_terms(problem, job), tile.bn)
+def _tiles(job: Job, tile: WeightTile) -> int:
+    return job.groups * ceil_div(job.dy.width, tile.filters) * ceil_div(_terms(job), tile.bn)
 
 
 def _resident(problem: Problem, job: Job, tile: WeightTile, device: Device) -> int:
@@ -105,7 +109,7 @@ def _resident(problem: Problem, job: Job, tile: WeightTile, device: Device) -> i
 
 
 def _part_pixels(problem: Problem, job: Job, tile: WeightTile, device: Device) -> int:
-    wanted_parts = tile.blocks * device.processors // _tiles(problem, job, tile)
+    wanted_parts = tile.blocks * device.processors // _tiles(job, tile)
     return pixel_steps.part_pixels(problem, job, wanted_parts)
 
 
@@ -119,7 +123,7 @@ def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -
     shared = cache = 0.0
     for source, width, whole, readers, cache_cycles in (
         (job.dy, tile.filters, job.dy.width, tile.warps // tile.warps_down, Fit.cache_cycles),
-        (job.x, tile.bn, _terms(problem, job), tile.warps_down, x_cache),
+        (job.x, tile.bn, _terms(job), tile.warps_down, x_cache),
     ):
         used = whole / ceil_div(whole, width)
         read = Fit.read_cycles + Fit.turned_read_cycles * (size == 4 and not source.planar)
@@ -135,16 +139,13 @@ def _step_cycles(problem: Problem, job: Job, tile: WeightTile, device: Device) -
 
 def _product_cost(problem: Problem, job: Job, tile: WeightTile, part_pixels: int, device: Device) -> Cost:
     pixels, most_resident = job.pixels, _resident(problem, job, tile, device)
-    parts, tiles = ceil_div(pixels, part_pixels), _tiles(problem, job, tile)
+    parts, tiles = ceil_div(pixels, part_pixels), _tiles(job, tile)
     turns = ceil_div(tiles * parts, device.processors)
     resident = min(turns, most_resident)
     steps = ceil_div(min(part_pixels, pixels) * problem.element_bytes, STEP_BYTES)
     busy = _step_cycles(problem, job, tile, device)
     step = hypot(busy, Fit.wait_cycles / resident)
-    ends = (
-        Fit.tile_cycles / resident
-        + Fit.store_cycles * job.groups * job.dy.width * _terms(problem, job) / tiles
-    )
+    ends = Fit.tile_cycles / resident + Fit.store_cycles * job.groups * job.dy.width * _terms(job) / tiles
     compute_us = turns * (steps * step + ends) / device.clock_mhz
     moved = weight_job.moved_bytes(problem, job)
     memory_us = Fit.memory_slowdown * transfer_us(moved, device)
@@ -181,7 +182,7 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
         packs = weight_job.packing_passes(problem, job, device)
         for filters, bn, warps in _SIZES:
             tile = WeightTile(filters, bn, warps)
-            if filters >= max(17, 2 * job.dy.width) or bn >= max(65, 2 * _terms(problem, job)):
+            if filters >= max(17, 2 * job.dy.width) or bn >= max(65, 2 * _terms(job)):
                 continue
             if tile.shared_bytes(job) > device.shared_bytes or tile.registers(problem.precision) >= 256:
                 continue
@@ -205,8 +206,9 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
         self, problem: Problem, job: Job, tile: WeightTile, chunk: Gemm, at: list[Pointer], device: Device
     ) -> tuple[Launch, int]:
         kernel = Kernel.of(
-            self.name,
+            ImplicitGemmMmaWgrad.name,
             **element_defines(problem),
+            **weight_job.rank_defines(problem),
             BM=tile.filters,
             BN=tile.bn,
             WARPS_DOWN=tile.warps_down,
@@ -217,8 +219,8 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
             X_PIECE=job.x.planar * pixel_steps.piece(problem),
             NARROW=_is_narrow(problem, job),
         )
-        pixels, part_pixels = chunk.n * chunk.p * chunk.q, _part_pixels(problem, job, tile, device)
-        layout, terms = job.layout, _terms(problem, job)
+        pixels, part_pixels = chunk.n * chunk.output_pixels, _part_pixels(problem, job, tile, device)
+        layout, terms = job.layout, _terms(job)
         work = _Work(
             h=chunk.h,
             w=chunk.w,
@@ -239,14 +241,22 @@ class ImplicitGemmMmaWgrad(WeightGemm[WeightTile]):
             ),
             **divisors(s=problem.s, q=chunk.q, p=chunk.p, plane=job.dy.pixels),
         )
-        tiles, parts = _tiles(problem, job, tile), ceil_div(pixels, part_pixels)
+        tiles, parts = _tiles(job, tile), ceil_div(pixels, part_pixels)
         flops = 2 * tiles * tile.filters * tile.bn * pixels * (3 if problem.precision == "fp32" else 1)
         moved = weight_job.moved_bytes(problem, job)
         return Launch(
             kernel,
             grid=(tiles * parts, 1, 1),
             threads=32 * tile.warps,
-            arguments=(*at, work),
+            arguments=(
+                *at,
+                work if problem.rank == 2 else extended(work, depth=weight_job.depth_argument(chunk)),
+            ),
             shared_bytes=tile.shared_bytes(job),
             work=Work(flops, moved + parts * layout.part_bytes(problem), tensor_cores=True),
         ), parts
+
+
+class ImplicitGemmMma3dWgrad(ImplicitGemmMmaWgrad):
+    name = "implicit_gemm_mma_3d_wgrad"
+    scope = WEIGHT_GRAD_3D

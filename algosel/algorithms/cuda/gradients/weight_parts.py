@@ -7,7 +7,7 @@ from typing import NamedTuple
 from algosel.algorithms.contract import ceil_div
 from algosel.algorithms.cuda.common import cache_rate, cuda_core_defines
 from algosel.algorithms.cuda.gemm import parts
-from algosel.algorithms.cuda.gemm.job import Gemm, even_chunk
+from algosel.algorithms.cuda.gemm.job import Gemm, even_chunk, filter_taps
 from algosel.algorithms.cuda.gemm.passes import Passes
 from algosel.backends.cuda.program import BIAS, NULL, SCRATCH, WEIGHT, Kernel, Launch, Work, aligned
 from algosel.backends.cuda.structs import divisors
@@ -58,7 +58,7 @@ class Parts(NamedTuple):
         return parts.launch(sums, self.number, SCRATCH, SCRATCH, NULL)
 
     def launch(self, problem: Problem) -> Launch:
-        taps, vector = problem.r * problem.s, 1 if problem.group_c % 4 else 4
+        taps, vector = filter_taps(problem), 1 if problem.group_c % 4 else 4
         row_taps = taps if problem.weight_layout == "nhwc" or problem.group_c == 1 else 1
         vectors, columns = problem.k * row_taps * problem.group_c // vector, taps // row_taps
         lanes = min(32, 1 << ((self.number - 1) // _PARTS_EACH).bit_length())

@@ -3,9 +3,10 @@
 from collections import namedtuple
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from operator import attrgetter
 
-from algosel.algorithms.contract import WEIGHT_GRAD_2D, Candidate, Cost, ceil_div, round_up
+from algosel.algorithms.contract import WEIGHT_GRAD_2D, WEIGHT_GRAD_3D, Candidate, Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
     NEEDS_TENSOR_CORES,
@@ -14,18 +15,24 @@ from algosel.algorithms.cuda.common import (
     resident_blocks,
     transfer_us,
 )
-from algosel.algorithms.cuda.gemm.job import Gemm, even_chunk, tile_refusal
+from algosel.algorithms.cuda.gemm.job import (
+    Gemm,
+    even_chunk,
+    filter_taps,
+    input_pixels,
+    tile_refusal,
+)
 from algosel.algorithms.cuda.gradients import pixel_steps, weight_job
 from algosel.algorithms.cuda.gradients.pixel_steps import MOST_PART_PIXELS, STAGES
 from algosel.algorithms.cuda.gradients.weight_job import STEP_BYTES, Job, WeightGemm
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
 from algosel.backends.cuda.program import Kernel, Launch, Pointer, Work
-from algosel.backends.cuda.structs import divisors, sides
+from algosel.backends.cuda.structs import Struct, divisor, divisors, extended, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
-_MOST_TERMS = 1024
-_MOST_SIDES = 31  # a bit for each row and column of a window
+_MOST_TERMS = {2: 1024, 3: 4096}  # by rank
+_MOST_WINDOW_BITS = 31
 _MOST_WARPS = 8
 _SHORTLIST = 8
 
@@ -78,13 +85,16 @@ class Tile:
 
 
 def _terms(problem: Problem) -> int:
-    return problem.group_c * problem.r * problem.s
+    return problem.group_c * filter_taps(problem)
+
+
+def _window_bits(problem: Problem) -> int:
+    """One for each plane, row and column that may lie on padding. An unpadded volume needs none."""
+    return sum(problem.weight_shape[2:]) if problem.rank == 2 or any(problem.pad_after) else 0
 
 
 def _job(problem: Problem, device: Device) -> Job:
-    x = weight_job.planes(
-        problem, problem.h * problem.w, problem.c, 1
-    )  # in either layout it is read as it lies
+    x = weight_job.planes(problem, input_pixels(problem), problem.c, 1)  # read as it lies, in either layout
     return weight_job.job_of(
         problem,
         (x, pixel_steps.source(problem, problem.k, 1)),
@@ -131,11 +141,11 @@ def _product_cost(problem: Problem, job: Job, tile: Tile, device: Device) -> Cos
     turns = ceil_div(tiles * parts, device.processors)
     resident, terms = min(turns, tile.most_blocks(problem, job, device)), tile.terms * tile.warps
 
-    apart_bytes = min(128, problem.stride[1] * size * (problem.c if problem.layout == "nhwc" else 1))
+    apart_bytes = min(128, problem.stride[-1] * size * (problem.c if problem.layout == "nhwc" else 1))
     gather = terms * 4 / size * (Fit.gather_cycles + Fit.spread_cycles * apart_bytes)
     reading = Fit.fragment_cycles * tile.filters / 4 * tile.warps
     tensor = Fit.product_cycles * products * tile.filters * terms / 32
-    busy = overlapped(gather + reading, tensor) + Fit.window_cycles * (problem.r + problem.s)
+    busy = overlapped(gather + reading, tensor) + Fit.window_cycles * _window_bits(problem)
     step = overlapped(busy, (Fit.wait_cycles + Fit.serial_share * busy) / resident)
     compute_us = turns * (steps * step + Fit.tile_cycles / resident) / device.clock_mhz
     moved, flops = weight_job.moved_bytes(problem, job), 2 * tiles * tile.filters * terms * pixels
@@ -166,14 +176,17 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
             return NEEDS_TENSOR_CORES
-        if problem.group_c > 16 and (problem.r * problem.s == 1 or problem.group_c > 48):
+        if problem.group_c > 16 and (filter_taps(problem) == 1 or problem.group_c > 48):
             return f"is for thin layers, not for {problem.group_c} channels to a group"
-        if _terms(problem) > _MOST_TERMS or problem.r + problem.s > _MOST_SIDES:
+        most = _MOST_TERMS[problem.rank]
+        if _terms(problem) > most or _window_bits(problem) > _MOST_WINDOW_BITS:
             return (
-                f"takes filters of up to {_MOST_TERMS:,} weights, whose sides add up to {_MOST_SIDES} at most"
+                f"takes filters of up to {most:,} weights, whose sides add up to {_MOST_WINDOW_BITS} at most"
             )
-        height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
-        if problem.c * height * width > INT32_MAX:
+        padded = [
+            side + 2 * pad for side, pad in zip(problem.input_shape[2:], problem.pad_after, strict=True)
+        ]
+        if problem.c * prod(padded) > INT32_MAX:
             return "one image is too large for 32-bit offsets"
         return tile_refusal(problem) or weight_job.size_refusal(problem)
 
@@ -197,8 +210,10 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
         self, problem: Problem, job: Job, tile: Tile, chunk: Gemm, at: list[Pointer], device: Device
     ) -> tuple[Launch, int]:
         kernel = Kernel.of(
-            self.name,
+            ImplicitGemmThinWgrad.name,
             **element_defines(problem),
+            **weight_job.rank_defines(problem),
+            **({} if _window_bits(problem) else {"UNPADDED": 1}),
             BM=tile.filters,
             ACROSS=tile.terms // 8,
             THREADS=32 * tile.warps,
@@ -206,9 +221,9 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
             STAGES=STAGES,
             BLOCKS_PER_SM=tile.most_blocks(problem, job, device),
         )
-        pixels, part_pixels = chunk.n * chunk.p * chunk.q, _part_pixels(problem, job, tile, device)
+        pixels, part_pixels = chunk.n * chunk.output_pixels, _part_pixels(problem, job, tile, device)
         filter_tiles, column_tiles = _tile_counts(problem, tile)
-        image_step, channel_step, line_step, pixel_step = problem.operands[0].strides
+        image_step, channel_step, *plane_step, line_step, pixel_step = problem.operands[0].strides
         work = _Work(
             h=chunk.h,
             w=chunk.w,
@@ -230,12 +245,23 @@ class ImplicitGemmThinWgrad(WeightGemm[Tile]):
             **divisors(group_c=problem.group_c, r=problem.r, s=problem.s),
             **divisors(q=chunk.q, p=chunk.p, plane=job.dy.pixels),
         )
+        argument: Struct = work
+        if problem.rank == 3:
+            rows = divisor(problem.t * problem.r)
+            argument = extended(
+                work, depth=weight_job.depth_argument(chunk), plane_step=plane_step[0], rows=rows
+            )
         cost, parts = _product_cost(problem, job, tile, device), ceil_div(pixels, part_pixels)
         return Launch(
             kernel,
             grid=(_tiles(problem, tile) * parts, 1, 1),
             threads=32 * tile.warps,
-            arguments=(*at, work),
+            arguments=(*at, argument),
             shared_bytes=tile.shared_bytes(job),
             work=Work(cost.flops, cost.bytes + parts * job.layout.part_bytes(problem), tensor_cores=True),
         ), parts
+
+
+class ImplicitGemmThin3dWgrad(ImplicitGemmThinWgrad):
+    name = "implicit_gemm_thin_3d_wgrad"
+    scope = WEIGHT_GRAD_3D

@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import accumulate
 from math import gcd
 
-from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
+from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Algorithm, Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES, SHARED_RESERVED_BYTES, element_defines
+from algosel.algorithms.cuda.gemm.job import filter_taps, output_depth, output_pixels
+from algosel.algorithms.cuda.gemm.views import flattened
 from algosel.algorithms.cuda.thin.estimate import DETAILS, cost_of, walkers_of
 from algosel.algorithms.cuda.thin.tiling import (
     LONGEST,
@@ -18,13 +20,14 @@ from algosel.algorithms.cuda.thin.tiling import (
     Tiling,
     is_huge,
     is_one_row,
+    padded_sides,
     plane_of,
     share_of,
     tiling_of,
     window_of,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Argument, Kernel, Launch, Program
-from algosel.backends.cuda.structs import divisors, shape_argument, sides
+from algosel.backends.cuda.structs import divisors, extended, shape_argument, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -35,6 +38,7 @@ _SHIFT_GAIN = 0.7  # the power of the shifts by which the loads for one output f
 _CLOSE_SHIFTS = 1.35  # times the least loads
 _CLOSE_TIME = 1.03  # times the best estimate
 _HALO_GROWTH = 1.2  # a typical halo, over the input right under its tile
+_USUAL_PLANES = 4  # of a volume's tile
 
 _Radix = namedtuple("_Radix", "value negated multiplier shift")
 _Blocks = namedtuple("_Blocks", "per_group per_tile slices walkers groups all_groups group_filters")
@@ -79,8 +83,9 @@ def _tiles(problem: Problem, share: Share, shifts: int, device: Device) -> tuple
     if 2 * room < share.filter_bytes:
         room = device.shared_bytes - share.filter_bytes
     halo_bytes = _HALO_GROWTH * share.pixel_bytes * share.window.down.stride * share.window.across.stride
+    halo_bytes *= share.window.deep.stride + (share.window.depth - 1) / _USUAL_PLANES
     most = room / (halo_bytes + share.groups * share.group_filters * problem.element_bytes + 4 / shifts)
-    spread = 1.5 * problem.n * problem.p * problem.q * share.per_group * share.per_tile / device.processors
+    spread = 1.5 * problem.n * output_pixels(problem) * share.per_group * share.per_tile / device.processors
     pixels = 1 << int(max(8 * shifts, min(most, max(spread, 32), 1024 * shifts))).bit_length() - 1
     if most < spread and problem.precision == "fp32":  # small blocks feed its products best
         return (pixels, 8), (pixels // 2, 4), (pixels, 4), (pixels // 4, 4)
@@ -151,12 +156,12 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch < 80:
             return NEEDS_TENSOR_CORES
+        problem = flattened(problem)
         if problem.group_c == 1 and problem.groups > 1:
             return "a depthwise layer leaves the tensor cores almost empty"
         if problem.group_c > 64 and problem.group_k > 32:
             return "needs groups of at most 64 channels or at most 32 filters"
-        height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
-        if max(height, width, problem.c, problem.k) >= LONGEST:
+        if max(*padded_sides(problem), problem.c, problem.k) >= LONGEST:
             return "needs fewer than 2^30 channels, filters, and pixels to a padded side"
         if max(problem.stride) > 2**16:
             return "needs a stride of at most 65,536"
@@ -165,15 +170,16 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
         return None
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        return [Candidate(self, config, cost) for config, cost in _shortlist(problem, device)]
+        return [Candidate(self, config, cost) for config, cost in _shortlist(flattened(problem), device)]
 
     def plan(self, problem: Problem, config: ThinConfig, device: Device) -> Program:
+        problem = flattened(problem)
         tiling = tiling_of(problem, config)
         share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
         walkers, _ = walkers_of(config, tiling, device)
         only_unit = share.pixel_units == share.groups == 1
         kernel = Kernel.of(
-            self.name,
+            "implicit_gemm_thin",
             **element_defines(problem),
             NHWC=nhwc,
             HUGE_SAMPLE=is_huge(problem),
@@ -185,10 +191,16 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
             LOAD_ELEMENTS=share.load_elements,
             ONLY_CHANNELS=problem.group_c if only_unit else 0,
             RAGGED=not only_unit and gcd(problem.c, share.groups * problem.group_c) % share.unit_elements > 0,
+            **({"VOLUME": 1} if problem.rank == 3 else {}),
         )
         arguments = INPUT, WEIGHT, BIAS, OUTPUT, *_structs(problem, config, tiling, walkers)
         grid = walkers * share.per_group * share.per_tile, 1, 1
         return Program(steps=(Launch(kernel, grid, 32 * config.warps, arguments, tiling.shared_bytes),))
+
+
+class ImplicitGemmThin3d(ImplicitGemmThin):
+    name = "implicit_gemm_thin_3d"
+    scope = FORWARD_3D
 
 
 def _structs(problem: Problem, config: ThinConfig, tiling: Tiling, walkers: int) -> tuple[Argument, ...]:
@@ -226,12 +238,25 @@ def _structs(problem: Problem, config: ThinConfig, tiling: Tiling, walkers: int)
     reduction = _Window(
         **_radices(columns=window.columns, channels=window.channels, slots=slots),
         steps=window.steps,
-        weight_channel_stride=1 if krsc else problem.r * problem.s,
+        weight_channel_stride=1 if krsc else filter_taps(problem),
         weight_tap_stride=problem.group_c if krsc else 1,
     )
     starts = dict(zip(SHARED_PARTS[1:], accumulate(tiling.sizes_bytes[:-1]), strict=True))
     places = _Places(**starts, filter_pitch=share.filter_pitch_bytes, result_pitch=tiling.result_pitch_bytes)
-    return shape, blocks, tile, halo, reduction, places
+    if problem.rank == 2:
+        return shape, blocks, tile, halo, reduction, places
+    o, depth = (
+        output_depth(problem),
+        dict(zip(("skip_d", "stride_d", "dilation_d"), window.deep, strict=True)),
+    )
+    return (
+        shape._replace(r=problem.t * problem.r),
+        blocks,
+        extended(tile, o=o, **divisors(deep=ceil_div(o, tiling.images))),
+        extended(halo, **depth, d=problem.d, pad_d=problem.pad[0]),
+        extended(reduction, **_radices(rows=problem.r)),
+        places,
+    )
 
 
 def _radices(**values: int) -> dict[str, _Radix]:

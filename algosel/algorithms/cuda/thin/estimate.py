@@ -129,13 +129,14 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
     chain_us = walked * successive * (waits_us + chain_cycles / clock_mhz)
 
     slots = share.filter_bytes // (16 * size)
-    is_strided = problem.weight_layout == "nchw" and problem.r * problem.s > 1
+    is_strided = problem.weight_layout == "nchw" and problem.t * problem.r * problem.s > 1
     slot_cycles = Fit.strided_slot_cycles if is_strided else Fit.slot_cycles
     filters_us = successive * ceil_div(slots, 64 * warps) * Fit.filter_trip_us
     filters_us += neighbours * slots * slot_cycles / clock_mhz
     latency_us = Fit.launch_us + Fit.crowding_us * crowding(walkers * shares, resident, device) + filters_us
 
-    moved = problem.input_bytes // share.window.down.skip + problem.weight_bytes + problem.output_bytes
+    skipped = share.window.deep.skip * share.window.down.skip
+    moved = problem.input_bytes // skipped + problem.weight_bytes + problem.output_bytes
     memory_us, (cache_us, run_bytes) = transfer_us(moved, device), _cache_us(problem, tiling, device)
     busy_us = hypot(compute_us, memory_us, cache_us, chain_us)
     # On a block's first tile there is no other to overlap with.

@@ -6,11 +6,12 @@ this size takes longer to fill than to compute.
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import INT32_MAX, is_pointwise
+from algosel.algorithms.cuda.gemm.job import even_chunk, output_depth
 from algosel.problem import Problem
 
 CHUNK_BYTES = 8
@@ -43,9 +44,11 @@ class Axis(NamedTuple):
 class Window(NamedTuple):
     """What one column of the product reads."""
 
+    deep: Axis
     down: Axis
     across: Axis
-    height: int  # in halo pixels
+    depth: int  # in halo pixels
+    height: int
     width: int
     columns: int
     channels: int  # of a group, padded
@@ -71,7 +74,7 @@ class Share(NamedTuple):
 
 class Tiling(NamedTuple):
     share: Share
-    images: int
+    images: int  # or planes of a volume
     rows: int
     width: int
     tiles: int
@@ -86,6 +89,9 @@ class Tiling(NamedTuple):
     sizes_bytes: tuple[int, ...]  # of SHARED_PARTS
     shared_bytes: int
     largest_index: int  # that the kernel takes apart with a Radix
+
+
+_FLAT = Axis(1, 1, 1)  # the depth of an image
 
 
 def _axis(taps: int, stride: int, dilation: int) -> Axis:
@@ -103,8 +109,9 @@ def _odd_multiple(size: int, unit: int) -> int:
 @lru_cache(maxsize=64)
 def window_of(problem: Problem, shifts: int) -> Window:
     """More than one shift needs a filter whose taps are neighbours across the halo."""
-    down = _axis(problem.r, problem.stride[0], problem.dilation[0])
-    across = _axis(problem.s, problem.stride[1], problem.dilation[1])
+    deep = _axis(problem.t, problem.stride[0], problem.dilation[0]) if problem.rank == 3 else _FLAT
+    down = _axis(problem.r, problem.stride[-2], problem.dilation[-2])
+    across = _axis(problem.s, problem.stride[-1], problem.dilation[-1])
     chunk = CHUNK_BYTES // problem.element_bytes
     channels, columns = round_up(problem.group_c, chunk), problem.s + (shifts - 1) * across.stride
     if problem.group_c <= chunk // 2 and across.dilation == 1:
@@ -112,8 +119,10 @@ def window_of(problem: Problem, shifts: int) -> Window:
         channels = max(problem.group_c, chunk // gcd(chunk, shifts * across.stride))
         columns = round_up(columns, chunk // channels)
     height, width = (problem.r - 1) * down.dilation + 1, (columns - 1) * across.dilation + 1
-    steps = ceil_div(problem.r * columns * channels, 4 * chunk)
-    return Window(down, across, height, width, columns, channels, steps)
+    steps = ceil_div(problem.t * problem.r * columns * channels, 4 * chunk)
+    return Window(
+        deep, down, across, (problem.t - 1) * deep.dilation + 1, height, width, columns, channels, steps
+    )
 
 
 @lru_cache(maxsize=64)
@@ -146,13 +155,16 @@ def share_of(problem: Problem, filters: int, shifts: int) -> Share:
 
 def is_one_row(problem: Problem) -> bool:
     """Whether the kernel takes each image as one long row, which leaves no ragged edges."""
-    return is_pointwise(problem) and problem.p * problem.q < LONGEST
+    return problem.rank == 2 and is_pointwise(problem) and problem.p * problem.q < LONGEST
+
+
+def padded_sides(problem: Problem) -> list[int]:
+    return [side + 2 * after for side, after in zip(problem.input_shape[2:], problem.pad_after, strict=True)]
 
 
 def is_huge(problem: Problem) -> bool:
     """Whether offsets within a sample take 64 bits."""
-    height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
-    return max(problem.c, problem.k) * height * width >= LONGEST
+    return max(problem.c, problem.k) * prod(padded_sides(problem)) >= LONGEST
 
 
 def plane_of(problem: Problem) -> tuple[int, int]:
@@ -162,15 +174,36 @@ def plane_of(problem: Problem) -> tuple[int, int]:
 
 def _tile_shape(problem: Problem, p: int, q: int, config: ThinConfig, share: Share) -> tuple[int, int, int]:
     """Images, rows and width: whole images if they fit, or else the shape that moves the least."""
-    pixels, window = config.pixels, share.window
-    full = round_up(q, config.shifts)
+    pixels, full = config.pixels, round_up(q, config.shifts)
+    if problem.rank == 3:
+        return _volume_shape(problem, pixels, full, share)
     if p * full <= pixels:
         sample = max(problem.c * problem.h * problem.w, problem.k * p * q)
         most = min(pixels // (p * full), max(1, INT32_MAX // sample))
         return ceil_div(problem.n, ceil_div(problem.n, most)), p, full
     if p == 1:
         return 1, 1, min(pixels, round_up(ceil_div(full, ceil_div(full, pixels)), 16))
-    out_bytes = share.groups * share.group_filters * problem.element_bytes
+    return min(_shapes(problem, 1, p, full, pixels, share))[1:]
+
+
+def _volume_shape(problem: Problem, pixels: int, full: int, share: Share) -> tuple[int, int, int]:
+    """Deeper tiles share more of their halo's planes."""
+    o, most = output_depth(problem), pixels // min(full, 8)
+    depths = {1, 2, 4, 8, max(1, pixels // (problem.p * full))}
+    shapes = []
+    for planes in {even_chunk(o, min(each, most)) for each in depths}:
+        for moved, *shape in _shapes(problem, planes, problem.p, full, pixels // planes, share):
+            shapes.append((ceil_div(o, planes) * moved, *shape))
+    _, planes, rows, width = min(shapes)
+    return planes, rows, width
+
+
+def _shapes(
+    problem: Problem, planes: int, p: int, full: int, pixels: int, share: Share
+) -> list[tuple[int, int, int, int]]:
+    """The bytes that so many planes move in tiles of up to `pixels` to each, and those tiles' shapes."""
+    window, out_bytes = share.window, planes * share.groups * share.group_filters * problem.element_bytes
+    in_bytes = ((planes - 1) * window.deep.stride + window.depth) * share.pixel_bytes
     # An NCHW row of a tile is a run of its own in each plane, and the ends of a run waste a sector.
     end = 0 if problem.layout == "nhwc" else 32 // problem.element_bytes
     shapes = []
@@ -185,9 +218,8 @@ def _tile_shape(problem: Problem, p: int, q: int, config: ThinConfig, share: Sha
         halo_rows = (rows - 1) * window.down.stride + window.height
         halo = halo_rows * ((width - 1) * window.across.stride + window.width + end // 2)
         out = (pixels + rows * width) // 2 + end * (rows if across > 1 else 1)
-        shapes.append((across * down * (halo * share.pixel_bytes + out * out_bytes), rows, width))
-    _, rows, width = min(shapes)
-    return 1, rows, width
+        shapes.append((across * down * (halo * in_bytes + out * out_bytes), planes, rows, width))
+    return shapes
 
 
 def _warp_tile(share: Share, windows: int, warps: int, strict: bool) -> tuple[int, int]:
@@ -208,10 +240,15 @@ def tiling_of(problem: Problem, config: ThinConfig) -> Tiling:
     window, filters = share.window, share.groups * share.group_filters
     p, q = plane_of(problem)
     images, rows, width = _tile_shape(problem, p, q, config, share)
-    tiles = ceil_div(problem.n, images) * ceil_div(p, rows) * ceil_div(q, width)
+    stacks = (
+        ceil_div(problem.n, images)
+        if problem.rank == 2
+        else problem.n * ceil_div(output_depth(problem), images)
+    )
+    tiles = stacks * ceil_div(p, rows) * ceil_div(q, width)
     halo_rows = (rows - 1) * window.down.stride + window.height
     halo_columns = (width - shifts) * window.across.stride + window.width
-    halo_pixels = images * halo_rows * halo_columns
+    halo_pixels = ((images - 1) * window.deep.stride + window.depth) * halo_rows * halo_columns
 
     windows = images * rows * width // shifts
     m_tiles, n_tiles = _warp_tile(share, windows, config.warps, problem.precision == "fp32")

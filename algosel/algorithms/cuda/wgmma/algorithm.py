@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd
 
-from algosel.algorithms.contract import FORWARD_2D, Cost, ceil_div, round_up
+from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import NEEDS_HOPPER, is_pointwise
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
-from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, tensor_core_refusal
+from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, input_pixels, tensor_core_refusal
+from algosel.algorithms.cuda.gemm.views import flattened
 from algosel.algorithms.cuda.wgmma import estimate, shortlist, table
 from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Tile
-from algosel.backends.cuda.program import Kernel, Launch, Pointer, TensorMap, Work
-from algosel.backends.cuda.structs import Struct, divisor, divisors
+from algosel.backends.cuda.program import UNROLLING_BITS, Kernel, Launch, Pointer, TensorMap, Work
+from algosel.backends.cuda.structs import Struct, divisors, extended
 from algosel.device import Device
 from algosel.problem import Problem
 
+LONGEST_SPANS = {2: 256, 3: 31}  # of a filter that TMA unrolls, by the number of sides
 _SHORTLIST = 12
 _NO_MAP = (0,) * 32  # in the place of a map that no tile reads
 
@@ -24,29 +26,23 @@ _Work = namedtuple(
     "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
     "dilation_h dilation_w split filter_tiles middle_tiles taps s q p",
 )
-_PhasedWork = namedtuple(
-    "_PhasedWork",
-    "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
-    "dilation_h dilation_w split filter_tiles middle_tiles taps s q p phases spreads round",
-)
 
 
 def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
     size, channels = gemm.element_bytes, gemm.groups * gemm.group_c
-    pixels, pixel_bytes, row = gemm.h * gemm.w, channels * size, tile.row_bytes // size
+    pixels, pixel_bytes, row = gemm.input_pixels, channels * size, tile.row_bytes // size
     if gemm.planar:
         strides = pixels * size, pixels * pixel_bytes
         return TensorMap(x, gemm.precision, (pixels, channels, gemm.n), strides, (128 // size, row, 1), 128)
     if gemm.pointwise:
         dims, strides = (channels, gemm.rows, 1), (pixel_bytes, gemm.rows * pixel_bytes)
         return TensorMap(x, gemm.precision, dims, strides, (row, tile.bm, 1), tile.row_bytes)
-    right = gemm.pad_after[1] - (gemm.s - 1) * gemm.dilation[1]
-    bottom = gemm.pad_after[0] - (gemm.r - 1) * gemm.dilation[0]
+    lower, (right, *others) = gemm.corners
     rows = tile.bm
     if tile.taps > 1:
         right += gemm.line_rows - gemm.q
         rows += HALO_BYTES // tile.row_bytes
-    image, corners = (channels, gemm.w, gemm.h, gemm.n), ((-gemm.pad[1], -gemm.pad[0]), (right, bottom))
+    image, corners = (channels, *gemm.inputs[::-1], gemm.n), (lower, (right, *others))
     return TensorMap.unrolling(x, gemm.precision, image, (row, rows), corners, gemm.stride)
 
 
@@ -100,10 +96,12 @@ def unrolling_refusal(problem: Problem, device: Device) -> str | None:
         return NEEDS_HOPPER
     if max(problem.stride) > 8:
         return "TMA unrolls with strides up to 8"
-    # Beyond these the hardware's 8-bit fields wrap without an error.
+    back = 1 << UNROLLING_BITS[problem.rank] - 1
     uppers = [after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)]
-    if max(problem.span) > 256 or max(problem.pad) > 127 or min(uppers) < -128:
-        return "TMA unrolls filters that reach at most 128 pixels past their padding of at most 127"
+    if max(problem.span) > LONGEST_SPANS[problem.rank] or max(problem.pad) >= back or min(uppers) < -back:
+        return (
+            f"TMA unrolls filters that reach at most {back} pixels past their padding of at most {back - 1}"
+        )
     return None
 
 
@@ -114,10 +112,11 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
     wants_whole_lines = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
+        problem = flattened(problem)
         return unrolling_refusal(problem, device) or tensor_core_refusal(problem, device)
 
     def reads_planes(self, problem: Problem) -> bool:
-        pixels = problem.h * problem.w
+        pixels = input_pixels(problem)
         return (
             problem.layout == "nchw"
             and is_pointwise(problem)
@@ -143,7 +142,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         through_registers = table.through_registers(gemm.precision, gemm.planar)
         spare_registers = through_registers and consumers == 2 and most_blocks == 1
         kernel = Kernel.of(
-            self.name,
+            "implicit_gemm_wgmma",
             BM=tile.bm,
             BN=tile.bn,
             ROW_BYTES=tile.row_bytes,
@@ -160,8 +159,10 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             **({"W_BOX": _turned_box(tile)} if gemm.forward_weights else {}),
         )
 
-        work: Struct
-        work = plain = _Work(
+        if gemm.phases:
+            tiles = gemm.phase_count * gemm.tiles(tile.team * tile.bm, tile.bn)
+            steps = ceil_div(gemm.group_c * gemm.element_bytes, tile.row_bytes)
+        work: Struct = _Work(
             stages=int(schedule.stages[0]),
             tiles=tiles,
             steps=steps,
@@ -171,13 +172,14 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             **divisors(split=tile.split, taps=gemm.filter_taps),
             **gemm.work_fields(tile.team * tile.bm, tile.bn, device),
         )
+        if gemm.is_volume:
+            work = extended(work, **gemm.depth_fields())
         if gemm.phases:
-            own = plain._replace(
-                tiles=gemm.phase_count * gemm.tiles(tile.team * tile.bm, tile.bn),
-                steps=ceil_div(gemm.group_c * gemm.element_bytes, tile.row_bytes),
+            spreads, at_once = (
+                gemm.phases.stride[-1] // gemm.spread,
+                ceil_div(grid, tile.team * gemm.phase_count),
             )
-            counts = gemm.phases.stride[1] // gemm.spread, ceil_div(grid, tile.team * gemm.phase_count)
-            work = _PhasedWork(*own, gemm.phases.argument, *map(divisor, counts))
+            work = extended(work, phases=gemm.phases.argument, **divisors(spreads=spreads, round=at_once))
         maps = _input_map(gemm, tile, operands.x), *_weight_maps(gemm, tile, operands.w)
         return Launch(
             kernel,
@@ -188,3 +190,8 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             cluster=tile.split * tile.team,
             work=Work(flops, mean.bytes, tensor_cores=True),
         )
+
+
+class ImplicitGemmWgmma3d(ImplicitGemmWgmma):
+    name = "implicit_gemm_wgmma_3d"
+    scope = FORWARD_3D

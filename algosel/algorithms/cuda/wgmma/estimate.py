@@ -74,7 +74,7 @@ def _line_weights(gemm: Gemm, row_bytes: int) -> tuple[float, float]:
     size, row_weight = gemm.element_bytes, Fit.any_row + (1 - Fit.any_row) / 128 * row_bytes
     w_pitch = gemm.group_c * size
     if gemm.planar:
-        x_pitch = gemm.h * gemm.w * size
+        x_pitch = gemm.input_pixels * size
         straddling = 1 + Fit.x_line * (x_pitch % 128 > 0) + Fit.x_sector * (x_pitch % 32 > 0)
         x_weight = row_bytes * Fit.planar_row / 128 * straddling
     else:
@@ -84,7 +84,7 @@ def _line_weights(gemm: Gemm, row_bytes: int) -> tuple[float, float]:
         )
     w_weight = 1 + Fit.w_line * (w_pitch % row_bytes > 0)
     if w_pitch % 32:  # zeros that start within a sector are the slowest
-        zeroed_taps = 1 / (gemm.r * gemm.s) if gemm.groups == 1 else 1
+        zeroed_taps = 1 / gemm.taps if gemm.groups == 1 else 1
         w_weight += Fit.w_sector + Fit.w_zeros * zeroed_taps / ceil_div(w_pitch, row_bytes)
     return x_weight, gemm.weight_parts * row_weight * w_weight
 
@@ -123,7 +123,7 @@ def _terms(
     if gemm.phases and gemm.output_plane:  # each phase writes a little of every sector
         store += (
             Fit.spread_store
-            * (min(32, gemm.phases.stride[1] * result_bytes) / gemm.spread - result_bytes)
+            * (min(32, gemm.phases.stride[-1] * result_bytes) / gemm.spread - result_bytes)
             * written
         )
     store = np.where(is_split, Fit.split_tile + Fit.split_result * results, store)

@@ -8,6 +8,7 @@ from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.gemm.job import Gemm
 from algosel.algorithms.cuda.wgmma import table
 from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Floats, Tile, Tiles
+from algosel.backends.cuda.program import UNROLLING_BITS
 from algosel.device import Device
 
 _MOST_STAGES = 12.0
@@ -32,12 +33,15 @@ class Schedule(NamedTuple):
 def halo_line_rows(gemm: Gemm) -> int:
     """The rows that stand for an output line when it is padded to the width of the input under it."""
     keeps_wide_stores = 4 if gemm.output_plane and gemm.q % 4 == 0 else 1
-    return round_up(gemm.q + (gemm.s - 1) * gemm.dilation[1], keeps_wide_stores)
+    return round_up(gemm.q + (gemm.s - 1) * gemm.dilation[-1], keeps_wide_stores)
 
 
 def _halo_pays(gemm: Gemm) -> bool:
-    reach = (gemm.s - 1) * gemm.dilation[1]
-    legal = gemm.stride[1] == 1 and 0 < reach <= HALO_BYTES // 128 and gemm.pad_after[1] < 124
+    reach = (gemm.s - 1) * gemm.dilation[-1]
+    legal = gemm.stride[-1] == 1 and 0 < reach <= HALO_BYTES // 128
+    legal &= (
+        gemm.pad_after[-1] + 4 < 1 << UNROLLING_BITS[len(gemm.stride)] - 1
+    )  # a line's padding is a corner
     return legal and gemm.s in (2, 3, 5) and gemm.q >= 6 * reach and gemm.precision != "fp32"
 
 
@@ -48,10 +52,10 @@ def _counts(gemm: Gemm, tiles: Tiles, has_halo: bool) -> tuple[Floats, Floats, F
     steps = np.ceil(gemm.group_c * gemm.element_bytes / tiles.row_bytes)
     if gemm.groups > 1:
         columns *= gemm.groups
-    if gemm.r * gemm.s > 1:
-        steps *= gemm.r * gemm.s
+    if gemm.taps > 1:
+        steps *= gemm.taps
     if has_halo:
-        rows = np.where(tiles.taps > 1, gemm.n * gemm.p * halo_line_rows(gemm), rows)
+        rows = np.where(tiles.taps > 1, gemm.n * gemm.o * gemm.p * halo_line_rows(gemm), rows)
         steps /= tiles.taps
     return tiles.team * np.ceil(rows / (tiles.team * tiles.bm)) * columns, columns, steps
 

@@ -39,7 +39,7 @@ void barrier_arrive(unsigned barrier, int expected_bytes);
 void barrier_wait(unsigned barrier, int parity);
 void named_barrier(int name, int count);
 unsigned load_shared(unsigned address);
-void load_box(unsigned to, const void* map, unsigned barrier, const int* corner, const int* tap);
+void load_box(unsigned to, const void* map, unsigned barrier, const int* corner, const int* tap, int sides);
 void start_product(Product product, const unsigned* registers);
 void commit_products();
 void wait_for_products(int pending);

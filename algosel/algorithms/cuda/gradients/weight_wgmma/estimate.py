@@ -47,11 +47,12 @@ class Fit:
     crowding_us: float = 0.063
 
 
-def _lines(source: Source, box: int, problem: Problem, job: Job) -> float:
+def _lines(source: Source, box: int, problem: Problem, job: Job, by_lines: bool = False) -> float:
     """What one step of one box counts for."""
     size = problem.element_bytes
     if source.planar:
-        rows, row_bytes, pitch_bytes = box, STEP_BYTES, source.plane_pitch(job.chunk.p * job.chunk.q) * size
+        pitch = problem.q if by_lines else source.plane_pitch(job.chunk.output_pixels)
+        rows, row_bytes, pitch_bytes = box, STEP_BYTES, pitch * size
         cut = pitch_bytes
     else:
         rows, row_bytes, pitch_bytes = STEP_BYTES // size, box * size, source.pitch * size
@@ -76,11 +77,10 @@ def product_cost(problem: Problem, job: Job, tile: Tile, schedule: Schedule, dev
     serial += Fit.wait + Fit.bias_filter * problem.bias * tile.bn / tile.consumers
     x_boxes, dy_boxes = schedule.boxes / schedule.row_tiles, ceil_div(int(filters), tile.dy_box)
     x_lines = x_boxes * _lines(job.x, tile.box, problem, job)
-    dy_lines = dy_boxes * _lines(
-        job.dy, min(tile.dy_box, problem.k) if tile.planar else tile.dy_box, problem, job
-    )
-    copy = x_lines * (Fit.copy_plain_row if problem.r * problem.s == 1 else Fit.copy_unrolled_row)
-    copy += dy_lines * (Fit.copy_unrolled_row if tile.taps > 1 else Fit.copy_plain_row)
+    dy_box, has_halo = min(tile.dy_box, problem.k) if tile.planar else tile.dy_box, tile.taps > 1
+    dy_lines = dy_boxes * _lines(job.dy, dy_box, problem, job, has_halo)
+    copy = x_lines * (Fit.copy_plain_row if job.taps == 1 else Fit.copy_unrolled_row)
+    copy += dy_lines * (Fit.copy_unrolled_row if has_halo and not tile.planar else Fit.copy_plain_row)
     copy += Fit.copy_request * (x_boxes + dy_boxes)
     x_share = 1.0 if job.x.planar else min(1.0, 0.25 + tile.box * size / 128)
     cache = Fit.line_cycles * (x_lines * x_share + dy_lines) * filled
@@ -88,7 +88,9 @@ def product_cost(problem: Problem, job: Job, tile: Tile, schedule: Schedule, dev
         tensor + serial / resident, copy, cache, Fit.load_wait / (resident * (schedule.stages - 1))
     )
 
-    stored = Fit.store_byte * 4 * filters * problem.r * problem.s * job.x.width / schedule.row_tiles
+    stored = (
+        Fit.store_byte * 4 * filters * problem.t * problem.r * problem.s * job.x.width / schedule.row_tiles
+    )
     per_cycle = turns / device.clock_mhz
     compute_us = per_cycle * schedule.part_steps * step
     ends_us = per_cycle * (stored + Fit.tile_cycles / resident)

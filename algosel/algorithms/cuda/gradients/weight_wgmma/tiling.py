@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES, is_pointwise
-from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, STAGING_BYTES, Gemm
+from algosel.algorithms.cuda.gemm.job import (
+    SLAB_ROWS,
+    STAGING_BYTES,
+    Gemm,
+    input_pixels,
+    output_pixels,
+)
 from algosel.algorithms.cuda.gradients import weight_job
 from algosel.algorithms.cuda.gradients.weight_job import LEAST_PART_STEPS, STEP_BYTES, Job
 from algosel.algorithms.cuda.gradients.weight_parts import Parts
@@ -24,6 +30,7 @@ _WIDTHS = {  # bn, by bm
     384: (64, 96),
     576: (16, 32, 48, 64),
 }
+_PAIRED_WIDTHS = _WIDTHS | {960: (16, 32)}  # where two boxes with halos make a slab
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +56,11 @@ class Tile:
     @property
     def dy_box(self) -> int:
         return self.bn if self.planar or self.bn <= 32 else 64
+
+    @property
+    def by_lines(self) -> bool:
+        """Whether each line of dy's planes is padded to whole steps, as a halo needs."""
+        return self.taps > 1 and self.planar > 0
 
     @property
     def x_boxes(self) -> int:
@@ -94,8 +106,8 @@ def through_registers(problem: Problem, job: Job) -> bool:
 
 
 def job_of(problem: Problem, planar: bool, device: Device) -> Job:
-    merged, pixels = weight_job.merged_groups(problem, 64, 64), problem.p * problem.q
-    x = weight_job.rows(problem, problem.h * problem.w, problem.c, merged, whole_lines=True)
+    merged, pixels = weight_job.merged_groups(problem, 64, 64), output_pixels(problem)
+    x = weight_job.rows(problem, input_pixels(problem), problem.c, merged, whole_lines=True)
     dy = weight_job.rows(problem, pixels, problem.k, merged, whole_lines=True)
     if planar:
         dy = weight_job.planes(problem, pixels, problem.k, merged, not _has_planes(problem))
@@ -106,7 +118,7 @@ def job_of(problem: Problem, planar: bool, device: Device) -> Job:
 
 def _has_planes(problem: Problem) -> bool:
     """Whether TMA can read dy's as they lie."""
-    return problem.layout == "nchw" and problem.p * problem.q * problem.element_bytes % 16 == 0
+    return problem.layout == "nchw" and output_pixels(problem) * problem.element_bytes % 16 == 0
 
 
 def planar_choices(problem: Problem) -> tuple[bool, ...]:
@@ -115,14 +127,24 @@ def planar_choices(problem: Problem) -> tuple[bool, ...]:
     return (False, True) if _has_planes(problem) else (False,)
 
 
-def _halo_line(chunk: Gemm) -> int:
+def _halo_line(problem: Problem, chunk: Gemm) -> int:
     """An output line, padded to the input under it. Neighbouring lines share their zeros."""
-    return chunk.q + max(0, chunk.span[1] - 1 - min(chunk.pad[1], chunk.pad_after[1]))
+    return chunk.q + max(0, problem.span[-1] - 1 - min(chunk.pad[-1], chunk.pad_after[-1]))
 
 
 def _halo_pays(problem: Problem, job: Job) -> bool:
-    legal = problem.stride[1] == 1 and 0 < problem.span[1] - 1 <= HALO_PIXELS and problem.pad_after[1] < 120
-    return legal and not job.dy.planar and _halo_line(job.chunk) <= 1.3 * job.chunk.q
+    if problem.stride[-1] > 1 or not 0 < problem.span[-1] - 1 <= HALO_PIXELS or problem.pad_after[-1] >= 120:
+        return False
+    q, size = job.chunk.q, problem.element_bytes
+    if not job.dy.planar:
+        return _halo_line(problem, job.chunk) <= 1.3 * q
+    has_lines = problem.rank == 3 and size == 2 and q * size % 16 == 0
+    return has_lines and round_up(q, STEP_BYTES // size) <= 1.35 * q
+
+
+def _halo_box(problem: Problem, job: Job) -> int:
+    """A 3-D filter has enough rows to fill slabs with pairs of narrow boxes."""
+    return 32 if problem.rank == 3 and 0 < job.x.width % 64 <= 32 else 64
 
 
 def _box(problem: Problem, job: Job) -> int:
@@ -130,29 +152,31 @@ def _box(problem: Problem, job: Job) -> int:
     if job.x.planar or problem.element_bytes == 4:
         return 64 if job.x.planar else 32
     width = job.x.width
-    least = round_up(width, 16) if problem.r * problem.s > 1 or width <= 32 else round_up(width, 64)
+    least = round_up(width, 16) if job.taps > 1 or width <= 32 else round_up(width, 64)
     return next(each for each in (64, 32, 16) if round_up(width, each) <= 1.4 * least)
 
 
-def _steps(chunk: Gemm, tile: Tile) -> tuple[int, int]:
+def _steps(problem: Problem, chunk: Gemm, tile: Tile) -> tuple[int, int]:
     """With the pixels that stand for an output line."""
-    step, line = STEP_BYTES // chunk.element_bytes, _halo_line(chunk) if tile.taps > 1 else chunk.q
-    pixels = chunk.p * line
-    return chunk.n * ceil_div(pixels, step) if tile.planar else ceil_div(chunk.n * pixels, step), line
+    step, q, pixels = STEP_BYTES // problem.element_bytes, chunk.q, chunk.output_pixels
+    if tile.taps == 1:
+        return chunk.n * ceil_div(pixels, step) if tile.planar else ceil_div(chunk.n * pixels, step), q
+    lines, line = chunk.n * pixels // q, _halo_line(problem, chunk)
+    return lines * ceil_div(q, step) if tile.planar else ceil_div(lines * line, step), line
 
 
 def schedule_of(problem: Problem, job: Job, tile: Tile, chunk: Gemm, device: Device) -> Schedule:
-    steps, line = _steps(chunk, tile)
-    part_steps = ceil_div(max(steps, _steps(job.chunk, tile)[0]), tile.parts)
+    steps, line = _steps(problem, chunk, tile)
+    part_steps = ceil_div(max(steps, _steps(problem, job.chunk, tile)[0]), tile.parts)
     tap_boxes = ceil_div(job.x.width, tile.box)
-    boxes = tap_boxes * problem.r * problem.s // tile.taps
+    boxes = tap_boxes * job.taps // tile.taps
     tiles = ceil_div(boxes, tile.x_boxes), ceil_div(job.dy.width, tile.bn)
     stages = min(tile.stages(device), max(2, part_steps))
     return Schedule(line, steps, part_steps, ceil_div(steps, part_steps), tap_boxes, boxes, *tiles, stages)
 
 
 def parts_of(problem: Problem, job: Job, tile: Tile) -> Parts:
-    parts, taps = job.stored_parts(tile.parts), problem.r * problem.s
+    parts, taps = job.stored_parts(tile.parts), job.taps
     if parts.number == parts.merged == 1 and (taps == 1 or problem.weight_layout == "nhwc"):
         return Parts(0, taps * parts.pitch, parts.pitch)
     return parts
@@ -160,11 +184,12 @@ def parts_of(problem: Problem, job: Job, tile: Tile) -> Parts:
 
 def _shapes(problem: Problem, job: Job) -> Iterator[Tile]:
     """Those that the filters fill fairly well."""
-    loads = [(_box(problem, job), 1)] + [(64, problem.s)] * _halo_pays(problem, job)
-    filters = job.dy.width
+    loads, filters = [(_box(problem, job), 1)], job.dy.width
+    if _halo_pays(problem, job):
+        loads.append((_halo_box(problem, job), problem.s))
     for box, taps in loads:
-        rows = round_up(round_up(job.x.width, box) * problem.r * problem.s, SLAB_ROWS)
-        for bm, widths in _WIDTHS.items():
+        rows = round_up(round_up(job.x.width, box) * job.taps, SLAB_ROWS)
+        for bm, widths in (_PAIRED_WIDTHS if taps > 1 and box < SLAB_ROWS else _WIDTHS).items():
             if bm // SLAB_ROWS % taps or round_up(rows, bm) > 1.35 * rows:
                 continue
             least = min(round_up(filters, bn) for bn in (32, 64, *widths))

@@ -20,13 +20,19 @@ inline void take_registers() {}
 inline void prefetch(const TensorMap&) {}
 
 inline void load_tile(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
-  const int corner[4] = {x, y, z};
-  emulator::load_box(to, &map, barrier, corner, nullptr);
+  const int corner[5] = {x, y, z};
+  emulator::load_box(to, &map, barrier, corner, nullptr, 0);
 }
 
 inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 tap_w, u16 tap_h) {
-  const int corner[4] = {c, w, h, n}, tap[2] = {tap_w, tap_h};
-  emulator::load_box(to, &map, barrier, corner, tap);
+  const int corner[5] = {c, w, h, n}, tap[3] = {tap_w, tap_h};
+  emulator::load_box(to, &map, barrier, corner, tap, 2);
+}
+
+inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n, u16 tap_w,
+                          u16 tap_h, u16 tap_d) {
+  const int corner[5] = {c, w, h, d, n}, tap[3] = {tap_w, tap_h, tap_d};
+  emulator::load_box(to, &map, barrier, corner, tap, 3);
 }
 
 inline void barrier_arrive_at(int, u32) { __builtin_trap(); }
