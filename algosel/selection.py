@@ -66,6 +66,18 @@ def choose(
     return choice.accepted[choice.chosen]
 
 
+def ranking(
+    problem: Problem,
+    device: Device,
+    *,
+    algorithm: str | Sequence[str] | None = None,
+    model: lookup.Folder | None = None,
+) -> list[Candidate]:
+    """The candidates of `decide`, in its order, for little more than `choose` costs."""
+    choice = _choose(problem, lookup.locate(device, model), algorithm_names(algorithm))
+    return [choice.accepted[index] for index in choice.order]
+
+
 def decide(
     problem: Problem,
     device: Device,
@@ -75,12 +87,12 @@ def decide(
 ) -> Decision:
     """Ranks by the winners and the model in use, which are those of the folder `model` if it is given."""
     names, in_use = algorithm_names(algorithm), lookup.locate(device, model)
-    accepted, refused, times_us, measured, chosen = _choose(problem, in_use, names)
+    accepted, refused, times_us, measured, chosen = choice = _choose(problem, in_use, names)
     ranker, device = in_use.model_for(problem), in_use.device
     bounds = ranker and ranker.intervals_us(features.signatures(problem, accepted), times_us)
     intervals = list(zip(bounds[0].tolist(), bounds[1].tolist(), strict=True)) if bounds else None
     ranked, times = [], times_us.tolist()
-    for index in dict.fromkeys([chosen, *times_us.argsort(kind="stable").tolist()]):
+    for index in choice.order:
         each, is_measured = accepted[index], index in measured
         figures = times[index], int(each.cost.workspace_bytes)
         interval = intervals[index] if intervals and not is_measured else None
@@ -104,6 +116,10 @@ class _Choice(NamedTuple):
     times_us: Times
     measured: Mapping[int, winners.Timing]  # by index into `accepted`
     chosen: int
+
+    @property
+    def order(self) -> list[int]:
+        return list(dict.fromkeys([self.chosen, *self.times_us.argsort(kind="stable").tolist()]))
 
 
 def _choose(problem: Problem, in_use: lookup.InUse, names: Sequence[str] | None) -> _Choice:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from algosel.backends.cuda import cache as disk
@@ -15,6 +15,8 @@ from algosel.errors import BackendError
 from algosel.resources import data_folder
 
 _INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+
+_built: list[None] = []  # an entry for each compilation, as threads can append safely
 
 
 @cache
@@ -95,26 +97,48 @@ def is_cached(kernel: Kernel, arch: int) -> bool:
     return disk.read(_cache_key(kernel, arch)) is not None
 
 
+def cached_sources() -> set[str]:
+    """No kernel of any other source is in the cache."""
+    return {key.rpartition("-")[0] for key in disk.listing()}
+
+
+def compilations() -> int:
+    """How many kernels this process has compiled because the cache lacked them."""
+    return len(_built)
+
+
+def preload() -> None:
+    """Does now what the first lookup of a kernel would: loads NVRTC, and reads the sources."""
+    _nvrtc()
+    for path in data_folder("kernels").glob("*.cu"):
+        source_digest(path.stem)
+
+
 def cubin(kernel: Kernel, arch: int) -> bytes:
     """From the disk cache if it is there. NVRTC releases the GIL, so threads compile in parallel."""
     key = _cache_key(kernel, arch)
     binary = disk.read(key)
     if binary is None:
         binary, _ = build(kernel, arch)
+        _built.append(None)
         disk.write(key, binary)
     return binary
+
+
+def attempt(kernel: Kernel, arch: int) -> BackendError | None:
+    """Compiles what the cache lacks, for a thread with no caller to raise to. Returns why that failed."""
+    try:
+        cubin(kernel, arch)
+    except BackendError as error:
+        return error
+    except Exception as error:  # such as a lack of memory, or a warning that the program made an error
+        return BackendError(f"compiling {kernel.source} failed: {error!r}")
+    return None
 
 
 def compile_all(kernels: Iterable[Kernel], arch: int) -> Iterator[BackendError | None]:
     """Compiles on all cores what the cache lacks. Yields for each kernel why that failed, or None."""
     import joblib  # slow to import; it knows a container's share of the cores
 
-    def attempt(kernel: Kernel) -> BackendError | None:
-        try:
-            cubin(kernel, arch)
-        except BackendError as error:
-            return error
-        return None
-
     with ThreadPoolExecutor(joblib.cpu_count()) as pool:
-        yield from pool.map(attempt, kernels)  # leaving early cancels those not yet started
+        yield from pool.map(partial(attempt, arch=arch), kernels)  # leaving early cancels those not started
