@@ -6,10 +6,10 @@ from math import prod
 from typing import Any
 
 from algosel.errors import ArgumentError
+from algosel.problem.activations import ACTIVATIONS, kind_and_slope, leaky_relu
 from algosel.problem.checks import LARGEST_SIZE, Sides, as_flag, as_list, as_sides, as_size, check_choice
 from algosel.problem.operands import ELEMENT_BYTES, LAYOUTS, PRECISIONS, Operand
 
-ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu")
 # The roles that each direction reads, and the one that it computes.
 FLOWS = {
     "forward": ("input", "weight", "output"),
@@ -43,6 +43,8 @@ class _Derived:
     weight_bytes: int
     output_bytes: int
     least_bytes: int  # what any algorithm must move: each large array once
+    activation_kind: str | None  # the member of ACTIVATIONS, without a slope
+    slope: float  # of "leaky_relu" below zero; 0 for the others
     _hash: int
 
 
@@ -104,7 +106,7 @@ class Problem(_Derived):
         check_choice("precision", precision, PRECISIONS)
         check_choice("layout", layout, LAYOUTS)
         check_choice("weight_layout", weight_layout, (None, *LAYOUTS))
-        check_choice("activation", activation, ACTIVATIONS)
+        kind, slope = kind_and_slope(activation)
         check_choice("direction", direction, DIRECTIONS)
         state = vars(self)
         state.update(bias=as_flag("bias", bias), residual=as_flag("residual", residual))
@@ -112,7 +114,8 @@ class Problem(_Derived):
         sizes = {"n": n, "c": c, "h": h, "w": w, "k": k, "r": r, "s": s, "groups": groups, "d": d, "t": t}
         state.update({name: as_size(name, value, 1) for name, value in sizes.items()})
         rank = 3 if has_depth(self.d, self.t, padding) else 2
-        state.update(rank=rank, activation=activation, direction=direction)
+        state.update(rank=rank, direction=direction, activation_kind=kind, slope=slope)
+        state["activation"] = leaky_relu(slope) if kind == "leaky_relu" else kind
         state["stride"] = as_sides("stride", stride, 1, rank)
         state["dilation"] = as_sides("dilation", dilation, 1, rank)
         self._derive_shapes(padding)
@@ -166,7 +169,11 @@ class Problem(_Derived):
         state.update(input_bytes=inputs * size, weight_bytes=weights * size, output_bytes=outputs * size)
         state["least_bytes"] = (inputs + weights + outputs + residual) * size
         # A string's hash differs between processes, and a problem is sent to others.
-        mode = PRECISIONS.index(self.precision), self.layout == "nhwc", ACTIVATIONS.index(self.activation)
+        mode = (
+            PRECISIONS.index(self.precision),
+            self.layout == "nhwc",
+            ACTIVATIONS.index(self.activation_kind),
+        )
         window = self.span, self.pad, self.stride
         state["_hash"] = hash((self.input_shape, self.weight_shape, window, mode, direction, self.bias))
 

@@ -21,6 +21,8 @@ from algosel.problem.fields import FIELDS
 CONFIG_SLOTS = 8
 DETAIL_SLOTS = 25
 _FIELDS = [each.column for each in FIELDS if each.type is not str and not each.part_of]
+# These take a few plain instructions, as the clamps do, so a model need not have seen them.
+_COSTS_LIKE: dict[str | None, str] = {"hardswish": "relu6", "leaky_relu": "relu"}
 
 
 def _alignment(size_bytes: int) -> int:
@@ -44,7 +46,7 @@ _OF_PROBLEM: dict[str, Callable[[Problem], float]] = {
     "input_per_output": lambda p: p.input_bytes / p.output_bytes,
     "weight_share": lambda p: p.weight_bytes / p.least_bytes,
     "precision": lambda p: PRECISIONS.index(p.precision),
-    "activation": lambda p: ACTIVATIONS.index(p.activation),
+    "activation": lambda p: ACTIVATIONS.index(_COSTS_LIKE.get(p.activation_kind, p.activation_kind)),
     "nhwc": lambda p: p.layout == "nhwc",
     "weights_nhwc": lambda p: p.weight_layout == "nhwc",
     "c_alignment": lambda p: _alignment(p.group_c * p.element_bytes),
