@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from algosel.errors import ArgumentError, RefusedError
 from algosel.problem import Problem, Sides, check_choice
+from algosel.problem.activations import kind_and_slope
 
 Values = NDArray[np.float64]
 
@@ -51,7 +52,7 @@ def errors(result: ArrayLike, expected: ArrayLike) -> Errors:
 
 
 def check_supported(problem: Problem) -> None:
-    """The sums that results are checked against, here and in the GPU's timer, add no residual."""
+    """The sums that the GPU's timer checks results against add no residual."""
     if problem.residual:
         raise RefusedError(f"cannot check {problem}: the reference has no residual")
 
@@ -61,17 +62,18 @@ def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
 
     All are indexed with the channels second, whatever the problem's layouts.
     """
-    check_supported(problem)
     read = [each for each in problem.operands if not each.written]
-    first, second, *bias = (
+    first, second, *added = (
         _checked(each.role, values, each.shape) for each, values in zip(read, arrays, strict=True)
     )
     if problem.direction == "weight_grad":
         per_filter = second.sum((0, *range(2, second.ndim)))
         return *[per_filter] * problem.bias, _weight_gradient(problem, first, second)
     result = (_output if problem.direction == "forward" else _input_gradient)(problem, first, second)
-    if bias:
-        result = result + bias[0].reshape(-1, *[1] * problem.rank)
+    if problem.bias:
+        result = result + added[0].reshape(-1, *[1] * problem.rank)
+    if problem.residual:
+        result = result + added[-1]
     return (activate(result, problem.activation),)
 
 
@@ -136,10 +138,15 @@ def _weight_gradient(problem: Problem, x: Values, dy: Values) -> Values:
 
 
 def activate(y: Values, activation: str | None) -> Values:
+    activation, slope = kind_and_slope(activation)
     if activation is None:
         return y
     if activation in ("relu", "relu6"):
         return np.clip(y, 0.0, 6.0 if activation == "relu6" else None)
+    if activation == "leaky_relu":
+        return np.where(y > 0, y, slope * y)
+    if activation == "hardswish":
+        return y * np.clip(y / 6 + 0.5, 0.0, 1.0)
     from scipy import special  # slow to import, and seldom needed
 
     gate: Values = special.expit(y) if activation == "silu" else special.ndtr(y)

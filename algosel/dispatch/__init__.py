@@ -47,6 +47,7 @@ def conv2d(
     dilation: Sizes = 1,
     groups: SupportsIndex = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -59,16 +60,18 @@ def conv2d(
     torch tensors or other DLPack arrays. The result is of the input's library, dtype and device.
 
     Args:
-        activation: "relu", "relu6", "silu" or "gelu", applied after the bias.
+        residual: an array of the result's shape, added after the bias.
+        activation: "relu", "relu6", "leaky_relu", "hardswish", "silu" or "gelu", applied last.
         precision: "tf32" lets float32 data be multiplied with less accuracy, and "fp32" forbids it.
         algorithm: a family, a candidate id, or a list of them, to choose among.
         workspace_limit: the most scratch memory that a candidate may use, in bytes.
         out: receives the result and is returned. It may have any strides and overlap the other arrays.
+            If it is `residual`, that is updated in place.
     """
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
     if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-        return _compiled(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
-    return _shared.run(input, weight, bias, arguments, _options(), out)  # type: ignore[no-any-return]
+        return _compiled(input, weight, bias, arguments, out, residual)  # type: ignore[no-any-return]
+    return _shared.run(input, weight, bias, arguments, _options(), out, residual)  # type: ignore[no-any-return]
 
 
 def conv_transpose2d(
@@ -81,6 +84,7 @@ def conv_transpose2d(
     groups: SupportsIndex = 1,
     dilation: Sizes = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -90,7 +94,7 @@ def conv_transpose2d(
     """A transposed convolution: the arguments of PyTorch's `conv_transpose2d`, then `conv2d`'s keywords."""
     form = "conv_transpose", 2, output_padding
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
-    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+    return run(input, weight, bias, arguments, out, residual)  # type: ignore[no-any-return]
 
 
 def conv1d(
@@ -102,6 +106,7 @@ def conv1d(
     dilation: Sizes = 1,
     groups: SupportsIndex = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -111,7 +116,7 @@ def conv1d(
     """A 1-D convolution: the arguments of PyTorch's `conv1d`, then `conv2d`'s keywords."""
     form = "conv", 1
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
-    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+    return run(input, weight, bias, arguments, out, residual)  # type: ignore[no-any-return]
 
 
 def conv_transpose1d(
@@ -124,6 +129,7 @@ def conv_transpose1d(
     groups: SupportsIndex = 1,
     dilation: Sizes = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -133,7 +139,7 @@ def conv_transpose1d(
     """`conv_transpose2d` in one dimension, with the arguments of PyTorch's `conv_transpose1d`."""
     form = "conv_transpose", 1, output_padding
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
-    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+    return run(input, weight, bias, arguments, out, residual)  # type: ignore[no-any-return]
 
 
 def conv3d(
@@ -145,6 +151,7 @@ def conv3d(
     dilation: Sizes = 1,
     groups: SupportsIndex = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -154,7 +161,7 @@ def conv3d(
     """A 3-D convolution: the arguments of PyTorch's `conv3d`, then `conv2d`'s keywords."""
     form = "conv", 3
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
-    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+    return run(input, weight, bias, arguments, out, residual)  # type: ignore[no-any-return]
 
 
 def conv_transpose3d(
@@ -167,6 +174,7 @@ def conv_transpose3d(
     groups: SupportsIndex = 1,
     dilation: Sizes = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -176,27 +184,34 @@ def conv_transpose3d(
     """`conv_transpose2d` in three dimensions, with the arguments of PyTorch's `conv_transpose3d`."""
     form = "conv_transpose", 3, output_padding
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit, form
-    return run(input, weight, bias, arguments, out)  # type: ignore[no-any-return]
+    return run(input, weight, bias, arguments, out, residual)  # type: ignore[no-any-return]
 
 
-def run(first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any = None) -> Any:
+def run(
+    first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any = None, residual: Any = None
+) -> Any:
     """Any of the functions, from `Arguments.bare()`. `conv2d` repeats this, to spare itself the frame."""
     if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-        return _compiled(first, second, bias, arguments, out)
-    return _shared.run(first, second, bias, arguments, _options(), out)
+        return _compiled(first, second, bias, arguments, out, residual)
+    return _shared.run(first, second, bias, arguments, _options(), out, residual)
 
 
-def run_under(settings: Settings, first: Any, second: Any, bias: Any, arguments: Arguments) -> Any:
+def run_under(
+    settings: Settings, first: Any, second: Any, bias: Any, arguments: Arguments, residual: Any = None
+) -> Any:
     """For a backward pass, which may run in another thread, and after the caller's options have changed."""
-    return _shared.run(first, second, bias, arguments.bare(), settings)
+    return _shared.run(first, second, bias, arguments.bare(), settings, None, residual)
 
 
-def _compiled(first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any) -> Any:
+def _compiled(first: Any, second: Any, bias: Any, arguments: tuple[Any, ...], out: Any, residual: Any) -> Any:
     from algosel.dispatch import torch_bridge
 
-    if out is None and (result := torch_bridge.in_graph(first, second, bias, arguments)) is not None:
+    if (
+        out is None
+        and (result := torch_bridge.in_graph(first, second, bias, arguments, residual)) is not None
+    ):
         return result
-    return _untraced(_shared.run, first, second, bias, arguments, _options(), out)
+    return _untraced(_shared.run, first, second, bias, arguments, _options(), out, residual)
 
 
 def _untraced(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -204,9 +219,11 @@ def _untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     return sys.modules["torch"].compiler.disable(function)(*arguments)
 
 
-def find_call(library: Library, x: Any, w: Any, bias: Any, arguments: Arguments) -> Call:
+def find_call(
+    library: Library, x: Any, w: Any, bias: Any, arguments: Arguments, residual: Any = None
+) -> Call:
     """What runs for arrays that the library has admitted, for a caller with a lookup of its own."""
-    call = _shared.find(library, x, w, bias, arguments, ACTIVE.get())
+    call = _shared.find(library, x, w, bias, arguments, ACTIVE.get(), residual)
     if not isinstance(call, Call):
         raise _without_kernels(call.request)
     return call
@@ -224,8 +241,8 @@ def prepare(
     precision: str | None = None,
     algorithm: Algorithms = None,
     workspace_limit: int | None = None,
-) -> Callable[[Any], Any]:
-    """Returns `f(input)`, which is `conv2d` with these arguments and a copy of `weight` and `bias`.
+) -> Callable[..., Any]:
+    """Returns `f(input, *, residual=None, out=None)`: `conv2d` with these arguments and copies of the arrays.
 
     For a weight of three or five dimensions it is `conv1d` or `conv3d`. On a GPU, a candidate that transforms
     its filters does so on the first call only. The options in force now stay with `f`.
@@ -233,10 +250,10 @@ def prepare(
     arguments = stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
     convolve = Prepared(weight, bias, arguments).run
 
-    def prepared(input: Any) -> Any:
+    def prepared(input: Any, *, residual: Any = None, out: Any = None) -> Any:
         if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-            return _untraced(convolve, input)
-        return convolve(input)
+            return _untraced(convolve, input, out, residual)
+        return convolve(input, out, residual)
 
     return prepared
 
@@ -250,6 +267,7 @@ def explain(
     dilation: Sizes = 1,
     groups: SupportsIndex = 1,
     *,
+    residual: Any = None,
     activation: str | None = None,
     precision: str | None = None,
     algorithm: Algorithms = None,
@@ -268,11 +286,11 @@ def explain(
         stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit
     )
     if isinstance(input, Problem):
-        _check_nothing_repeats_a_problem(weight, bias, out, arguments)
+        _check_nothing_repeats_a_problem(arguments, weight=weight, bias=bias, residual=residual, out=out)
         problem, settings = input, arguments.settings().over(ACTIVE.get())
         target = selection.resolve_device(device)
     else:
-        request = _request(input, weight, bias, out, arguments)
+        request = _request((input, weight, bias, residual), out, arguments)
         problem, settings = request.problem, request.settings
         target = request.device if device is None else selection.resolve_device(device)
     decision = decide(problem, limited(target, settings), settings)
@@ -280,12 +298,12 @@ def explain(
     return decision
 
 
-def _request(x: Any, w: Any, bias: Any, out: Any, arguments: Arguments) -> Request:
-    x, w, bias = dlpack.borrow("input", x), dlpack.borrow("weight", w), dlpack.borrow("bias", bias)
-    library = library_for(arguments.names, x, w, bias, out)
-    x, w, bias = library.admit(arguments.names, x, w, bias)
+def _request(given: Sequence[Any], out: Any, arguments: Arguments) -> Request:
+    arrays = list(map(dlpack.borrow, arguments.names, given))
+    library = library_for(arguments.names, *arrays, out)
+    x, w, bias, residual = library.admit(arguments.names, arrays)
     arguments = arguments.for_weight(library.view("weight", w).shape)
-    request = read_request(library, x, w, bias, arguments, ACTIVE.get())
+    request = read_request(library, x, w, bias, arguments, ACTIVE.get(), residual)
     if out is not None:
         request.check_out(library, out)
     if request.is_empty:
@@ -302,8 +320,7 @@ def _without_kernels(request: Request) -> ArgumentTypeError:
     )
 
 
-def _check_nothing_repeats_a_problem(weight: Any, bias: Any, out: Any, arguments: Arguments) -> None:
-    given = {"weight": weight, "bias": bias, "out": out, **arguments._asdict()}
-    for name, value in given.items():
+def _check_nothing_repeats_a_problem(arguments: Arguments, **arrays: Any) -> None:
+    for name, value in (arrays | arguments._asdict()).items():
         if name not in ("algorithm", "workspace_limit") and value is not Arguments._field_defaults.get(name):
             raise ArgumentError(f"{name} cannot be given beside a Problem, which describes the whole call")

@@ -8,15 +8,16 @@ from algosel.dispatch.settings import Settings
 
 class Function(NamedTuple):
     direction: str
-    names: tuple[str, str, str]  # of the arrays that it reads, in the order of the problem's operands
+    names: tuple[str, ...]  # of the arrays that it may read, in the order of the problem's operands
 
 
+_ADDED = "bias", "residual"
 # Each is a public function at every rank, as "conv_input" is `grad.conv1d_input` and `grad.conv2d_input`.
 FUNCTIONS = {
-    "conv": Function("forward", ("input", "weight", "bias")),
-    "conv_transpose": Function("input_grad", ("input", "weight", "bias")),
-    "conv_input": Function("input_grad", ("grad_output", "weight", "bias")),
-    "conv_weight": Function("weight_grad", ("input", "grad_output", "bias")),
+    "conv": Function("forward", ("input", "weight", *_ADDED)),
+    "conv_transpose": Function("input_grad", ("input", "weight", *_ADDED)),
+    "conv_input": Function("input_grad", ("grad_output", "weight", *_ADDED)),
+    "conv_weight": Function("weight_grad", ("input", "grad_output", *_ADDED)),
 }
 
 
@@ -47,7 +48,7 @@ class Arguments(NamedTuple):
         return Form(*self.form_fields)
 
     @property
-    def names(self) -> tuple[str, str, str]:
+    def names(self) -> tuple[str, ...]:
         return FUNCTIONS[self.form.function].names
 
     def for_weight(self, shape: Sequence[int]) -> "Arguments":

@@ -43,7 +43,7 @@ class Call:
         self.request = request
         self._library, self._load = library, partial(runners.load, library, request, filters)
         self._address, self._doubtful_below = library.address, library.doubtful_below
-        *self._read, self._result = request.problem.operands
+        *self._read, self._result = (each for each in request.problem.operands if each.role != "residual")
         shape, rank = request.result_shape, request.rank
         self._new_result = library.allocator(
             request.x, shape, dense_strides(shape, self._result.layout, rank)
@@ -55,6 +55,7 @@ class Call:
         self._sides = ranks.narrowed(self._read[0].shape, rank)[2:]
         self._is_short = request.x.shape[-rank:] != self._sides
         self._all_dense = all(self._dense) and not self._is_short
+        self._residual_is_dense = request.residual and is_dense(request.residual, self._result.layout, rank)
         self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
         self._runner: runners.Runner = _nothing
@@ -67,22 +68,34 @@ class Call:
         if self.chosen is not None:
             self._runner = self._choose_and_run
 
-    def run(self, like: Array, second: Array, bias: Array | None, out: Array | None = None) -> Array:
+    def run(
+        self,
+        like: Array,
+        second: Array,
+        bias: Array | None,
+        out: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
         """The operands that the problem reads, in its order. A loop over them would slow a call by 5%."""
         address, low = self._address, self._doubtful_below
         first_at, second_at, bias_at = address(like), address(second), 0 if bias is None else address(bias)
         if first_at < low or second_at < low or (bias is not None and bias_at < low):
-            for name, array in zip(self.request.names, (like, second, bias), strict=True):
+            for name, array in zip(self.request.names, (like, second, bias), strict=False):
                 if array is not None:
                     self._library.check_memory(name, array)
         if (first_at | second_at | bias_at) & self._low_bits or not self._all_dense:
             like, second, bias = self._staged(like, second, bias)
             first_at, second_at = address(like), address(second)
             bias_at = 0 if bias is None else address(bias)
-        direct = out is not None and self._can_write_to(out, like, (first_at, second_at, bias_at))
+        if residual is not None:
+            residual = self._staged_residual(residual)
+        direct = out is not None and self._can_write_to(out, like, (first_at, second_at, bias_at), residual)
         y = out if direct else self._new_result(like)
         y_at = address(y)
+        addresses: tuple[int, ...]
         addresses = (first_at, second_at, y_at) if bias is None else (first_at, second_at, bias_at, y_at)
+        if residual is not None:
+            addresses = (*addresses[:-1], address(residual), y_at)
         try:
             self._runner(like, addresses)
         except self._library.out_of_memory as error:
@@ -130,22 +143,35 @@ class Call:
                 staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout, rank)
         return staged
 
-    def _can_write_to(self, out: Array, like: Array, addresses: Sequence[int]) -> bool:
+    def _staged_residual(self, residual: Array) -> Array:
+        at, request = self._address(residual), self.request
+        if at < self._doubtful_below:
+            self._library.check_memory("residual", residual)
+        if self._residual_is_dense and not at & self._low_bits:
+            return residual
+        return dense_copy(self._library, residual, request.result_shape, self._result.layout, request.rank)
+
+    def _can_write_to(
+        self, out: Array, like: Array, addresses: Sequence[int], residual: Array | None
+    ) -> bool:
         """Checks `out`. If it is not what a plan assumes, the result reaches it through a temporary."""
-        view = self.request.check_out(common_library(**{self.request.names[0]: like}, out=out), out)
+        request, dense = self.request, True
+        if out is not residual:  # which has been checked and staged
+            view = request.check_out(common_library(**{request.names[0]: like}, out=out), out)
+            dense = is_dense(view, self._result.layout, request.rank)
         self._library.claim(out)
-        start = self._address(out)
-        end = start + self._result.size_bytes
+        start, size_bytes = self._address(out), self._result.size_bytes
+        # A plan reads each value of the residual before it writes that of the result, so the two may be one.
+        if residual is not None and 0 < abs(self._address(residual) - start) < size_bytes:
+            return False
         read = zip(addresses, self._read, strict=False)
-        overlaps = any(at < end and start < at + operand.size_bytes for at, operand in read)
-        return (
-            is_dense(view, self._result.layout, self.request.rank)
-            and not overlaps
-            and not start & self._low_bits
-        )
+        overlaps = any(at < start + size_bytes and start < at + operand.size_bytes for at, operand in read)
+        return dense and not overlaps and not start & self._low_bits
 
     def _fall_back(self, error: Exception, like: Array, addresses: Sequence[int]) -> None:
         """Goes down the ranking for this call alone: the next one may find the memory free again."""
+        if self.request.x.gpu is None and self.request.residual and addresses[-2] == addresses[-1]:
+            raise error  # a CPU plan allocates as it goes, and may have overwritten part of the residual
         too_much = self._workspace_bytes
         for each in self.request.decide().candidates:
             if each.workspace_bytes >= too_much or not (runner := self._fallback(each.candidate)):
@@ -166,7 +192,14 @@ class Call:
 class WeightGradientCall(Call):
     """Its bias is a second result, and an empty batch leaves it zeros to write."""
 
-    def run(self, like: Array, second: Array, bias: Array | None, out: Array | None = None) -> Array:
+    def run(
+        self,
+        like: Array,
+        second: Array,
+        bias: Array | None,
+        out: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
         problem, library = self.request.problem, self._library
         sums = library.empty(like, (problem.k,), (1,)) if problem.bias else None
         dw = Call.run(self, like, second, sums, out)

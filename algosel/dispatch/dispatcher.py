@@ -38,6 +38,7 @@ class Dispatcher:
         arguments: tuple[Any, ...],
         active: Settings,
         out: Array | None = None,
+        residual: Array | None = None,
     ) -> Array:
         """`x` and `w` are the two arrays that the function reads, whatever their roles.
 
@@ -46,12 +47,14 @@ class Dispatcher:
         call = None
         try:
             if signature := LIBRARY_BY_TYPE[type(x)].plain_signature(x, w, bias):
+                if residual is not None:  # apart, as it is often `x`, and a guard takes no tensor twice
+                    signature = signature, LIBRARY_BY_TYPE[type(x)].plain_signature(residual, w, None)
                 call = self.calls[signature, marshal.dumps(arguments, _MARSHAL_VERSION), active]
         except (KeyError, AttributeError, RuntimeError, TypeError, ValueError):
             pass  # a new call, or a wrong one that the checks will put into words
         if call is None:
-            return self._run_checked(x, w, bias, Arguments(*arguments), active, out)
-        return call.run(x, w, bias, out)
+            return self._run_checked((x, w, bias, residual), Arguments(*arguments), active, out)
+        return call.run(x, w, bias, out, residual)
 
     def forget_other_choices(self, decision: Decision) -> None:
         """A model can change on disk; after `explain` has read the new one, calls must follow it too."""
@@ -61,45 +64,46 @@ class Dispatcher:
                 call.forget_choice()
 
     def _run_checked(
+        self, arrays: Sequence[Array | None], arguments: Arguments, active: Settings, out: Array | None
+    ) -> Array:
+        names = arguments.names
+        if any(map(dlpack.is_foreign, arrays)):
+            x, w, bias, residual = map(dlpack.borrow, names, arrays)
+            y = self.run(x, w, bias, arguments.bare(), active, out, residual)
+            return dlpack.hand_back(y, arrays[0] if out is None else out)
+        library = library_for(names, *arrays, out)
+        x, w, bias, residual = library.admit(names, arrays)
+        call = self.find(library, x, w, bias, arguments, active, residual)
+        if not library.wants_gradient(x, w, bias, residual):
+            return call.run(x, w, bias, out, residual)
+        if out is not None:
+            *others, last = names[: 3 if residual is None else 4]
+            raise ArgumentError(f"out cannot be used when {', '.join(others)} or {last} requires a gradient")
+        if isinstance(call, TapCall):  # made of the library's own operations, which record themselves
+            return call.run(x, w, bias, None, residual)
+        from algosel.dispatch import torch_bridge
+
+        return torch_bridge.with_gradient(x, w, bias, call, residual)
+
+    def find(
         self,
+        library: Library,
         x: Array,
         w: Array,
         bias: Array | None,
         arguments: Arguments,
         active: Settings,
-        out: Array | None,
-    ) -> Array:
-        names = arguments.names
-        if dlpack.is_foreign(x) or dlpack.is_foreign(w) or dlpack.is_foreign(bias):
-            first, second, third = map(dlpack.borrow, names, (x, w, bias))
-            y = self.run(first, second, third, arguments.bare(), active, out)
-            return dlpack.hand_back(y, x if out is None else out)
-        library = library_for(names, x, w, bias, out)
-        x, w, bias = library.admit(names, x, w, bias)
-        call = self.find(library, x, w, bias, arguments, active)
-        if not library.wants_gradient(x, w, bias):
-            return call.run(x, w, bias, out)
-        if out is not None:
-            raise ArgumentError(f"out cannot be used when {names[0]}, {names[1]} or bias requires a gradient")
-        if isinstance(call, TapCall):  # made of the library's own operations, which record themselves
-            return call.run(x, w, bias)
-        from algosel.dispatch import torch_bridge
-
-        return torch_bridge.with_gradient(x, w, bias, call)
-
-    def find(
-        self, library: Library, x: Array, w: Array, bias: Array | None, arguments: Arguments, active: Settings
+        residual: Array | None = None,
     ) -> Call | TapCall:
         key: Hashable = None
         with suppress(TypeError, ValueError):  # whatever has no plain form fails the checks below
-            key = (
-                library.signature(x, w, bias),
-                marshal.dumps(_plain(arguments.bare()), _MARSHAL_VERSION),
-                active,
-            )
+            signature = library.signature(x, w, bias)
+            if residual is not None:
+                signature = signature, library.signature(residual, w, None)
+            key = signature, marshal.dumps(_plain(arguments.bare()), _MARSHAL_VERSION), active
         call = self.calls.get(key)
         if call is None:
-            request = read_request(library, x, w, bias, arguments, self._fixed.over(active))
+            request = read_request(library, x, w, bias, arguments, self._fixed.over(active), residual)
             kind = WeightGradientCall if request.problem.direction == "weight_grad" else Call
             call = kind(library, request, self._filters) if request.has_kernels else TapCall(library, request)
             if key is not None:

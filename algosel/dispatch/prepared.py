@@ -46,11 +46,11 @@ class Prepared:
         if gpu is not None:
             self._streams.put(queue_of(library.stream(gpu)), [])
 
-    def run(self, x: Array) -> Array:
+    def run(self, x: Array, out: Array | None = None, residual: Array | None = None) -> Array:
         gpu = self._gpu
         if gpu is not None and (stream := self._library.stream(gpu)) not in self._streams:
             self._share_with(queue_of(stream))
-        return self._dispatcher.run(x, self._weight, self._bias, self._arguments, ACTIVE.get())
+        return self._dispatcher.run(x, self._weight, self._bias, self._arguments, ACTIVE.get(), out, residual)
 
     def _share_with(self, queue: Hashable) -> None:
         if queue not in self._streams:

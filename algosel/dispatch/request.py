@@ -17,6 +17,7 @@ from algosel.dispatch.arguments import FUNCTIONS, Arguments
 from algosel.dispatch.settings import Settings
 from algosel.errors import ArgumentError, ArgumentTypeError, RefusedError
 from algosel.problem import ACTIVATIONS, LARGEST_SIZE, Problem, as_integer, check_choice, ranks
+from algosel.problem.activations import kind_and_slope
 
 _PRECISIONS = {"float32": ("fp32", "tf32"), "float16": ("fp16",), "bfloat16": ("bf16",)}
 # The dtypes that have no kernels, and the activations that are defined on each.
@@ -33,9 +34,10 @@ class Request:
 
     problem: Problem
     settings: Settings
-    views: tuple[View, ...]  # of the operands that the problem reads, in its order
+    views: tuple[View, ...]  # of the operands that the problem reads, in its order, but for the residual
     function: str = "conv"
     rank: int = 2  # of the call, which need not be the problem's
+    residual: View | None = None
 
     @property
     def x(self) -> View:
@@ -43,7 +45,7 @@ class Request:
         return self.views[0]
 
     @property
-    def names(self) -> tuple[str, str, str]:
+    def names(self) -> tuple[str, ...]:
         """What the caller knows those operands as."""
         return FUNCTIONS[self.function].names
 
@@ -73,11 +75,16 @@ class Request:
     def decide(self) -> Decision:
         return decide(self.problem, self.device, self.settings)
 
+    def check_like_result(self, name: str, view: View) -> None:
+        _check_alike(self.names[0], self.x, name, view)
+        if view.shape != self.result_shape:
+            raise ArgumentError(
+                f"{name} has shape {view.shape}, but the result has shape {self.result_shape}"
+            )
+
     def check_out(self, library: Library, out: Array) -> View:
         view = library.view("out", out)
-        _check_alike(self.names[0], self.x, "out", view)
-        if view.shape != self.result_shape:
-            raise ArgumentError(f"out has shape {view.shape}, but the result has shape {self.result_shape}")
+        self.check_like_result("out", view)
         steps = (stride for size, stride in zip(view.shape, view.strides, strict=True) if size > 1)
         if 0 not in view.shape and 0 in steps:
             raise ArgumentError(f"out, of shape {view.shape}, is broadcast: its elements share memory")
@@ -94,7 +101,7 @@ def decide(problem: Problem, device: Device, settings: Settings) -> Decision:
 
 
 def library_for(names: Sequence[str], *arrays: Array | None) -> Library:
-    """Of the two arrays that a function reads, its bias and `out`."""
+    """Of the two arrays that a function reads, its bias, its residual and `out`."""
     named = list(zip((*names, "out"), arrays, strict=True))
     return common_library(**dict(named[:2]), **{name: each for name, each in named[2:] if each is not None})
 
@@ -106,6 +113,7 @@ def read_request(
     bias: Array | None,
     arguments: Arguments,
     defaults: Settings,
+    residual: Array | None = None,
 ) -> Request:
     """`defaults` fill in the settings that `arguments` leave open."""
     arrays, names, form = (
@@ -120,9 +128,11 @@ def read_request(
     settings = arguments.settings().over(defaults)
     precision = _precision(library, views[0], arguments.precision, settings.precision)
     _check_without_kernels(views[0], arguments.activation, settings)
-    request = Request(
-        shapes.problem_of(views, arguments, precision), settings, views, form.function, form.rank
-    )
+    problem = shapes.problem_of(views, arguments, precision, residual is not None)
+    added = None if residual is None else library.view("residual", residual)
+    request = Request(problem, settings, views, form.function, form.rank, added)
+    if added is not None:
+        request.check_like_result("residual", added)
     if form.layout and settings.algorithm and request.has_kernels:
         names_here = selection.inherited(settings.algorithm, request.problem, request.device)
         return replace(request, settings=settings._replace(algorithm=names_here))
@@ -173,7 +183,8 @@ def _check_alike(first: str, first_view: View, second: str, second_view: View) -
 
 def _check_without_kernels(data: View, activation: Any, settings: Settings) -> None:
     if data.dtype in _WITHOUT_KERNELS:
-        check_choice(f"activation, for {data.dtype} data,", activation, _WITHOUT_KERNELS[data.dtype])
+        kind, _ = kind_and_slope(activation)
+        check_choice(f"activation, for {data.dtype} data,", kind, _WITHOUT_KERNELS[data.dtype])
         if settings.algorithm and "direct" not in settings.algorithm:
             raise RefusedError(
                 f"algorithm {', '.join(settings.algorithm)} cannot run {data.dtype} data; only 'direct' can"

@@ -31,8 +31,8 @@ def check_bias(shape: Shape, channels: int, weight: Shape) -> None:
         raise ArgumentError(f"bias must have shape {(channels,)} for weight of shape {weight}, got {shape}")
 
 
-def problem_of(views: Sequence[View], arguments: Arguments, precision: str) -> Problem:
-    """`views` are those of the arrays that the function reads. An empty batch counts as one image."""
+def problem_of(views: Sequence[View], arguments: Arguments, precision: str, residual: bool) -> Problem:
+    """`views` are those of the function's two arrays and its bias. An empty batch counts as one image."""
     first, second, *bias = views
     function, rank, size, _, sums_bias = form = arguments.form
     direction, names = FUNCTIONS[function]
@@ -50,7 +50,7 @@ def problem_of(views: Sequence[View], arguments: Arguments, precision: str) -> P
     layout = result_layout(views, form)
     weight_layout = layout if direction == "weight_grad" else stored_layout(second, layout, rank)
     mode = {"precision": precision, "layout": layout, "weight_layout": weight_layout, "direction": direction}
-    problem = _problem(x, w, bias=bool(bias) or sums_bias, **mode, **geometry(arguments))
+    problem = _problem(x, w, bias=bool(bias) or sums_bias, residual=residual, **mode, **geometry(arguments))
 
     if function in ("conv_input", "conv_weight"):
         given = views[names.index("grad_output")].shape

@@ -35,9 +35,16 @@ class TapCall:
         if request.x.gpu is not None:
             _announce_slow_path(request.x.dtype)
 
-    def run(self, first: Array, second: Array, bias: Array | None, out: Array | None = None) -> Array:
+    def run(
+        self,
+        first: Array,
+        second: Array,
+        bias: Array | None,
+        out: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
         library, request, shape = self._library, self.request, self.request.result_shape
-        for name, array in zip(request.names, (first, second, bias), strict=True):
+        for name, array in zip(request.names, (first, second, bias, residual), strict=True):
             if array is not None:
                 library.check_memory(name, array)
         if out is None:
@@ -52,6 +59,8 @@ class TapCall:
             y = sums[request.problem.direction](*images).reshape(shape)
             if bias is not None:
                 y = y + bias[:, *[None] * request.rank]
+            if residual is not None:
+                y = y + residual
             library.copy(out, self._activated(y))
         return out
 
@@ -122,10 +131,16 @@ class TapCall:
         return total
 
     def _activated(self, y: Array) -> Array:
-        activation = self.request.problem.activation
+        activation = self.request.problem.activation_kind
         if activation is None:
             return y
         if activation in ("relu", "relu6"):
             return y.clip(0, 6 if activation == "relu6" else None)
+        if activation == "hardswish":
+            return y * (y + 3).clip(0, 6) / 6
+        if activation == "leaky_relu":
+            positive = zeros(self._library, y, y.shape)
+            positive[...] = y > 0
+            return y * (positive + self.request.problem.slope * (1 - positive))
         special = import_module(self._library.special_functions)
         return y * (special.expit(y) if activation == "silu" else special.ndtr(y))

@@ -12,11 +12,12 @@ from algosel.backends.arrays.library import Array
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call
 from algosel.problem import ranks
+from algosel.problem.activations import kind_and_slope
 from algosel.problem.geometry import transposed_sides
 from algosel.torch import losses, steps
 
 _aten = torch.ops.aten
-_CLAMPS = {"relu": float("inf"), "relu6": 6.0}  # the output alone tells where these pass a gradient
+_CLAMPS = {"relu": float("inf"), "relu6": 6.0}
 
 
 class Record(NamedTuple):
@@ -24,36 +25,47 @@ class Record(NamedTuple):
 
     arguments: Arguments  # with a number for each side, or "same"
     layout: str
-    run: Callable[[Array, Array, Array | None, Arguments], Array]  # any function, differentiably
+    run: Callable[..., Array]  # any function, differentiably: of two arrays, a bias, Arguments and a residual
     fuses_bias: bool  # whether `run` takes `Form.sums_bias`
 
 
-def save(ctx: Any, operands: Sequence[Array], result: Array, record: Record) -> None:
-    ctx.record = record
-    ctx.save_for_backward(*operands, result if record.arguments.activation in _CLAMPS else None)
+def save(ctx: Any, operands: Sequence[Array], residual: Array | None, result: Array, record: Record) -> None:
+    """Keeps the result if that tells the activation's derivative, and else what computes its argument."""
+    kind, slope = kind_and_slope(record.arguments.activation)
+    result_tells = kind in _CLAMPS or (kind == "leaky_relu" and slope >= 0)
+    ctx.record, ctx.has_residual = record, residual is not None
+    ctx.save_for_backward(
+        *operands, *((None, result) if result_tells else (residual if kind else None, None))
+    )
 
 
 def backward(ctx: Any, gradient: Array, of_bias_sums: Array | None = None) -> tuple[Array | None, ...]:
-    """For a function whose first three arguments are the two arrays that it reads and the bias."""
-    (first, second, bias, result), record, needed = ctx.saved_tensors, ctx.record, ctx.needs_input_grad
+    """For a function whose first three arguments are the two arrays that it reads and the bias.
+
+    A residual is its last argument.
+    """
+    first, second, bias, residual, result = ctx.saved_tensors
+    record, needed = ctx.record, ctx.needs_input_grad
     arguments, form = record.arguments, record.arguments.form
     with torch.autocast(first.device.type, enabled=False):
-        if arguments.activation in _CLAMPS:
-            gradient = _aten.hardtanh_backward(gradient, result, 0.0, _CLAMPS[arguments.activation])
+        if result is not None:
+            gradient = _through_activation(arguments.activation, gradient, result)
         elif arguments.activation:  # the fused kernel never stored the activation's argument
             linear = arguments._replace(activation=None, form_fields=(*form[:3], record.layout))
-            sums = record.run(first, second, bias, linear)
-            gradient = _through_smooth_activation(arguments.activation, gradient, sums)
+            sums = record.run(first, second, bias, linear, residual)
+            gradient = _through_activation(arguments.activation, gradient, sums)
         if form.function == "conv" and losses.keeps_backward(first):
             gradients = _pytorchs_gradients(gradient, first, second, arguments, needed[:3])
         else:
             gradients = _gradients(record, (first, second, gradient), of_bias_sums, needed[:3])
-    return *gradients, *[None] * len(needed[3:])
+    return *gradients, *[None] * len(needed[4:]), gradient if ctx.has_residual and needed[-1] else None
 
 
 class Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Array, second: Array, bias: Array | None, call: Call) -> Array:
+    def forward(
+        ctx: Any, first: Array, second: Array, bias: Array | None, call: Call, residual: Array | None
+    ) -> Array:
         request, problem = call.request, call.request.problem
         window, rank = ranks.window(problem, request.rank), request.rank
         # Only a transposed layer is computed again, and it needs its own `output_padding` for that.
@@ -65,15 +77,29 @@ class Convolution(torch.autograd.Function):
         form = request.function, rank, extra
         arguments = Arguments(**window, activation=problem.activation, form_fields=form)
         run = partial(dispatch.run_under, request.settings._replace(precision=problem.precision))
-        result = call.run(first, second, bias)
-        save(ctx, (first, second, bias), result, Record(arguments, problem.layout, run, fuses_bias=True))
+        result = call.run(first, second, bias, None, residual)
+        save(
+            ctx,
+            (first, second, bias),
+            residual,
+            result,
+            Record(arguments, problem.layout, run, fuses_bias=True),
+        )
         return result
 
     backward = staticmethod(backward)
 
 
-def _through_smooth_activation(activation: str, gradient: Array, sums: Array) -> Array:
-    if activation == "gelu":
+def _through_activation(activation: str, gradient: Array, sums: Array) -> Array:
+    """`sums` is the activation's argument, or the result where `save` kept that."""
+    kind, slope = kind_and_slope(activation)
+    if kind in _CLAMPS:
+        return _aten.hardtanh_backward(gradient, sums, 0.0, _CLAMPS[kind])
+    if kind == "leaky_relu":
+        return _aten.leaky_relu_backward(gradient, sums, slope, False)
+    if kind == "hardswish":
+        return _aten.hardswish_backward(gradient, sums)
+    if kind == "gelu":
         return _aten.gelu_backward(gradient, sums)
     sigmoid = sums.float().sigmoid()  # written out, because silu_backward has no derivative itself
     return (gradient * sigmoid * (1 + sums * (1 - sigmoid))).to(gradient.dtype)

@@ -18,7 +18,9 @@ from algosel.problem.geometry import transposed_sides
 from algosel.torch import autograd
 
 
-def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> Array | None:
+def call(
+    x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...], residual: Array | None
+) -> Array | None:
     """`x` and `w` are the two arrays that the function reads, and `arguments` is `Arguments.bare()`.
 
     None for a call that no operator can express. That one runs, or is refused, at a graph break.
@@ -26,13 +28,15 @@ def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> 
     stride, padding, dilation, groups, activation, precision, algorithm, workspace_limit = arguments[:8]
     function, rank, *given = arguments[8] if len(arguments) > 8 else ("conv", 2)
     size = given[0] if given else None
-    tensors = (x, w) if bias is None else (x, w, bias)
+    tensors = [x, w, *(each for each in (bias, residual) if each is not None)]
     # A custom operator has no forward-mode derivative, and would give zeros for one without a word.
     if internals.any_transform() or internals.dual_level() >= 0:
         return None
     if not all(isinstance(each, torch.Tensor) for each in tensors) or x.ndim - rank not in (1, 2):
         return None
     if w.ndim != (x.ndim if function == "conv_weight" else rank + 2):
+        return None
+    if residual is not None and residual.ndim != x.ndim:
         return None
     if function == "conv_transpose":
         size = None if isinstance(padding, str) else _sides(size, rank)
@@ -47,14 +51,15 @@ def call(x: Array, w: Array, bias: Array | None, arguments: tuple[Any, ...]) -> 
         return None
 
     x, w, bias = autocast(x), autocast(w), None if bias is None else autocast(bias)
+    residual = None if residual is None else _batch(autocast(residual), rank)
     # For a gradient the activation stays in the graph, where the compiler differentiates and fuses it.
     apart = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     names = algorithm if algorithm is None or isinstance(algorithm, str) else " ".join(algorithm)
     rest = stride, padding, dilation, groups, None if apart else activation, precision, names, workspace_limit
-    if function == "conv" and rank == 2:
+    if function == "conv" and rank == 2 and residual is None:
         y = _conv2d(_batch(x, rank), w, bias, *rest)
     else:
-        y = _convolution(_batch(x, rank), _batch(w, rank), bias, *rest, function, rank, size, None)
+        y = _convolution(_batch(x, rank), _batch(w, rank), bias, *rest, function, rank, size, None, residual)
     if apart and activation is not None:
         y = getattr(torch.nn.functional, activation)(y)
     return y if x.ndim == rank + 2 or function == "conv_weight" else y.squeeze(0)
@@ -92,20 +97,26 @@ _FORM = "str function, int rank, SymInt[]? size, str? layout"
 def _decoded(*rest: Any) -> Arguments:
     given = Arguments(*rest[:8])
     names = None if given.algorithm is None else given.algorithm.split()
-    return given._replace(padding=given.padding or "same", algorithm=names, form_fields=rest[8:])
+    return given._replace(padding=given.padding or "same", algorithm=names, form_fields=rest[8:12])
 
 
-def _encoded(x: Array, w: Array, bias: Array | None, arguments: Arguments) -> Array:
+def _residual(*rest: Any) -> Array | None:
+    return rest[12] if len(rest) > 12 else None
+
+
+def _encoded(
+    x: Array, w: Array, bias: Array | None, arguments: Arguments, residual: Array | None = None
+) -> Array:
     """The call of an operator for what `_decoded` gave."""
     padding = [] if arguments.padding == "same" else arguments.padding
     names = arguments.algorithm and " ".join(arguments.algorithm)
     rest = arguments._replace(padding=padding, algorithm=names)[:8]
-    return _convolution(x, w, bias, *rest, *arguments.form[:4])
+    return _convolution(x, w, bias, *rest, *arguments.form[:4], residual)
 
 
 def _run(x: Array, w: Array, bias: Array | None, *rest: Any) -> Array:
     with torch.autocast(x.device.type, enabled=False):  # the graph holds the casts
-        return dispatch.run(x, w, bias, _decoded(*rest).bare())
+        return dispatch.run(x, w, bias, _decoded(*rest).bare(), None, _residual(*rest))
 
 
 def _layout(x: Array, w: Array, arguments: Arguments) -> str:
@@ -133,7 +144,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
     """A bias's gradient is a sum of its own here, which the compiler can fuse with what precedes it."""
     arguments = _decoded(*inputs[3:])
     record = autograd.Record(arguments, _layout(inputs[0], inputs[1], arguments), _encoded, fuses_bias=False)
-    autograd.save(ctx, inputs[:3], output, record)
+    autograd.save(ctx, inputs[:3], _residual(*inputs[3:]), output, record)
 
 
 def _define(name: str, arguments: str) -> Any:
@@ -145,4 +156,4 @@ def _define(name: str, arguments: str) -> Any:
 
 
 _conv2d = _define("conv2d", _ARGUMENTS)
-_convolution = _define("convolution", f"{_ARGUMENTS}, {_FORM}")  # any function
+_convolution = _define("convolution", f"{_ARGUMENTS}, {_FORM}, Tensor? residual")  # any function

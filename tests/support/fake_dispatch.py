@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 from algosel import dispatch
@@ -35,7 +35,7 @@ class Transform:
 
 
 class Scripted(Algorithm):
-    scope = FORWARD_2D
+    scope = replace(FORWARD_2D, residual=True)
 
     def __init__(self, name, family, *sizes, library_call=False):
         self.name, self.family, self.sizes, self.library_call = name, family, sizes, library_call
@@ -181,6 +181,7 @@ class Executable:
     def _note(self, kind, stream, operands, **addresses):
         at = dict(zip(self.roles, operands, strict=True))
         addresses |= {"x": at["input"], "w": at["weight"], "bias": at.get("bias", 0), "y": at["output"]}
+        addresses["residual"] = at.get("residual", 0)
         for address in filter(None, addresses.values()):
             assert address % 16 == 0
             assert self.gpu.live[address >> 24 << 24].view.gpu == self.index, "freed, or on another GPU"

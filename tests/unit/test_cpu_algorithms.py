@@ -112,6 +112,29 @@ def test_random_problems_in_small_blocks(seed):
     check_all(problem, replace(CPU, workspace_limit=limit), positive=seed % 2, seed=seed)
 
 
+@pytest.mark.parametrize("seed", range(280, 340))
+def test_a_residual_apart_from_the_result_and_in_it(seed):
+    rng = np.random.default_rng(seed)
+    problem = replace(random_problem(rng), residual=True)
+    device = replace(CPU, workspace_limit=4 * problem.weight_bytes + problem.output_bytes // (1 + seed % 4))
+    x, w, bias = operands(problem, rng)
+    residual = storage.empty(problem.output_shape, problem.layout, problem.precision)
+    residual[...] = storage.to_storage(rng.standard_normal(residual.shape), problem.precision)
+    residual.flags.writeable = False
+    values = [
+        storage.to_float32(each, problem.precision) for each in (x, w, bias, residual) if each is not None
+    ]
+    (expected,) = reference.compute(problem, *values)
+    for candidate in registry.candidates(problem, device)[0]:
+        plan, arrays = candidate.plan(problem, device), {"input": x, "weight": w, "bias": bias}
+        apart, shared = np.zeros_like(residual), residual.copy("K")
+        plan(arrays | {"residual": residual, "output": apart})
+        plan(arrays | {"residual": shared, "output": shared})
+        errors = reference.errors(storage.to_float32(apart, problem.precision), expected)
+        assert errors.within(reference.error_bound(problem, candidate.family)), (str(problem), candidate.id)
+        assert np.array_equal(apart, shared), (str(problem), candidate.id)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     "shape",

@@ -46,6 +46,40 @@ def test_a_repeated_call_loads_nothing_and_follows_the_stream_of_its_own_gpu(gpu
     assert gpu.loads == [fake_dispatch.RELAXED] and gpu.driver.mode == fake_dispatch.GLOBAL
 
 
+def test_a_residual_is_read_where_it_lies_and_updated_in_place(gpu):
+    (x, w, bias), residual = operands(gpu), gpu.array(1, 4, 4, 4)
+    y = algosel.conv2d(x, w, residual=residual)
+    algosel.conv2d(x, w, bias, residual=residual, out=residual)
+    alias = fake_dispatch.Array(residual.view, residual.address)
+    algosel.conv2d(x, w, bias, residual=residual, out=alias)
+    assert [(each.bias, each.residual, each.y) for each in gpu.launches] == [
+        (0, residual.address, y.address),
+        *[(bias.address, residual.address, residual.address)] * 2,
+    ]
+    assert not gpu.copies
+
+
+@pytest.mark.parametrize("flaw", [{"offset": 4}, {"layout": "nhwc"}, {"strides": (0, 1, 0, 0)}])
+def test_a_residual_that_no_plan_can_read_is_copied(gpu, flaw):
+    algosel.conv2d(*operands(gpu), residual=gpu.array(1, 4, 4, 4))
+    algosel.conv2d(*operands(gpu), residual=(residual := gpu.array(1, 4, 4, 4, **flaw)))
+    ((copy, source),) = gpu.copies
+    assert source is residual and gpu.launches[-1].residual == copy.address
+
+
+@pytest.mark.parametrize(("shift_bytes", "copies"), [(-256, 0), (-240, 1), (16, 1), (240, 1), (256, 0)])
+def test_an_out_that_overlaps_a_part_of_the_residual_is_written_afterwards(gpu, shift_bytes, copies):
+    residual = gpu.array(1, 4, 4, 4, offset=256)
+    out = fake_dispatch.Array(residual.view, residual.address + shift_bytes)
+    algosel.conv2d(*operands(gpu), residual=residual, out=out)
+    assert [target for target, _ in gpu.copies] == [out] * copies
+
+
+def test_a_residual_on_another_gpu_is_an_error(gpu):
+    with pytest.raises(algosel.ArgumentError, match="input is on cuda:0 but residual is on cuda:1"):
+        algosel.conv2d(*operands(gpu), residual=gpu.array(1, 4, 4, 4, gpu=1))
+
+
 def test_arrays_on_two_gpus_are_an_error(gpu):
     with pytest.raises(algosel.ArgumentError, match="input is on cuda:1 but weight is on cuda:0"):
         algosel.conv2d(gpu.array(1, 2, 6, 6, gpu=1), gpu.array(4, 2, 3, 3))

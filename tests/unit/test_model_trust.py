@@ -37,12 +37,15 @@ def test_a_shape_like_those_in_training_is_not_flagged(change):
         ({"r": 11}, "filter height, 11,"),
         ({"n": 64, "c": 512}, "combines sizes"),
         ({"d": 16}, "image depth, 16,"),
-        ({"residual": True}, "no fp32 problem in nchw with a residual"),
         ({"direction": "weight_grad"}, "no problem of the direction weight_grad"),
     ],
 )
 def test_an_unfamiliar_shape_is_flagged_with_its_reason(change, reason):
     assert reason in SEEN.novelty(Problem(**USUAL | change))[0]
+
+
+def test_an_epilogue_makes_no_problem_unfamiliar():
+    assert not SEEN.novelty(Problem(**USUAL, residual=True, activation="hardswish"))
 
 
 def test_a_layer_is_known_in_every_mode_and_by_its_depth_too():

@@ -120,10 +120,27 @@ def test_a_forward_2d_problem_reads_as_in_the_first_release():
 SMALL = {"n": 1, "c": 2, "h": 5, "w": 5, "k": 2, "r": 3, "s": 3}
 
 
-@pytest.mark.parametrize("device", ["cpu", "h100"])
-def test_what_no_algorithm_takes_is_refused(device):
-    with pytest.raises(algosel.RefusedError):
-        algosel.explain(Problem(**SMALL, residual=True), device=device)
+@pytest.mark.parametrize(
+    ("given", "spelled", "kind", "slope"),
+    [
+        ("hardswish", "hardswish", "hardswish", 0),
+        ("leaky_relu", "leaky_relu", "leaky_relu", 0.01),
+        ("leaky_relu(1e-2)", "leaky_relu", "leaky_relu", 0.01),
+        ("leaky_relu(.20)", "leaky_relu(0.2)", "leaky_relu", 0.2),
+        ("leaky_relu(-1)", "leaky_relu(-1.0)", "leaky_relu", -1),
+    ],
+)
+def test_an_activation_has_one_spelling(given, spelled, kind, slope):
+    problem = Problem(**SMALL, activation=given)
+    assert (problem.activation, problem.activation_kind, problem.slope) == (spelled, kind, slope)
+    assert problem == fields.problem_of(dict(zip(fields.COLUMNS, fields.row_of(problem), strict=True)))
+    assert problem != Problem(**SMALL, activation="leaky_relu(0.3)")
+
+
+@pytest.mark.parametrize("given", ["leaky_relu()", "leaky_relu(nan)", "leaky_relu(inf)", "relu(0.2)", 0.2])
+def test_a_slope_is_a_finite_number_of_leaky_relu(given):
+    with pytest.raises(algosel.ArgumentError, match="activation must be one of"):
+        Problem(**SMALL, activation=given)
 
 
 @pytest.mark.parametrize("device", ["cpu", "h100"])

@@ -120,10 +120,12 @@ def test_sampled_outputs_hold_every_corner_and_stay_inside(shape):
     assert set(product(*((0, size - 1) for size in shape))) <= set(map(tuple, positions.tolist()))
 
 
-def test_what_the_reference_cannot_check_is_not_timed():
-    problem = Problem(n=1, c=4, h=8, w=8, k=4, r=3, s=3, residual=True)
-    (result,) = Meter(cpu.describe()).measure(problem, candidates_of(Toy("toy", "right")))
-    assert result.status == "failed" and "the reference has no residual" in result.note
+@pytest.mark.parametrize("direction", ["forward", "input_grad"])
+def test_a_residual_is_checked_and_timed(direction):
+    finish = {"residual": True, "activation": "hardswish"}
+    problem = Problem(n=3, c=4, h=8, w=8, k=4, r=3, s=3, direction=direction, **finish)
+    offered, _ = registry.candidates(problem, cpu.describe())
+    assert {each.status for each in Meter(cpu.describe()).measure(problem, offered[:2])} == {"ok"}
 
 
 def test_a_tenth_of_problems_is_timed_in_full():

@@ -6,6 +6,7 @@ import pytest
 
 import algosel
 from algosel import dispatch
+from algosel.problem import ACTIVATIONS
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -89,7 +90,7 @@ def test_in_a_compiled_graph(name):
     assert_close(derivatives(compiled, arrays, second=False), derivatives(function, arrays, second=False))
 
 
-@pytest.mark.parametrize("activation", ["relu", "relu6", "silu", "gelu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_a_transposed_layer_with_an_activation(activation):
     arrays = leaves((Y, W, (4,)))
     window = {**WINDOW, "output_padding": (1, 0)}

@@ -94,6 +94,7 @@ class CpuAlgorithm(Algorithm[ConfigT, Plan], Generic[ConfigT, ScheduleT]):
             # Overflow and NaN are results, as they are on a GPU, and no reason to warn.
             with scratch.Buffers(schedule.buffers) as buffers, np.errstate(all="ignore"):
                 np.setbufsize(_UFUNC_BUFFER)  # undone with the error state
+                epilogue.place_residual(problem, arrays)
                 self.run(problem, schedule, buffers, operands)
 
         return convolve

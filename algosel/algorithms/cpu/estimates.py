@@ -8,6 +8,7 @@ from algosel.problem import Problem
 _WIDEN_US = {"fp32": 0.0, "tf32": 0.0, "fp16": 2.0e-3, "bf16": 0.6e-3}
 _NARROW_US = {"fp32": 0.0, "tf32": 0.0, "fp16": 3.5e-3, "bf16": 2.0e-3}
 _ACTIVATION_US = {None: 0.0, "relu": 0.3e-3, "relu6": 0.3e-3, "silu": 2.5e-3, "gelu": 18e-3}
+_ACTIVATION_US |= dict.fromkeys(("hardswish", "leaky_relu"), 4 * _ACTIVATION_US["relu"])  # four such passes
 
 
 class Fit:
@@ -31,7 +32,7 @@ class Fit:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Work:
-    """What an algorithm does for a whole problem, apart from bias, activation and rounding."""
+    """What an algorithm does for a whole problem, apart from the epilogue."""
 
     flops: float
     fill: float = 1.0
@@ -86,6 +87,10 @@ def store_us(problem: Problem, layout: str) -> float:
 
 def epilogue_us(problem: Problem) -> float:
     each_us = (
-        problem.bias * Fit.arithmetic_us + _ACTIVATION_US[problem.activation] + _NARROW_US[problem.precision]
+        problem.bias * Fit.arithmetic_us
+        + _ACTIVATION_US[problem.activation_kind]
+        + _NARROW_US[problem.precision]
     )
+    if problem.residual:
+        each_us += Fit.stream_us + Fit.arithmetic_us + _WIDEN_US[problem.precision]
     return problem.output_bytes / problem.element_bytes * each_us

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from algosel.algorithms.contract import Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cpu import estimates
+from algosel.algorithms.cpu import epilogue, estimates
 from algosel.algorithms.cpu.blocks import Tile, even_share, tile_of
 from algosel.algorithms.cpu.estimates import Fit
 from algosel.backends.cpu import Plan, scratch
@@ -86,6 +86,7 @@ class DirectGradient(Algorithm[Config, Plan]):
         def compute(arrays: Mapping[str, Array]) -> None:
             # Overflow and NaN are results, as they are on a GPU, and no reason to warn.
             with scratch.Buffers(cut.buffers) as buffers, np.errstate(all="ignore"):
+                epilogue.place_residual(problem, arrays)
                 self.run(problem, cut, buffers, dict(arrays))
 
         return compute

@@ -11,7 +11,7 @@ from algosel.algorithms.contract import FORWARD_2D
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, matrices, phases, planes, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import finish
+from algosel.algorithms.cpu.epilogue import finish, with_epilogue
 from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
@@ -22,7 +22,7 @@ from algosel.problem import Problem, Sides
 class ImplicitGemm(ChunkedAlgorithm):
     name = "implicit_gemm"
     family = "implicit_gemm"
-    scope = FORWARD_2D
+    scope = with_epilogue(FORWARD_2D)
     sizes_kib = (1024, 4096)
 
     def pixel_floats(self, problem: Problem) -> int:
@@ -86,12 +86,14 @@ class ImplicitGemmPointwise(ChunkedAlgorithm):
 
     name = "implicit_gemm_pointwise"
     family = "implicit_gemm"
-    scope = FORWARD_2D
+    scope = with_epilogue(FORWARD_2D)
     sizes_kib = (2048, 8192, 32768)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if (problem.r, problem.s, problem.stride, problem.pad) != (1, 1, (1, 1), (0, 0)):
             return "needs a 1x1 filter with stride 1 and no padding"
+        if problem.residual:
+            return "sums in the result itself, and so cannot add a residual"
         return None if problem.element_bytes == 4 else f"needs float32 data, not {problem.precision}"
 
     def pixel_floats(self, problem: Problem) -> int:

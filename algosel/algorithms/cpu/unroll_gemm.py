@@ -22,7 +22,7 @@ from algosel.algorithms.cpu.blocks import (
     window_size,
 )
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import finish
+from algosel.algorithms.cpu.epilogue import can_sum_in_output, finish, with_epilogue
 from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
@@ -33,7 +33,7 @@ from algosel.problem import Problem, Sides
 class UnrollGemm(ChunkedAlgorithm):
     name = "unroll_gemm"
     family = "unroll_gemm"
-    scope = FORWARD_2D
+    scope = with_epilogue(FORWARD_2D)
     sizes_kib = (2048, 8192, 32768)
 
     def layouts(self, problem: Problem) -> Sequence[str]:
@@ -49,7 +49,7 @@ class UnrollGemm(ChunkedAlgorithm):
     def buffers(self, problem: Problem, tile: Tile, layout: str) -> tuple[int, ...]:
         height, width = _staged_size(problem, layout, tile.rows, tile.columns)
         staged = tile.images * tile.groups * problem.group_c * height * width
-        in_output = problem.element_bytes == 4 and (problem.layout == "nhwc" or tile.images == 1)
+        in_output = can_sum_in_output(problem) and (problem.layout == "nhwc" or tile.images == 1)
         return (
             weight_floats(problem, layout),
             0 if problem.r * problem.s == 1 else staged,

@@ -8,7 +8,6 @@ from typing import Any
 
 Array = Any
 Shape = tuple[int, ...]
-Operands = tuple[Array, Array, Array | None]  # what a call reads: for `conv2d`, input, weight and bias
 Allocator = Callable[[Array], Array]
 
 
@@ -94,9 +93,9 @@ class Library(ABC):
         """`signature`, or None unless `admit` would do nothing and `wants_gradient` is false."""
         return self.signature(x, w, bias)
 
-    def admit(self, names: Sequence[str], x: Array, w: Array, bias: Array | None) -> Operands:
+    def admit(self, names: Sequence[str], arrays: Sequence[Array | None]) -> Sequence[Array]:
         """The operands as the library's own convolution would see them. Refuses what cannot be served."""
-        return x, w, bias
+        return arrays
 
-    def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
+    def wants_gradient(self, x: Array, w: Array, bias: Array | None, residual: Array | None = None) -> bool:
         return False

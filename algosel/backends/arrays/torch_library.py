@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from algosel.backends.arrays import torch_internals as internals
-from algosel.backends.arrays.library import Allocator, Array, Library, Operands, Shape, View
+from algosel.backends.arrays.library import Allocator, Array, Library, Shape, View
 from algosel.backends.arrays.torch_guards import Guard, guard_of
 from algosel.backends.arrays.torch_internals import (
     any_dispatch_mode,
@@ -122,21 +122,24 @@ class TorchLibrary(Library):
         self.check_memory("out", out)
         torch.autograd.graph.increment_version(out)  # so that a graph that saved it notices the change
 
-    def admit(self, names: Sequence[str], x: Array, w: Array, bias: Array | None) -> Operands:
+    def admit(self, names: Sequence[str], arrays: Sequence[Array | None]) -> Sequence[Array]:
         if internals.jit_tracing():
             raise ArgumentTypeError("torch.jit.trace cannot record algosel's kernels")
         if internals.dispatch_mode(internals.ModeKey.PROXY) is not None:
             raise ArgumentTypeError("make_fx cannot record algosel's kernels")
-        for name, tensor in zip(names, (x, w, bias), strict=True):
+        for name, tensor in zip(names, arrays, strict=True):
             if tensor is not None:
                 _check_plain(name, tensor)
                 if tensor.is_neg() or internals.any_autocast():  # it is read here already
                     self.check_memory(name, tensor)
-        return _as_read(x), _as_read(w), None if bias is None else _as_read(bias)
+        return [None if each is None else _as_read(each) for each in arrays]
 
-    def wants_gradient(self, x: Array, w: Array, bias: Array | None) -> bool:
+    def wants_gradient(self, x: Array, w: Array, bias: Array | None, residual: Array | None = None) -> bool:
         return _grad_enabled() and (
-            x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)
+            x.requires_grad
+            or w.requires_grad
+            or (bias is not None and bias.requires_grad)
+            or (residual is not None and residual.requires_grad)
         )
 
 

@@ -31,7 +31,6 @@ class CpuTimer:
         self._normals = np.random.default_rng(0).standard_normal((len(ROLES), _NORMALS), np.float32)
 
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
-        reference.check_supported(problem)
         self._precision = precision = problem.precision
         self._arrays = {
             each.role: storage.empty(each.shape, each.layout, precision) for each in problem.operands

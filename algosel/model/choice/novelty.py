@@ -17,7 +17,6 @@ _MODES: dict[str, tuple[Any, ...]] = {
     "direction": DIRECTIONS,
     "precision": PRECISIONS,
     "layout": LAYOUTS,
-    "residual": (False, True),
 }
 _LAYER = [each for each in FIELDS if each.type is int and each.column != "n"]
 _KEPT = [*_LAYER, *(each for each in FIELDS if each.column in ("n", *_MODES))]
@@ -107,11 +106,8 @@ class Seen:
         if extent is None:
             return (f"the model was trained on no problem of the direction {problem.direction}",)
         sizes, reasons = _sizes(row, max), []
-        if not extent.modes[row["precision"], row["layout"], row["residual"]]:
-            residual = " with a residual" * problem.residual
-            reasons.append(
-                f"the model was trained on no {problem.precision} problem in {problem.layout}{residual}"
-            )
+        if not extent.modes[row["precision"], row["layout"]]:
+            reasons.append(f"the model was trained on no {problem.precision} problem in {problem.layout}")
         for (name, size), (least, most) in zip(sizes.items(), extent.ranges, strict=True):
             if not least / _BEYOND <= size <= most * _BEYOND:
                 reasons.append(
@@ -127,8 +123,8 @@ class _Extent:
     """Where the training problems of one direction lie."""
 
     def __init__(self, columns: Columns) -> None:
-        self.modes = np.zeros((len(PRECISIONS), len(LAYOUTS), 2), bool)
-        self.modes[columns["precision"], columns["layout"], columns["residual"]] = True
+        self.modes = np.zeros((len(PRECISIONS), len(LAYOUTS)), bool)
+        self.modes[columns["precision"], columns["layout"]] = True
         sizes = _sizes(columns, np.maximum.reduce)
         self.ranges = [(float(each.min()), float(each.max())) for each in sizes.values()]
         points = _logarithms(sizes)
