@@ -52,6 +52,7 @@ class Call:
         self._dense = [
             is_dense(view, each.layout, rank) for view, each in zip(request.views, self._read, strict=False)
         ]
+        *self._read_bytes, self._result_bytes = (each.size_bytes for each in (*self._read, self._result))
         self._sides = ranks.narrowed(self._read[0].shape, rank)[2:]
         self._is_short = request.x.shape[-rank:] != self._sides
         self._all_dense = all(self._dense) and not self._is_short
@@ -160,13 +161,14 @@ class Call:
             view = request.check_out(common_library(**{request.names[0]: like}, out=out), out)
             dense = is_dense(view, self._result.layout, request.rank)
         self._library.claim(out)
-        start, size_bytes = self._address(out), self._result.size_bytes
+        start, size_bytes = self._address(out), self._result_bytes
         # A plan reads each value of the residual before it writes that of the result, so the two may be one.
         if residual is not None and 0 < abs(self._address(residual) - start) < size_bytes:
             return False
-        read = zip(addresses, self._read, strict=False)
-        overlaps = any(at < start + size_bytes and start < at + operand.size_bytes for at, operand in read)
-        return dense and not overlaps and not start & self._low_bits
+        for at, read_bytes in zip(addresses, self._read_bytes, strict=False):
+            if -size_bytes < start - at < read_bytes:
+                return False
+        return dense and not start & self._low_bits
 
     def _fall_back(self, error: Exception, like: Array, addresses: Sequence[int]) -> None:
         """Goes down the ranking for this call alone: the next one may find the memory free again."""
