@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import algosel
-from algosel import backends, reference
+from algosel import backends
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.bench import calls, operands
@@ -150,7 +150,6 @@ class Comparison:
 
     def _explain(self, problem: Problem, tensors: operands.Tensors) -> algosel.Decision:
         """Asks about a forward call's tensors: where a dimension is 1, their strides fit two layouts."""
-        reference.check_supported(problem)
         if problem.direction == "forward":
             return algosel.explain(*tensors, **self._arguments(problem))
         return algosel.explain(problem, algorithm=self._algorithm, device=tensors[0].device.type)

@@ -35,6 +35,7 @@ def command(
     precision: flags.Precision = None,
     layout: flags.Layout = None,
     bias: problems.Bias = False,
+    residual: problems.Residual = False,
     activation: problems.Activation = None,
     gemm: Annotated[
         tuple[int, int, int] | None, option("M N K", "Instead of a convolution, the product of MxK and KxN.")
@@ -79,7 +80,12 @@ def command(
         output_padding=output_padding,
     )
     mode = flags.given(
-        precision=precision, layout=layout, direction=direction, bias=bias or None, activation=activation
+        precision=precision,
+        layout=layout,
+        direction=direction,
+        bias=bias or None,
+        residual=residual or None,
+        activation=activation,
     )
     if gemm is None:
         layers = problems.layers(pasted, workload, geometry, mode)

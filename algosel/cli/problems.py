@@ -11,7 +11,7 @@ from algosel import workloads
 from algosel.cli.flags import given, option
 from algosel.device import Device
 from algosel.errors import ArgumentError
-from algosel.problem import as_integer, ranks
+from algosel.problem import ACTIVATIONS, as_integer, ranks
 from algosel.workloads import Layer, fields, grid, transposed
 from algosel.workloads.layer import kind_of
 
@@ -33,7 +33,8 @@ Transposed = Annotated[
 ]
 OutputPadding = Annotated[str | None, option("N|HxW", "Of a transposed layer. Default: 0.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
-Activation = Annotated[str | None, option("relu|relu6|silu|gelu", "Default: none.")]
+Residual = Annotated[bool, typer.Option("--residual", help="Add an array of the result's shape.")]
+Activation = Annotated[str | None, option("NAME", f"{', '.join(filter(None, ACTIVATIONS))}. Default: none.")]
 Workload = Annotated[str | None, option("FILE|NAME", "Every layer of a table, a model or a log.")]
 WorkspaceLimit = Annotated[str | None, option("BYTES", "Such as 0, 1000000 or 64MiB.")]
 
@@ -52,8 +53,8 @@ def layers(
     """From one of the three sources.
 
     `geometry` holds the given ones of input, weight, stride, padding, dilation, groups, transposed and
-    output_padding. `mode` holds those of precision, layout, direction, bias and activation, which
-    override a workload's.
+    output_padding. `mode` holds those of precision, layout, direction, bias, residual and
+    activation, which override a workload's.
     """
     if pasted is not None:
         found = workloads.read_pasted(pasted)

@@ -21,6 +21,7 @@ def command(
     precision: flags.Precision = None,
     layout: flags.Layout = None,
     bias: problems.Bias = False,
+    residual: problems.Residual = False,
     activation: problems.Activation = None,
     workload: problems.Workload = None,
     device: flags.LocalDevice = None,
@@ -51,7 +52,12 @@ def command(
         output_padding=output_padding,
     )
     mode = flags.given(
-        precision=precision, layout=layout, direction=direction, bias=bias or None, activation=activation
+        precision=precision,
+        layout=layout,
+        direction=direction,
+        bias=bias or None,
+        residual=residual or None,
+        activation=activation,
     )
     layers = problems.layers(pasted, workload, geometry, mode)
     one_offs = OneOffs()

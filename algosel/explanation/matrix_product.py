@@ -11,7 +11,7 @@ from algosel.problem import Problem, as_integer
 from algosel.workloads import fields, grid
 
 _LARGEST_SIDE = 64
-_MODES = ("precision", "bias", "activation")
+_MODES = ("precision", "bias", "residual", "activation")
 
 
 def as_problem(gemm_m: int, gemm_n: int, gemm_k: int, mode: Mapping[str, Any]) -> Problem:

@@ -37,6 +37,7 @@ _OTHER_NAMES = {
     "layout": "memory_format data_format",
     "weight_layout": "filter_layout",
     "bias": "has_bias use_bias",
+    "residual": "",
     "activation": "",
     "direction": "",
     "transposed": "transpose is_transposed is_transpose deconv is_deconv",
@@ -95,7 +96,7 @@ _HINTS = {
     "transposed": "^(is)?tran?sp[os]",
 }
 # Many harmless names come near to these, as "output_path" does.
-_NEVER_MISTYPED = ("name", "family", "transposed", "output_padding", *HALVES["output_padding"])
+_NEVER_MISTYPED = ("name", "family", "residual", "transposed", "output_padding", *HALVES["output_padding"])
 # Under such a name, a cell like "fp16" or "wgrad" is about the layer itself.
 _DESCRIBING = re.compile(
     "(in|input|activation|filter|wei|weight|out|output|conv|layer|op|operation|tensor|data|element|memory)?"

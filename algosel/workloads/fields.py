@@ -7,13 +7,14 @@ from decimal import Decimal
 from typing import Any
 
 from algosel.errors import ArgumentError
-from algosel.problem import LARGEST_SIZE, Problem, as_integer, ranks
+from algosel.problem import ACTIVATIONS, LARGEST_SIZE, Problem, as_integer, ranks
 from algosel.workloads import transposed, words
 from algosel.workloads.columns import DEPTHS, HALVES, SHAPES, missing_from
 
 LARGEST_COUNT = 10**18
 
-_ACTIVATIONS = {"none": None, "swish": "silu"}
+_ACTIVATIONS = {"none": None, "swish": "silu", "hswish": "hardswish"}
+_ACTIVATIONS |= {words.squeezed(each): each for each in ACTIVATIONS if each}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s])\d{3}(\1\d{3})*(?:(?!\1)[.,]0+)?")  # noqa: RUF001
 _DECIMAL_COMMA = re.compile(r"\d+,0+")
 _DECIMAL = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,6})?", re.IGNORECASE)
@@ -80,9 +81,9 @@ def parse(field: str, value: Any) -> Any:
         found = words.meaning(word)
         return found[1] if found and found[0] in (field, field.removeprefix("weight_")) else word
     if field == "activation":
-        word = re.sub(r"^torch\.|[- ](?=\d)", "", word)
-        return _ACTIVATIONS.get(word, word)
-    if field in ("bias", "transposed"):
+        word = word.removeprefix("torch.")
+        return _ACTIVATIONS.get(words.squeezed(word), word)
+    if field in ("bias", "residual", "transposed"):
         if word not in (*words.TRUE, *words.FALSE):
             raise ArgumentError(f"{field} must be true or false, got {reprlib.repr(value)}")
         return word in words.TRUE

@@ -126,9 +126,11 @@ def changed(problem: Problem, changes: dict[str, Any]) -> Problem:
     if "layout" in changes:
         values["weight_layout"] = None  # a new layout is that of all arrays
     if (direction := changes.get("direction", problem.direction)) != problem.direction:
-        # The activation is no part of a layer's gradients, and the bias's comes with the weight's.
+        # The residual and the activation are no part of a gradient, and the bias's comes with the weight's.
         values.update(
-            activation=None, bias=problem.bias and "input_grad" not in (direction, problem.direction)
+            residual=False,
+            activation=None,
+            bias=problem.bias and "input_grad" not in (direction, problem.direction),
         )
     values |= changes
     if "output_padding" in values and not values.get("transposed"):

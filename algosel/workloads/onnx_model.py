@@ -8,6 +8,7 @@ import onnx
 
 from algosel.errors import ArgumentError, FileError
 from algosel.problem import check_choice
+from algosel.problem.activations import leaky_relu
 from algosel.workloads import network, onnx_shapes
 from algosel.workloads.network import Shape, Window
 from algosel.workloads.reading import Place, Reading
@@ -154,8 +155,9 @@ def _add(reading: Reading, place: Place, node: Any, graph: _Graph) -> None:
         mode["layout"] = "nhwc"
     attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     fused = _text(attributes, "activation")
-    is_relu6 = fused == "Clip" and attributes.get("activation_params") == [0, 6]
-    mode["activation"] = "relu6" if is_relu6 else "relu" if fused == "Relu" else None
+    mode.update(
+        residual=any(node.input[3:]), activation=_activation(fused, attributes.get("activation_params"))
+    )
     window, groups = _window(x, w, attributes), attributes.get("group", 1)
     if node.op_type == "ConvTranspose":
         network.add_transposed(reading, place, x, w, *_transposed(x, w, window, attributes), groups, **mode)
@@ -168,8 +170,6 @@ def _add(reading: Reading, place: Place, node: Any, graph: _Graph) -> None:
         )
     if fused and not mode["activation"]:
         reading.remark(place, f"read without the fused {fused}, which algosel does not have")
-    if any(node.input[3:]):
-        reading.remark(place, "read without the fused addition of another tensor")
     for name in attributes:
         if name not in _ATTRIBUTES:
             reading.remark(place, f"the attribute {name!r} is not known, and is ignored")
@@ -179,6 +179,17 @@ def _text(attributes: dict[str, Any], name: str) -> str:
     if not isinstance(value := attributes.get(name, b""), bytes):
         raise ArgumentError(f"{name} must be text, got {value!r}")
     return value.decode()
+
+
+def _activation(fused: str, parameters: Any) -> str | None:
+    match fused, parameters:
+        case "Relu", _:
+            return "relu"
+        case "Clip", [0, 6]:
+            return "relu6"
+        case "LeakyRelu", [float(slope)]:
+            return leaky_relu(float(f"{slope:.7g}"))  # as it was written, before it became a float32
+    return None
 
 
 def _window(x: Shape, w: Shape, attributes: dict[str, Any]) -> Window:

@@ -39,7 +39,7 @@ def problem_of(
         raise ArgumentError(f"padding {pad} leaves the transposed layer no output")
     arguments.update(_named(sides), c=k, k=c, direction=SWAPPED[direction])
     if direction != "forward":  # its bias belongs to the other side, so no gradient's pass sums that
-        arguments.update(bias=False, activation=None)
+        arguments.update(bias=False, residual=False, activation=None)
     return Problem(**ranks.widened(arguments, rank))
 
 

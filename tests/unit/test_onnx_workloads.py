@@ -211,11 +211,17 @@ def test_onnxruntimes_operators_are_read_and_followed(save):
     ]
 
 
+@pytest.mark.parametrize(("slope", "activation"), [(0.01, "leaky_relu"), (0.1, "leaky_relu(0.1)")])
+def test_a_fused_addition_and_a_leaky_relu_are_read(save, slope, activation):
+    attributes = {"activation": "LeakyRelu", "activation_params": [slope]}
+    fused = node("FusedConv", ["x", "w", "", "x"], ["y"], domain=ORT, **attributes)
+    assert problems(save([fused])) == [problem(residual=True, activation=activation)]
+
+
 @pytest.mark.parametrize(
     ("other", "remark"),
     [
         (node("FusedConv", ["x", "w"], ["y"], domain=ORT, activation="Tanh"), "without the fused Tanh"),
-        (node("FusedConv", ["x", "w", "", "x"], ["y"], domain=ORT), "without the fused addition"),
         (conv(data_format="NHWC"), "'data_format' is not known"),
     ],
 )
