@@ -30,7 +30,7 @@ __device__ inline int peel(i64& number, int divisor) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 direct(const Element* x, const Element* w, const Element* bias, Element* y, Shape shape,
-       int channels_last, int weights_channels_last, int filter_blocks, i64 tiles) {
+       int channels_last, int weights_channels_last, int filter_blocks, i64 tiles AND_RESIDUAL) {
   __shared__ Tap taps[THREADS];
   __shared__ Vector<float, FILTERS> weights[THREADS];
   const Strides in(channels_last, shape.c, shape.h, shape.w), out(channels_last, shape.k, shape.p, shape.q);
@@ -114,6 +114,10 @@ direct(const Element* x, const Element* w, const Element* bias, Element* y, Shap
         }
     }
 
+#pragma unroll
+    for (int i = 0; i < PIXELS * RESIDUAL; ++i)
+      Residual{y, first_residual}.add_to(total[i], [&](int f) { return y + target[i] + f * out.c; },
+                                         [&](int f) { return f < filters; });
 #pragma unroll
     for (int f = 0; f < FILTERS; ++f) {
       if (f >= filters) break;

@@ -64,7 +64,7 @@ __device__ inline int joined(const Axis& axis, int at, int tap) {
 // The output from the input if FORWARD, and else the input's gradient from the output's.
 template <bool FORWARD>
 __device__ inline void gather(const Element* source, const Element* w, const Element* bias, Element* result,
-                              const Volume& v, const Arrays& arrays) {
+                              const Element* residual, const Volume& v, const Arrays& arrays) {
   const Array from = FORWARD ? arrays.input : arrays.output, to = FORWARD ? arrays.output : arrays.input;
   const Array filter = arrays.filter;
   const int summed = FORWARD ? v.group_c : v.group_k, kept = FORWARD ? v.group_k : v.group_c;  // of a group
@@ -112,6 +112,7 @@ __device__ inline void gather(const Element* source, const Element* w, const Ele
     for (int i = 0; i < CHANNELS; ++i) {
       if (i >= count) break;
       const int channel = group * kept + skipped + i;
+      if (RESIDUAL) totals[i].total += to_float(residual[to.at(own, channel)]);
       result[to.at(own, channel)] = to_element(activate(totals[i].total + load_bias(bias, channel)));
     }
   }
@@ -119,14 +120,14 @@ __device__ inline void gather(const Element* source, const Element* w, const Ele
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 direct_3d(const Element* x, const Element* w, const Element* bias, Element* y, Volume v, int channels_last,
-          int weights_channels_last) {
-  gather<true>(x, w, bias, y, v, Arrays(v, channels_last, weights_channels_last));
+          int weights_channels_last AND_RESIDUAL) {
+  gather<true>(x, w, bias, y, first_residual, v, Arrays(v, channels_last, weights_channels_last));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 direct_3d_dgrad(Element* x, const Element* w, const Element* bias, const Element* dy, Volume v, int channels_last,
-                int weights_channels_last) {
-  gather<false>(dy, w, bias, x, v, Arrays(v, channels_last, weights_channels_last));
+                int weights_channels_last AND_RESIDUAL) {
+  gather<false>(dy, w, bias, x, first_residual, v, Arrays(v, channels_last, weights_channels_last));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

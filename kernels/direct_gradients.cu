@@ -24,7 +24,7 @@ __device__ inline int output_at(int padded, int reach, int stride, int outputs) 
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 direct_dgrad(Element* x, const Element* w, const Element* bias, const Element* dy, Shape shape, int channels_last,
-             int weights_channels_last) {
+             int weights_channels_last AND_RESIDUAL) {
   const Strides in(channels_last, shape.c, shape.h, shape.w), out(channels_last, shape.k, shape.p, shape.q);
   const Strides filter(weights_channels_last, shape.group_c, shape.r, shape.s);
   wait_for_inputs();
@@ -46,6 +46,7 @@ direct_dgrad(Element* x, const Element* w, const Element* bias, const Element* d
         for (int k = 0; k < shape.group_k; ++k) sum.add(to_float(pixel[k * out.c]), to_float(tap[k * filter.n]));
       }
     }
+    if (RESIDUAL) sum.total += to_float(first_residual[at]);
     x[at] = to_element(activate(sum.total + load_bias(bias, c)));
   }
 }

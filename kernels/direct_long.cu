@@ -87,7 +87,7 @@ __device__ inline void stage_samples(float* staged, const Element* row, int leng
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 direct_long(const Element* x, const Element* w, const Element* bias, Element* y, const Axis along, const Axis across,
-            const Work work) {
+            const Work work AND_RESIDUAL) {
   int index = blockIdx.x, own_line = threadIdx.x;
   const int segments = work.segments.value, segment = work.segments.peel(own_line);
   const int first_output = work.pieces.peel(index) * segments * OUTPUTS, k = work.k.peel(index);
@@ -127,10 +127,12 @@ direct_long(const Element* x, const Element* w, const Element* bias, Element* y,
   if (!is_active) return;
   totals.add_to(sums);
   const float offset = load_bias(bias, k);
+  const Residual residual = {y, first_residual};
   y += (i64)n * work.k.value * along.outputs * across.outputs + (i64)k * work.y_channel_step + (i64)p * across.y_step;
+  const auto q = [&](int i) { return (first_output + segment * OUTPUTS + i) * work.output_phases.value + phase; };
+  const auto place = [&](int i) { return y + (i64)q(i) * along.y_step; };
+  residual.add_to(sums[0], place, [&](int i) { return q(i) < along.outputs; });
 #pragma unroll
-  for (int i = 0; i < OUTPUTS; ++i) {
-    const int q = (first_output + segment * OUTPUTS + i) * work.output_phases.value + phase;
-    if (q < along.outputs) y[(i64)q * along.y_step] = to_element(activate(sums[0][i] + offset));
-  }
+  for (int i = 0; i < OUTPUTS; ++i)
+    if (q(i) < along.outputs) *place(i) = to_element(activate(sums[0][i] + offset));
 }

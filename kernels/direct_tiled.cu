@@ -65,7 +65,8 @@ __device__ inline void stage_filters(float* staged, const Element* filters, cons
 
 // One thread's outputs, from (n, k, p, q) on. `corner` is where their windows start in the patch.
 __device__ inline void convolve(const float* corner, const Quad* taps, const Packed<1> (&biases)[FILTERS], Element* y,
-                                const Shape& shape, const Patch& patch, int n, int k, int p, int q, int count) {
+                                const Residual& residual, const Shape& shape, const Patch& patch, int n, int k, int p,
+                                int q, int count) {
   float sums[FILTERS][TILE_W];
 #pragma unroll
   for (int e = 0; e < FILTERS * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = biases[e / TILE_W].get(0);
@@ -98,6 +99,14 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
 #if NHWC
   Element* to = y + (n * plane + pixel) * shape.k + k;
 #pragma unroll
+  for (int e = 0; e < TILE_W * FILTERS * RESIDUAL; e += STORE_WIDTH) {
+    const int j = e / FILTERS, f = e % FILTERS;
+    float run[STORE_WIDTH] = {};
+    add_residuals<STORE_WIDTH>(run, residual, to + (i64)j * shape.k + f, (q + j < shape.q) & (f < count));
+#pragma unroll
+    for (int i = 0; i < STORE_WIDTH; ++i) sums[f + i][j] += run[i];
+  }
+#pragma unroll
   for (int j = 0; j < TILE_W; ++j, to += shape.k)
 #pragma unroll
     for (int f = 0; f < FILTERS; f += STORE_WIDTH) {
@@ -108,6 +117,11 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
     }
 #else
   Element* to = y + ((i64)n * shape.k + k) * plane + pixel;
+#pragma unroll
+  for (int e = 0; e < FILTERS * TILE_W * RESIDUAL; e += STORE_WIDTH) {
+    const int f = e / TILE_W, j = e % TILE_W;
+    add_residuals<STORE_WIDTH>(&sums[f][j], residual, to + f * plane + j, (q + j < shape.q) & (f < count));
+  }
 #pragma unroll
   for (int f = 0; f < FILTERS; ++f, to += plane)
 #pragma unroll
@@ -121,7 +135,7 @@ constexpr int BLOCKS_PER_SM = MANY_PASSES && TILE_W * FILTERS <= 32 && WINDOW_QU
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) direct_tiled(
     const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Blocks blocks, Patch patch,
-    Strides x_strides, Strides w_strides, int rows, int pass_rows) {
+    Strides x_strides, Strides w_strides, int rows, int pass_rows AND_RESIDUAL) {
   int n = blockIdx.x;
   const int skipped = blocks.chunks.peel(n) * FILTERS, group = blocks.groups.peel(n);
   const int block_q = blocks.across.peel(n) * patch.segments.value * TILE_W, block_p = blocks.down.peel(n) * rows;
@@ -147,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) direct
 #pragma unroll 1
   for (; row < last_row; row += pass_rows) {
     convolve(staged_patch + row * shape.stride_h * patch.pitch + column * STRIDE_W, (const Quad*)staged_filters, biases,
-             y, shape, patch, n, k, block_p + row, q, count);
+             y, {y, first_residual}, shape, patch, n, k, block_p + row, q, count);
     if (!MANY_PASSES) break;  // the loop costs twenty registers
   }
 }

@@ -100,7 +100,7 @@ fft_gather(const Element* x, float* planes, Shape shape, Tiling tiling, Order or
 // Stores the outputs that did not wrap around and that the stride keeps; a thread takes four rows.
 extern "C" __global__ void __launch_bounds__(THREADS)
 fft_scatter(const float* planes, const Element* bias, Element* y, Shape shape, Tiling tiling, Order order,
-            int channels_last, int first_tile) {
+            int channels_last, int first_tile AND_RESIDUAL) {
   const Place at(order);
   const Strides strides(channels_last, shape.k, shape.p, shape.q);
   const Origin origin(tiling, first_tile + min(at.item, order.count - 1));
@@ -114,6 +114,8 @@ fft_scatter(const float* planes, const Element* bias, Element* y, Shape shape, T
   for (int i = 0; i < 4; ++i)
     if (i < rows) values[i] = from[(first_row + i) * shape.stride_h * tiling.width];
   Element* to = y + strides.at(origin.n, at.channel, origin.p, origin.q + at.column);
+  Residual{y, first_residual}.add_to(values, [&](int i) { return to + (first_row + i) * strides.h; },
+                                     [&](int i) { return i < rows; });
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     if (i < rows) to[(first_row + i) * strides.h] = to_element(activate(values[i] + offset));

@@ -74,7 +74,7 @@ __device__ inline void store_square(Sum sum, Result* y, const Output& out, int r
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 implicit_gemm_fma(const Element* x, const Element* w, const Element* bias, Result* y, const Work work,
-                  const Output out) {
+                  const Output out AND_RESIDUAL) {
   __shared__ Stage stages[2];
   int index = blockIdx.x;
   const int column = work.filter_tiles.peel(index) * BN, middle = work.middle_tiles.peel(index);
@@ -146,6 +146,13 @@ implicit_gemm_fma(const Element* x, const Element* w, const Element* bias, Resul
   }
   totals.add_to(sums);
 
+#pragma unroll
+  for (int i = 0; i < TM * RESIDUAL; ++i) {
+    const i64 offset = out.offset(first_row + spread<BM, TM>(down, i)), step = NCHW_OUTPUT ? out.pixels : 1;
+    Residual{y, first_residual}.add_to(
+        sums[i], [&](int j) { return y + offset + (filter + spread<BN, TN>(across, j)) * step; },
+        [&](int j) { return (offset >= 0) & (spread<BN, TN>(across, j) < filters); });
+  }
 #pragma unroll
   for (int i = 0; i < TM; i += 4)
 #pragma unroll

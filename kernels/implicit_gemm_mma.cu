@@ -14,7 +14,7 @@
 //
 // The host defines BM, BN, TEAMS, STAGES and BLOCKS_PER_SM, and PHASED and VOLUME where they hold.
 
-#include "common/gemm_output.cuh"
+#include "common/gemm_residual.cuh"
 #include "common/long_sums.cuh"
 #include "common/mma.cuh"
 #include "common/phases.cuh"
@@ -77,7 +77,7 @@ __device__ inline void multiply_stage(float (&sums)[SLABS][COLUMNS / 2], u32 sta
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Result* y,
 #if PHASED
-                  Work work, Output out, const Phases phases) {
+                  Work work, Output out, const Phases phases AND_RESIDUAL) {
   int index = blockIdx.x;
   out.left = phases.across.stride.peel(index), out.top = phases.down.stride.peel(index);
   const Taps rows = phases.down.taps_of(out.top), columns = phases.across.taps_of(out.left);
@@ -101,7 +101,7 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
     return (row * phases.across.taps + s) * work.tap_vectors.value + in_tap;
   };
 #else
-                  const Work work, const Output out) {
+                  const Work work, const Output out AND_RESIDUAL) {
   int index = blockIdx.x;
   const auto in_filter = [](int vector) { return vector; };
 #endif
@@ -178,7 +178,8 @@ implicit_gemm_mma(const Element* x, const Element* w, const Element* bias, Resul
     if (threadIdx.x < BN) biases[threadIdx.x] = (int)threadIdx.x < filters ? to_float(bias[filter + threadIdx.x]) : 0.0f;
     __syncthreads();
   }
-  start_sums(sums, bias != nullptr, biases + team * COLUMNS);
+  start_sums(sums, bias != nullptr, biases + team * COLUMNS, first_residual, out, first_row, filter + team * COLUMNS,
+             filters - team * COLUMNS);
 
   constexpr int PART_STEPS = PART_TERMS * ELEMENT_BYTES / ROW_BYTES;
   Totals<SLABS, COLUMNS / 2> totals;

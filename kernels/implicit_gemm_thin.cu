@@ -8,6 +8,7 @@
 //   2. multiplies filters (the product's rows) by windows (its columns). A window is a list of 8-byte
 //      chunks of the halo, four to a step, so taps share a step and channels are padded to 8 bytes at most;
 //   3. gathers the results in shared memory, in the output's layout, and writes them in wide runs.
+//      A residual comes the same way back, before step 2, and waits in the place of its result.
 //
 // With SHIFTS > 1, the 16 rows of a product are 16 / SHIFTS filters at SHIFTS neighbouring outputs,
 // which share one wider window. That, and a chunk that holds several pixels, multiplies inputs by zeros:
@@ -262,12 +263,17 @@ __device__ inline void multiply(Sums& sums, Sums& corrections, u32 filters, int 
   }
 }
 
-__device__ inline float finish(float sum, float correction) {
+__device__ inline float corrected(float sum, float correction) {
   // Beside an infinite sum the correction is NaN.
-  return activate(PRECISION == FP32 && fabsf(sum) <= 3.402823466e38f ? sum + correction : sum);
+  return PRECISION == FP32 && fabsf(sum) <= 3.402823466e38f ? sum + correction : sum;
 }
 
 __device__ inline void stage_pair(int to, float low, float high) {
+  if (RESIDUAL) {
+    const auto pair = shared<Vector<Element, 2>>(to);
+    low += to_float(pair.at[0]), high += to_float(pair.at[1]);
+  }
+  low = activate(low), high = activate(high);
 #if ELEMENT_BYTES == 2
   shared<u32>(to) = pack_pair(low, high);
 #else
@@ -319,14 +325,15 @@ __device__ inline void compute(int slice, int turn, const Shape& shape, const Bl
     const int row = to + (m * TILE_FILTERS + low / 2 * HALF_FILTERS) * filter_bytes;
 #pragma unroll
     for (int n = 0; n < N_TILES; ++n)
-      stage_pair(row + (n * 8 + low % 2) * SHIFTS * pixel_bytes,
-                 finish(sums[m][n][low], corrections[m][n][low]), finish(sums[m][n][high], corrections[m][n][high]));
+      stage_pair(row + (n * 8 + low % 2) * SHIFTS * pixel_bytes, corrected(sums[m][n][low], corrections[m][n][low]),
+                 corrected(sums[m][n][high], corrections[m][n][high]));
   }
 }
 
 __device__ inline void compute_tile(const Shape& shape, const Blocks& blocks, const Share& share, const Tile& tile,
                                     const Window& window, const Places& at) {
   const int tasks = share.groups * blocks.slices.value * tile.turns.value;
+  if (RESIDUAL) commit_copies(), wait_for_copies<0>();
   __syncthreads();
 #pragma unroll 1
   for (int task = threadIdx.x / 32; task < tasks; task += blockDim.x / 32) {
@@ -337,13 +344,20 @@ __device__ inline void compute_tile(const Shape& shape, const Blocks& blocks, co
   __syncthreads();
 }
 
+template <int COUNT>
+__device__ inline void fetch_run(int to, const Element* from) {
+  if constexpr (COUNT * ELEMENT_BYTES == 2) shared<Element>(to) = *from;
+  else copy_async<COUNT * ELEMENT_BYTES>(shared_address(dynamic_shared()) + to, from, true);
+}
+
 // The host picks COUNT so that a vector is aligned, and lies wholly inside the output or outside it.
 // In NCHW a thread finds its pixel once for several filters.
-template <int COUNT>
-__device__ inline void write_results(Element* y, const Corner& corner, const Shape& shape, const Share& share,
-                                     const Tile& tile, const Places& at) {
+// INWARD: `y` is the residual. A thread fills the places that it has just emptied, so it needs no barrier.
+template <int COUNT, bool INWARD, typename Stored>
+__device__ inline void move_results(Stored* y, const Corner& corner, const Shape& shape, const Share& share,
+                                    const Tile& tile, const Places& at) {
   if constexpr (COUNT > 1)
-    if (tile.store_elements < COUNT) return write_results<COUNT / 2>(y, corner, shape, share, tile, at);
+    if (tile.store_elements < COUNT) return move_results<COUNT / 2, INWARD>(y, corner, shape, share, tile, at);
   using Run = Vector<u32, COUNT * ELEMENT_BYTES / 4 + (COUNT * ELEMENT_BYTES < 4)>;
   constexpr int RUNS = NHWC ? 1 : COUNT * ELEMENT_BYTES >= 8 || SHIFTS == 4 ? 4 : 8, AT_ONCE = NHWC ? 2 : 1;
 #if VOLUME
@@ -378,15 +392,17 @@ __device__ inline void write_results(Element* y, const Corner& corner, const Sha
 #pragma unroll
       for (int j = 0; j < RUNS; ++j) {
         const int from = at.results + (min(outer, last) * RUNS + j) * at.result_pitch + inner * ELEMENT_BYTES;
-        if constexpr (COUNT * ELEMENT_BYTES == 2) runs[i][j].at[0] = shared<u16>(from);
+        if constexpr (INWARD) runs[i][j].at[0] = from;
+        else if constexpr (COUNT * ELEMENT_BYTES == 2) runs[i][j].at[0] = shared<u16>(from);
         else runs[i][j] = shared<Run>(from);
       }
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE * RUNS; ++i) {
-      Element* run = displace(y, to[i / RUNS] + i % RUNS * plane);
+      Stored* run = displace(y, to[i / RUNS] + i % RUNS * plane);
       if (i % RUNS >= real_runs[i / RUNS]) continue;
-      if constexpr (COUNT * ELEMENT_BYTES == 2) *run = runs[i / RUNS][i % RUNS].at[0];
+      if constexpr (INWARD) fetch_run<COUNT>(runs[i / RUNS][i % RUNS].at[0], run);
+      else if constexpr (COUNT * ELEMENT_BYTES == 2) *run = runs[i / RUNS][i % RUNS].at[0];
       else *reinterpret_cast<Run*>(run) = runs[i / RUNS][i % RUNS];
     }
   }
@@ -394,7 +410,7 @@ __device__ inline void write_results(Element* y, const Corner& corner, const Sha
 
 extern "C" __global__ void __launch_bounds__(256, 2)
 implicit_gemm_thin(const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Blocks blocks,
-                   Tile tile, Halo halo, Window window, Places at) {
+                   Tile tile, Halo halo, Window window, Places at AND_RESIDUAL) {
   int index = blockIdx.x;
   const int group_filter = blocks.per_group.peel(index) * blocks.group_filters;
   const int group = blocks.per_tile.peel(index) * blocks.groups;
@@ -410,6 +426,8 @@ implicit_gemm_thin(const Element* x, const Element* w, const Element* bias, Elem
 
   // A round is as much of a halo as the block's registers hold. The last round of a tile completes it.
   for (int first = 0;;) {
+    if (RESIDUAL && first == 0)
+      move_results<VECTOR_ELEMENTS, true>(first_residual, corner_of(index, tile), shape, share, tile, at);
     deposit(held, first, halo);
     first += HELD_UNITS * blockDim.x;
     const bool complete = first >= halo.units;
@@ -418,7 +436,7 @@ implicit_gemm_thin(const Element* x, const Element* w, const Element* bias, Elem
     held = fetch(first, index, x, shape, share, tile, halo);
     if (!complete) continue;
     if (!LATE_FETCH) compute_tile(shape, blocks, share, tile, window, at);
-    write_results<VECTOR_ELEMENTS>(y, corner_of(index - blocks.walkers, tile), shape, share, tile, at);
+    move_results<VECTOR_ELEMENTS, false>(y, corner_of(index - blocks.walkers, tile), shape, share, tile, at);
     if (index >= tile.count) return;
   }
 }

@@ -18,6 +18,8 @@
 // PHASED: a strided input gradient, whose phases are neighbouring tiles; see common/phases.cuh.
 // SPREAD > 1: a tile sums so many neighbouring phases, one after the other, and stores them together.
 // VOLUME: images and filters have a depth, outside their height. Rows run on from plane to plane.
+// RESIDUAL: the sums start as the residual. With a RESIDUAL_BOX it comes through the ring, and otherwise each
+//   thread loads its own: see common/wgmma_residual.cuh and common/gemm_residual.cuh.
 //
 // TMA takes several times as long to fill with zeros as to load. So a group's last filters, if they are fewer
 // than BN, come through a map with a smaller box, and the columns past them multiply whatever lies in shared
@@ -27,21 +29,23 @@
 // can pass between neighbouring groups within a pixel's window.
 //
 // The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT, RESIDENT
-// and SPARE_REGISTERS; VOLUME if it holds; and for an input gradient PHASED, SPREAD, and W_BOX if it is TURNED.
+// and SPARE_REGISTERS; VOLUME and RESIDUAL_BOX if they hold; and for an input gradient PHASED, SPREAD, and W_BOX
+// if it is TURNED.
 
-#include "common/pipeline.cuh"
-#include "common/gemm_output.cuh"
+#include "common/wgmma_steps.cuh"
+#include "common/gemm_residual.cuh"
 #include "common/phases.cuh"
 #include "common/split_output.cuh"
-#include "common/split_tf32.cuh"
 
-#ifndef W_BOX
-#define W_BOX 0
-#endif
 #ifndef SPREAD
 #define SPREAD 1
 #else
 #include "common/spread_output.cuh"
+#endif
+#if RESIDUAL_BOX
+#include "common/wgmma_residual.cuh"
+#undef AND_RESIDUAL
+#define AND_RESIDUAL , const __grid_constant__ TensorMap residual
 #endif
 
 struct Work {
@@ -62,25 +66,6 @@ struct Work {
   Divisor round;    // the tiles of one phase that the grid takes at once
 #endif
 };
-
-constexpr int ROW_ELEMENTS = ROW_BYTES / ELEMENT_BYTES;
-constexpr int PRODUCTS = ROW_BYTES / 32;  // wgmma takes 32 bytes of channels at a time
-constexpr int SLABS = BM / 64 / CONSUMERS;
-constexpr int SLAB_BYTES = 64 * ROW_BYTES, W_BYTES = BN * ROW_BYTES;
-constexpr int X_BYTES = BM * ROW_BYTES + (TAPS > 1 ? 1024 : 0);
-constexpr int W_TILES = PRECISION == FP32 ? 2 : TAPS, STAGE_BYTES = X_BYTES + (RESIDENT ? 0 : W_TILES * W_BYTES);
-// Shared memory starts with the barriers and with two tiles' biases for each warpgroup; the ring follows.
-constexpr int BARRIER_BYTES = 256, HEAD_BYTES = ceil_div(BARRIER_BYTES + CONSUMERS * 2 * BN * 4, 1024) * 1024;
-constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row of one channel
-// wgmma cannot transpose 32-bit operands, nor split them.
-#define THROUGH_REGISTERS (PRECISION == FP32 || (PLANAR && ELEMENT_BYTES == 4))
-static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
-static_assert(PRECISION != FP32 || SLABS == 1);
-static_assert(PAIRED + SPLIT + RESIDENT <= 1 && !(RESIDENT && LONG_SUMS));
-constexpr bool TURNED = W_BOX > 0;
-constexpr int W_ROW_BYTES = TURNED ? W_BOX * ELEMENT_BYTES : ROW_BYTES, W_BOX_BYTES = (TURNED ? W_BOX : 8) * ROW_BYTES;
-constexpr int TEAM = PAIRED ? 2 : 1;  // blocks that walk over the tiles together
-static_assert(TAPS == 1 || !(THROUGH_REGISTERS || SPLIT));
 
 struct Tile {
   int row, group, filter, filters;  // `filter` counts over all groups; `filters` are left in this one
@@ -103,6 +88,12 @@ struct Tile {
     filter = group * out.group_k + column;
     filters = out.group_k - column;
   }
+
+#if PHASED
+  __device__ Output place(const Output& out, int phase) const { return out.of_phase(front, top, left + phase); }
+#else
+  __device__ const Output& place(const Output& out, int) const { return out; }
+#endif
 };
 
 // One of a tile's taps: how far it lies from its window's corner, and which of the filter's it is.
@@ -166,12 +157,6 @@ struct Window {
 #endif
 };
 
-struct Ring : Stages<HEAD_BYTES, STAGE_BYTES> {
-  __device__ u32 weights(int step) const {
-    return RESIDENT ? base + HEAD_BYTES + stages * STAGE_BYTES + step * W_TILES * W_BYTES : data() + X_BYTES;
-  }
-};
-
 // The tiles and reduction steps that this block works on.
 struct Share {
   int first_tile, rank = 0, first_step = 0, steps;
@@ -189,8 +174,10 @@ __device__ inline void load_weights(u32 to, const TensorMap& w, u32 barrier, int
   else load_tile(to, w, barrier, x, y, z);
 }
 
+// `start` may fill stages ahead of a tile's own.
+template <typename Start>
 __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, const TensorMap& short_w, Ring ring,
-                               const Share& share, const Work& work, const Output& out) {
+                               const Share& share, const Work& work, const Output& out, Start start) {
   int index = share.first_tile, phase = 0;
   do {
     const Tile tile(index, work, out);
@@ -208,6 +195,7 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
     const int columns = TURNED ? min(BN, (tile.filters + W_BOX - 1) & -W_BOX) : TEAM * box;
     const int step_bytes = X_BYTES + (needs_weights ? W_TILES * columns * ROW_BYTES : 0);
     if (index == share.first_tile) wait_for_inputs();
+    start(ring, tile);
 
     for (int step = 0; step < window.steps(share.steps); ++step, ring.advance()) {
       const Tap at = window.at(tap, t, r, s);
@@ -259,89 +247,6 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
   for (int i = 0; PAIRED && i < ring.stages; ++i, ring.advance()) barrier_wait(ring.empty(), ring.phase ^ 1);
 }
 
-// Each consumer warp tells every producer that fills the stage.
-__device__ inline void release(u32 empty) {
-  const int lane = threadIdx.x % 32;
-  if (PAIRED && lane < TEAM) barrier_arrive_at(lane, empty);
-  if (!PAIRED && lane == 0) barrier_arrive(empty);
-}
-
-#if THROUGH_REGISTERS
-// This thread's part of a slab.
-__device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab) {
-  if (PLANAR) return load_turned_fragments(a, slab);
-  const int lane = threadIdx.x % 32, line = (threadIdx.x % 128 / 32 * 16 + lane % 16) * ROW_BYTES;
-#pragma unroll
-  for (int k = 0; k < PRODUCTS; ++k)
-    load_matrices(a[k], slab + line + ((2 * k + lane / 16) ^ line / 128 % (ROW_BYTES / 16)) * 16);
-}
-#endif
-
-// Adds `steps` stages to the sums, handing each stage back once it has been read.
-__device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int tap_rows) {
-  [[maybe_unused]] u32 previous = 0;
-  __builtin_assume(steps > 0);  // a path around the loop would make the assembler serialise the products
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    const u32 slabs = ring.data() + warpgroup * SLABS * SLAB_BYTES;
-    const u64 w = operand<W_ROW_BYTES, W_BOX_BYTES>(ring.weights(step));
-    barrier_wait(ring.full(), ring.phase);
-#if PRECISION == FP32
-    // Tensor cores truncate as they add, so each step sums on its own, small terms first.
-    u32 high[PRODUCTS][4], finite[PRODUCTS][4], low[PRODUCTS][4];
-    float partial[BN / 2];
-    load_fragments(high, slabs);
-#pragma unroll
-    for (int k = 0; k < PRODUCTS; ++k) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) split_input(high[k][i], finite[k][i], low[k][i]);
-      pin(high[k]), pin(finite[k]), pin(low[k]);
-    }
-    wgmma_begin();
-#pragma unroll
-    for (int k = 0; k < PRODUCTS; ++k) {
-      wgmma_registers(partial, low[k], w + 2 * k, k > 0);
-      wgmma_registers(partial, finite[k], w + W_BYTES / 16 + 2 * k, 1);
-    }
-#pragma unroll
-    for (int k = 0; k < PRODUCTS; ++k) wgmma_registers(partial, high[k], w + 2 * k, 1);
-    wgmma_end<0>();
-    release(ring.empty());
-    pin(partial);
-#pragma unroll
-    for (int i = 0; i < BN / 2; ++i) sums[0][i] += partial[i];
-#elif THROUGH_REGISTERS
-    u32 a[SLABS][PRODUCTS][4];
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) load_fragments(a[slab], slabs + slab * SLAB_BYTES);
-#pragma unroll
-    for (int i = 0; i < SLABS * PRODUCTS; ++i) pin(a[i % SLABS][i / SLABS]);
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < SLABS * PRODUCTS; ++i) wgmma_registers(sums[i % SLABS], a[i % SLABS][i / SLABS], w + i / SLABS * 2, 1);
-    wgmma_end<0>();
-    release(ring.empty());
-#else
-    const u64 x = operand<PLANAR ? 128 : ROW_BYTES>(slabs);
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < TAPS * PRODUCTS * SLABS; ++i) {
-      const int slab = i % SLABS, k = i / SLABS % PRODUCTS, tap = i / SLABS / PRODUCTS;
-      const u32 x_bytes = slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32) + tap * tap_rows * ROW_BYTES;
-      const u32 w_bytes = tap * W_BYTES + k * (TURNED ? 16 * W_ROW_BYTES : 32);
-      wgmma_shared<PLANAR, TURNED>(sums[slab], x + x_bytes / 16, w + w_bytes / 16);
-    }
-    wgmma_end<1>();  // this step stays in flight; the one before is done
-    if (step > 0) release(previous);
-    previous = ring.empty();
-#endif
-  }
-#if !THROUGH_REGISTERS
-  wgmma_wait<0>();
-  release(previous);
-#endif
-}
-
 // A warpgroup fetches a tile's biases one tile ahead, so that the products never wait for them.
 struct Biases {
   const Element* all;  // or null
@@ -364,7 +269,7 @@ struct Biases {
 extern "C" __global__ void __launch_bounds__(CONSUMERS * 128 + (SPARE_REGISTERS ? 128 : 32), BLOCKS_PER_SM)
 implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap whole_w,
                     const __grid_constant__ TensorMap short_w, const Element* bias, Result* y,
-                    const __grid_constant__ Work work, const __grid_constant__ Output out) {
+                    const __grid_constant__ Work work, const __grid_constant__ Output out AND_RESIDUAL) {
   static_assert(!SPLIT || SLABS == 1);
   static_assert(!SPARE_REGISTERS || (CONSUMERS == 2 && BLOCKS_PER_SM == 1));
   // The shuffle keeps the address in a register; otherwise the compiler derives it anew in every step.
@@ -379,6 +284,9 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
     prefetch(x);
     if (TURNED || out.group_k >= BN) prefetch(whole_w);
     if (work.short_box) prefetch(short_w);
+#if RESIDUAL_BOX
+    prefetch(residual);
+#endif
   }
   if (warp == 0) {
     ring.set_up(TEAM * CONSUMERS * 4);
@@ -394,7 +302,12 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
 
   if (warpgroup == CONSUMERS) {
     if (SPARE_REGISTERS) give_registers();
-    if (warp == CONSUMERS * 4 && elected()) produce(x, whole_w, short_w, ring, share, work, out);
+    if (warp == CONSUMERS * 4 && elected())
+      produce(x, whole_w, short_w, ring, share, work, out, [&](Ring& ring, const Tile& tile) {
+#if RESIDUAL_BOX
+        if (share.rank == 0) produce_residual(residual, ring, out, tile.row, tile.filter, tile.filters);
+#endif
+      });
   } else {
     if (SPARE_REGISTERS) take_registers();
     wait_for_inputs();
@@ -411,22 +324,27 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
         sync_warpgroup(warpgroup);
       }
       const Tile tile(index, work, out);
+      const auto start = [&](int phase) {
+#if RESIDUAL_BOX
+        start_sums(sums[phase], biases.all != nullptr, staged);
+        if (share.rank == 0) consume_residual(sums[phase], ring, warpgroup);
+#else
+        start_sums(sums[phase], biases.all != nullptr, staged, first_residual, tile.place(out, phase),
+                   tile.row + warpgroup * SLABS * 64, tile.filter, share.rank == 0 ? tile.filters : 0);
+#endif
+      };
 #pragma unroll
       for (int phase = 0; phase < SPREAD; ++phase) {
         const Window window(tile, phase, work);
-        start_sums(sums[phase], biases.all != nullptr, staged);
+        start(phase);
         sum_in_parts<PART_TERMS / ROW_ELEMENTS / TAPS>(sums[phase], window.steps(share.steps), [&](int steps) {
           multiply(sums[phase], ring, steps, warpgroup, work.dilation_w);
         });
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) pin(sums[phase][slab]);
-        if (window.is_empty()) start_sums(sums[phase], biases.all != nullptr, staged);
+        if (window.is_empty()) start(phase);
       }
-#if PHASED
-      const Output place = out.of_phase(tile.front, tile.top, tile.left);
-#else
-      const Output& place = out;
-#endif
+      const Output& place = tile.place(out, 0);
       Result* const staging = (Result*)(after_ring + warpgroup * STAGING_BYTES);
       const auto sync = [&] { sync_warpgroup(warpgroup); };
 #pragma unroll

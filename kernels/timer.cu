@@ -142,6 +142,12 @@ extern "C" __global__ void expected_bias(
   store_total(sum, 0.0f, expected);
 }
 
+// Follows the kernel that gave the `expected` sums at these offsets, at any rank. A block takes one.
+extern "C" __global__ void add_residual(const Element* residual, const i64* offsets, double* expected) {
+  wait_for_inputs();
+  expected[blockIdx.x] += to_float(residual[offsets[blockIdx.x]]);
+}
+
 // `band` is the output with guards on both sides, all of whose bits were set before the candidate ran.
 // Raises flags[0] if an output is not finite, and flags[1] if a guard has changed.
 extern "C" __global__ void inspect(

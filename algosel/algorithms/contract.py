@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from algosel.device import Device
-from algosel.problem import Problem
+from algosel.problem import ACTIVATIONS, Problem
 
 FAMILIES = ("direct", "unroll_gemm", "implicit_gemm", "winograd", "fft")
 
@@ -47,7 +47,7 @@ class Scope:
 
     directions: tuple[str, ...]
     ranks: tuple[int, ...]
-    activations: tuple[str, ...]
+    activations: tuple[str | None, ...]
     residual: bool
 
     def answers_for(self, problem: Problem) -> bool:
@@ -58,16 +58,14 @@ class Scope:
         """Of a problem that it `answers_for`."""
         if problem.rank not in self.ranks:
             return f"does not take {problem.rank}-D problems"
-        if problem.activation and problem.activation not in self.activations:
+        if problem.activation and problem.activation_kind not in self.activations:
             return f"cannot apply {problem.activation}"
         return "cannot add a residual" if problem.residual and not self.residual else None
 
 
-FORWARD_2D = Scope(
-    directions=("forward",), ranks=(2,), activations=("relu", "relu6", "silu", "gelu"), residual=False
-)
+FORWARD_2D = Scope(directions=("forward",), ranks=(2,), activations=ACTIVATIONS, residual=True)
 INPUT_GRAD_2D = replace(FORWARD_2D, directions=("input_grad",))  # with the epilogue of a transposed layer
-WEIGHT_GRAD_2D = replace(FORWARD_2D, directions=("weight_grad",), activations=())
+WEIGHT_GRAD_2D = replace(FORWARD_2D, directions=("weight_grad",), activations=(), residual=False)
 FORWARD_3D, INPUT_GRAD_3D, WEIGHT_GRAD_3D = (
     replace(each, ranks=(3,)) for each in (FORWARD_2D, INPUT_GRAD_2D, WEIGHT_GRAD_2D)
 )

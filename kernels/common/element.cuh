@@ -1,5 +1,6 @@
 // The stored element type and what happens to a sum on its way out.
-// The host defines PRECISION and ACTIVATION, as indices into its own lists.
+// The host defines PRECISION and ACTIVATION, as indices into its own lists; SLOPE_BITS for leaky_relu;
+// and RESIDUAL where one is added before the activation.
 #pragma once
 #include "common/intrinsics.cuh"
 
@@ -68,9 +69,45 @@ __device__ inline float activate(float v) {
   if (ACTIVATION == 2) return v > 6.0f ? 6.0f : positive_part(v);
   if (ACTIVATION == 3) return v * quick_reciprocal(1.0f + quick_exp2(-1.44269504f * v));
   if (ACTIVATION == 4) return gelu(v);
+  if (ACTIVATION == 5) return v * fminf(fmaxf(fmaf(v, 1.0f / 6.0f, 0.5f), 0.0f), 1.0f);
+#if ACTIVATION == 6
+  if (v < 0.0f) return v * __uint_as_float(SLOPE_BITS);
+#endif
   return v;
 }
 
 __device__ inline float load_bias(const Element* bias, int filter) {
   return bias ? to_float(bias[filter]) : 0.0f;
 }
+
+// Ends the parameters of a kernel that writes results. `first_residual` belongs to the result that it is pointed at.
+#if RESIDUAL
+#define AND_RESIDUAL , const Element* first_residual
+#else
+#define RESIDUAL 0
+#define AND_RESIDUAL
+constexpr const Element* first_residual = nullptr;
+#endif
+
+// The residual has the results' layout, and may be the same memory. So no load moves above a store:
+// a thread loads all the residuals that it can hold, and only then stores their results.
+struct Residual {
+  const void* first_result;
+  const Element* first;
+
+  template <typename T>
+  __device__ const T* of(const T* result) const {
+    return (const T*)((const char*)first + ((const char*)result - (const char*)first_result));
+  }
+
+  // The residual of each of `sums`, whose result is at `place(i)` if it `exists(i)`.
+  template <int COUNT, typename Place, typename Exists>
+  __device__ void add_to(float (&sums)[COUNT], Place place, Exists exists) const {
+    if (!RESIDUAL) return;
+    Element held[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) held[i] = exists(i) ? *of(place(i)) : Element(0);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) sums[i] += to_float(held[i]);
+  }
+};

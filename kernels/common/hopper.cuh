@@ -12,6 +12,9 @@ __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Between a thread's own accesses to shared memory and TMA's later ones.
+__device__ inline void order_with_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }

@@ -34,6 +34,15 @@ __device__ inline Packed<COUNT> load_or_zero(const void* from, bool valid) {
   return values;
 }
 
+// Adds the residuals of the COUNT neighbouring results at `result`, if those exist.
+template <int COUNT>
+__device__ inline void add_residuals(float* sums, const Residual& residual, const void* result, bool exist) {
+  if (!RESIDUAL) return;
+  const Packed<COUNT> values = load_or_zero<COUNT>(residual.of(result), exist);
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) sums[i] += values.get(i);
+}
+
 // Applies the activation and rounds.
 template <int COUNT>
 __device__ inline Packed<COUNT> finish(const float* sums) {

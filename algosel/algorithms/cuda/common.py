@@ -4,10 +4,14 @@ The estimates count instructions, cycles and bytes from the kernels' geometry. E
 were fitted to H100 timings in a class named `Fit`, where tools/refit.py finds them.
 """
 
+from ctypes import c_float, c_uint32
 from math import cbrt
+from typing import Protocol
 
+from algosel.backends.cuda.program import OUTPUT, RESIDUAL, Pointer
 from algosel.device import Device
 from algosel.problem import ACTIVATIONS, PRECISIONS, Problem
+from algosel.problem.activations import kind_and_slope
 
 INT32_MAX = 2**31 - 1
 NEEDS_HOPPER = "needs Hopper's own instructions, which this device lacks or has switched off"
@@ -21,12 +25,34 @@ class Fit:
     cache_bytes_per_cycle: float = 13  # between L2 and one multiprocessor
 
 
-def element_defines(problem: Problem) -> dict[str, int]:
+class Epilogue(Protocol):
+    """What happens to a sum on its way out, as a problem or a part of one states it."""
+
+    @property
+    def precision(self) -> str: ...
+    @property
+    def activation(self) -> str | None: ...
+    @property
+    def residual(self) -> bool: ...
+
+
+def element_defines(job: Epilogue) -> dict[str, int]:
     """The macros that common/element.cuh reads."""
-    return {
-        "PRECISION": PRECISIONS.index(problem.precision),
-        "ACTIVATION": ACTIVATIONS.index(problem.activation),
-    }
+    kind, slope = kind_and_slope(job.activation)
+    defines = {"PRECISION": PRECISIONS.index(job.precision), "ACTIVATION": ACTIVATIONS.index(kind)}
+    if kind == "leaky_relu":
+        defines["SLOPE_BITS"] = c_uint32.from_buffer(c_float(slope)).value
+    return defines | {"RESIDUAL": 1} if job.residual else defines
+
+
+def without_epilogue(defines: dict[str, int]) -> dict[str, int]:
+    """For a pass that writes no results, so that all layers share its binary."""
+    return {"PRECISION": defines["PRECISION"], "ACTIVATION": 0}
+
+
+def and_residual(job: Epilogue, results: Pointer = OUTPUT) -> tuple[Pointer, ...]:
+    """The last argument of a kernel that is pointed at `results`, if it has one: see AND_RESIDUAL."""
+    return (RESIDUAL + results.offset_bytes,) * job.residual
 
 
 def cuda_core_defines(problem: Problem) -> dict[str, int]:

@@ -6,6 +6,7 @@ from math import hypot
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
+    and_residual,
     cuda_core_defines,
     overlapped,
     resident_blocks,
@@ -111,5 +112,14 @@ class Direct(Algorithm[DirectTile, Program]):
         blocks = _blocks(problem, config)
         layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
         tiling = ceil_div(problem.group_k, config.filters), Int64(blocks)
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts, *tiling
+        arguments = (
+            INPUT,
+            WEIGHT,
+            BIAS,
+            OUTPUT,
+            shape_argument(problem),
+            *layouts,
+            *tiling,
+            *and_residual(problem),
+        )
         return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), THREADS, arguments),))

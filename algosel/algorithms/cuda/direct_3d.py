@@ -10,7 +10,7 @@ from algosel.algorithms.contract import (
     Candidate,
     ceil_div,
 )
-from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines
+from algosel.algorithms.cuda.common import INT32_MAX, and_residual, cuda_core_defines
 from algosel.algorithms.cuda.gradients.direct import THREADS, Plain, plain_cost
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
 from algosel.backends.cuda.structs import volume_argument
@@ -44,7 +44,7 @@ class Fallback3d(Algorithm[Plain, Program]):
         defines = cuda_core_defines(problem)
         kernel = Kernel.of("direct_3d", self.name, **defines, THREADS=THREADS, CHANNELS=_CHANNELS)
         layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, volume_argument(problem), *layouts
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, volume_argument(problem), *layouts, *and_residual(problem)
         grid = min(self._blocks(problem), INT32_MAX), 1, 1
         return Program(steps=(Launch(kernel, grid, THREADS, arguments),))
 

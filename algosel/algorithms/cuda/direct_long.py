@@ -8,6 +8,7 @@ from typing import NamedTuple
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
+    and_residual,
     crowding,
     cuda_core_defines,
     overlapped,
@@ -213,5 +214,5 @@ class DirectLong(Algorithm[Run, Program]):
         )
         sizes = {"OUTPUTS": config.outputs, "THREADS": _THREADS, "LONG_SUMS": block.stages > _PART_STAGES}
         kernel = Kernel.of(self.name, **cuda_core_defines(problem), **sizes)
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, along, across, work
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, along, across, work, *and_residual(problem)
         return Program(steps=(Launch(kernel, (block.blocks, 1, 1), _THREADS, arguments, block.shared_bytes),))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import hypot
 
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import crowding, cuda_core_defines, overlapped, transfer_us
+from algosel.algorithms.cuda.common import and_residual, crowding, cuda_core_defines, overlapped, transfer_us
 from algosel.algorithms.cuda.gemm.job import Gemm, even_chunk, gemm_of, most_images, tile_refusal
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program, Work
 from algosel.backends.cuda.structs import divisors
@@ -143,7 +143,7 @@ class ImplicitGemmFma(Algorithm[Tile, Program]):
             y = OUTPUT + first * (problem.output_bytes // problem.n)
             tiles, arguments = (
                 gemm.tiles(config.bm, config.bn),
-                (x, WEIGHT, BIAS, y, work, gemm.output_argument(0)),
+                (x, WEIGHT, BIAS, y, work, gemm.output_argument(0), *and_residual(problem, y)),
             )
             done = Work(tiles * _tile_flops(problem, config), problem.least_bytes * gemm.n / problem.n)
             steps.append(Launch(kernel, (tiles, 1, 1), _THREADS, arguments, work=done))

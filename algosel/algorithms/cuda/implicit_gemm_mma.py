@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Cost, ceil_div
-from algosel.algorithms.cuda.common import cache_rate, crowding, resident_blocks, transfer_us
+from algosel.algorithms.cuda.common import and_residual, cache_rate, crowding, resident_blocks, transfer_us
 from algosel.algorithms.cuda.gemm import parts
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import Gemm, Operands, tensor_core_refusal, weight_parts
@@ -235,7 +235,14 @@ class ImplicitGemmMma(ImplicitGemm[Tile]):
             kernel,
             grid=(tiles, tile.split, 1),
             threads=128 * tile.teams,
-            arguments=(operands.x, operands.w, operands.bias, operands.y, *structs),
+            arguments=(
+                operands.x,
+                operands.w,
+                operands.bias,
+                operands.y,
+                *structs,
+                *and_residual(gemm, operands.y),
+            ),
             shared_bytes=tile.shared_bytes(gemm.precision),
             work=Work(tiles * _tile_flops(mean, tile) * gemm.products, moved, tensor_cores=True),
         )

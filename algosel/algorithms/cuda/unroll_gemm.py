@@ -83,6 +83,7 @@ def _chunk(problem: Problem, config: Chunking, weights: packing.Packing, device:
         group_k=problem.group_k,
         output_plane=output_plane(problem),
         activation=problem.activation,
+        residual=problem.residual,
     )
 
 

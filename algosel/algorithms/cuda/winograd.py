@@ -6,7 +6,7 @@ from math import hypot
 from typing import NamedTuple
 
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import element_defines, transfer_us
+from algosel.algorithms.cuda.common import and_residual, element_defines, transfer_us, without_epilogue
 from algosel.algorithms.cuda.gemm.job import (
     Gemm,
     Operands,
@@ -26,9 +26,9 @@ from algosel.backends.cuda.program import (
     SCRATCH,
     SCRATCH_ALIGNMENT,
     WEIGHT,
-    Argument,
     Kernel,
     Launch,
+    Pointer,
     Program,
     Work,
     aligned,
@@ -101,13 +101,13 @@ def _work(problem: Problem, config: Variant, which: str, items: int, pitch: int)
     lines, point_bytes, plain_bytes = {
         "filters": (3 + side, size * weight_parts(problem.precision), problem.weight_bytes),
         "inputs": (2 * side, size, problem.input_bytes * items / tiles),
-        "outputs": (side + config.tile, 4, problem.output_bytes * items / tiles),
+        "outputs": (side + config.tile, 4, (1 + problem.residual) * problem.output_bytes * items / tiles),
     }[which]
     flops = items * pitch * lines * _LINE_FLOPS[config.tile][_PASSES.index(which)]
     return Work(flops, plain_bytes + items * pitch * side * side * point_bytes)
 
 
-def _transform(problem: Problem, config: Variant, which: str, items: int, *pointers: Argument) -> Launch:
+def _transform(problem: Problem, config: Variant, which: str, items: int, *pointers: Pointer) -> Launch:
     pitch = problem.k if which == "outputs" else packed_channels(problem.c, problem, whole_lines=True)
     nhwc = (problem.weight_layout if which == "filters" else problem.layout) == "nhwc"
     # In NCHW a warp takes a 32-byte sector's channels of a few neighbouring tiles: a compromise between
@@ -117,12 +117,13 @@ def _transform(problem: Problem, config: Variant, which: str, items: int, *point
     tiles_h, tiles_w = ceil_div(problem.p, config.tile), ceil_div(problem.q, config.tile)
     counts = divisors(channel_blocks=channel_blocks, tiles_w=tiles_w, tiles_h=tiles_h)
     work = _Work(items=items, pitch=pitch, channel_bits=channel_bits, nhwc=nhwc, **counts)
-    defines = element_defines(problem) | ({} if which == "outputs" else {"ACTIVATION": 0})
+    defines = element_defines(problem) if which == "outputs" else without_epilogue(element_defines(problem))
+    residual = and_residual(problem, pointers[-1]) if which == "outputs" else ()
     return Launch(
         Kernel.of("winograd", f"winograd_{which}", PASS=_PASSES.index(which), TILE=config.tile, **defines),
         grid=(channel_blocks * ceil_div(items, _THREADS >> channel_bits), 1, 1),
         threads=_THREADS,
-        arguments=(*pointers, shape_argument(problem), work),
+        arguments=(*pointers, shape_argument(problem), work, *residual),
         work=_work(problem, config, which, items, pitch),
     )
 
@@ -149,7 +150,7 @@ class Winograd(Algorithm[Variant, Program]):
     def _cost(self, problem: Problem, config: Variant, device: Device) -> Cost:
         chunk = _chunk(problem, config, device)
         gemm, chunks = chunk.gemm, ceil_div(problem.n, chunk.images)
-        moved = (problem.input_bytes + problem.output_bytes) / chunks + chunk.scratch_bytes
+        moved = (problem.least_bytes - problem.weight_bytes) / chunks + chunk.scratch_bytes
         filter_traffic = problem.weight_bytes + gemm.weight_bytes
         # In NCHW a warp's accesses scatter over the planes, which bounds the transforms before memory does.
         elements = gemm.rows * gemm.groups * (gemm.group_c + problem.k) / device.processors

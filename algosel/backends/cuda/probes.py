@@ -109,7 +109,14 @@ def setup(arena: Arena, samples: Samples, device: Device) -> Program:
         place, fill = arena.places[operand.role], _kernel("fill_normal", operand.precision)
         pairs = (place.stop - place.start) // (2 * problem.element_bytes)
         steps.append(_spread(fill, pairs, device, SCRATCH + place.start, Int64(pairs), seed, spread))
-    return Program(steps=(*steps, *(_sums(arena, result, own) for result, own in samples.items())))
+    steps += [_sums(arena, result, own) for result, own in samples.items()]
+    if problem.residual:
+        (own,), residual = samples.values(), SCRATCH + arena.places["residual"].start
+        arguments = residual, _entry_at("offsets", own.start), _entry_at("expected", own.start)
+        steps.append(
+            Launch(_kernel("add_residual", problem.precision), (own.stop - own.start, 1, 1), 1, arguments)
+        )
+    return Program(steps=tuple(steps))
 
 
 def _entry_at(field: str, sample: int) -> Argument:

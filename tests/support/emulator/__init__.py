@@ -47,11 +47,11 @@ def _run_steps(steps, memory, arch, read_only):
             machine.transform(step, memory)
 
 
-def results(program, problem, *arrays, arch=90, prepared=False):
+def results(program, problem, *arrays, arch=90, prepared=False, in_place=False):
     """The operands that the problem writes, as float32, from those that it reads; a None is left out.
 
     Arrays are indexed as NCHW and KCRS, whatever the problem's layouts. `prepared` runs the filter
-    steps apart from the others, as `algosel.prepare` does.
+    steps apart from the others, as `algosel.prepare` does. `in_place` writes the result over the residual.
     """
     if not can_run(program):
         raise EmulationError("the program uses clusters, which are not emulated")
@@ -60,6 +60,9 @@ def results(program, problem, *arrays, arch=90, prepared=False):
     given = zip(read_only, (each for each in arrays if each is not None), strict=True)
     memory = {slot: _upload(array, slots[slot]) for slot, array in given}
     memory |= {slot: machine.allocate(each.size_bytes) for slot, each in slots.items() if each.written}
+    if in_place:
+        memory[list(slots)[-1]] = memory[Slot.RESIDUAL]
+        read_only.remove(Slot.RESIDUAL)
     memory[Slot.SCRATCH] = machine.allocate(program.scratch_bytes)
     memory[Slot.FILTERS] = machine.allocate(program.filter_bytes)
     if prepared:
@@ -76,7 +79,7 @@ def run(program, problem, *arrays, **how):
 
 
 def operands(problem, rng, positive=False):
-    """The two large arrays that the problem reads and its bias (or None), exact in its precision."""
+    """The two large arrays that the problem reads, its bias (or None) and any residual, exact in its precision."""
 
     def draw(shape, scale=1.0):
         values = scale * (rng.random(shape) if positive else rng.standard_normal(shape))
@@ -84,8 +87,10 @@ def operands(problem, rng, positive=False):
 
     scale = 8 / problem.terms if positive else problem.terms**-0.5  # outputs where activations bend
     first, second, *others = (each.shape for each in problem.operands if not each.written)
-    bias = draw(others[0]) if others else None
-    return draw(first), draw(second, scale), bias
+    added = [None] * (not problem.bias or problem.direction == "weight_grad") + [
+        draw(each) for each in others
+    ]
+    return draw(first), draw(second, scale), *added
 
 
 def _expected(problem, arrays):
@@ -112,10 +117,10 @@ def check(problem, candidate, device=H100, *, seed=0, positive=False, prepared=F
     return errors
 
 
-def check_exactly(problem, candidate, device=H100):
+def check_exactly(problem, candidate, device=H100, in_place=False):
     """On -1 and 1 every sum is exact, so that a single missing term shows, however few the outputs are."""
     arrays = [each if each is None else np.sign(each) for each in operands(problem, np.random.default_rng(0))]
-    found = results(candidate.plan(problem, device), problem, *arrays, arch=device.arch)
+    found = results(candidate.plan(problem, device), problem, *arrays, arch=device.arch, in_place=in_place)
     for result, exact in zip(found, _expected(problem, arrays), strict=True):
         rounded = storage.to_float32(storage.to_storage(exact, problem.precision), problem.precision)
         np.testing.assert_array_equal(result, rounded, f"{candidate.id} on {problem}")

@@ -5,7 +5,7 @@ from collections import namedtuple
 from functools import lru_cache
 
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines
+from algosel.algorithms.cuda.common import INT32_MAX, and_residual, cuda_core_defines, without_epilogue
 from algosel.algorithms.cuda.fft.tiling import (
     SIZES,
     Chunks,
@@ -108,15 +108,19 @@ class _Planner:
         order = _Order(
             **divisors(near_channels=near, columns=columns, rows=rows, far_channels=far), count=count
         )
-        defines = cuda_core_defines(self.problem) | ({} if entry == "fft_scatter" else {"ACTIVATION": 0})
         share = count / self.chunks.tiles
         plain_bytes = {
             "fft_filters": self.problem.weight_bytes,
             "fft_gather": share * self.problem.input_bytes,
-            "fft_scatter": share * self.problem.output_bytes,
+            "fft_scatter": share * (1 + self.problem.residual) * self.problem.output_bytes,
         }[entry]
         work = Work(0, plain_bytes + 16 * math.prod(extent))  # a thread moves four floats of a plane
         arguments = *pointers, *self.geometry, order, int(layout == "nhwc"), last
+        defines = cuda_core_defines(self.problem)
+        if entry == "fft_scatter":
+            arguments += and_residual(self.problem)
+        else:
+            defines = without_epilogue(defines)
         return _launch(
             Kernel.of("fft", entry, **defines), count * near * far * rows * columns, work, *arguments
         )

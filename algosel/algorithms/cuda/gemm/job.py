@@ -12,11 +12,11 @@ from math import gcd, prod
 from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import ceil_div, round_up
-from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES
+from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES, element_defines
 from algosel.backends.cuda.program import Int64, Pointer
 from algosel.backends.cuda.structs import Struct, divisor, divisors, extended, sides
 from algosel.device import Device
-from algosel.problem import ACTIVATIONS, ELEMENT_BYTES, PRECISIONS, Problem, Sides
+from algosel.problem import ELEMENT_BYTES, Problem, Sides
 
 MOST_ROWS = 2**31 - 1024  # the kernels count rows, and those of a last tile, in an int32
 SLAB_ROWS = 64
@@ -68,6 +68,7 @@ class Gemm:
     aligned_pixels: int = 8  # the most that an NCHW store may take: a band starts at a multiple of so many
     float_output: bool = False  # float32 whatever the operands are
     activation: str | None = None
+    residual: bool = False
     follows_pass: bool = True  # another launch of the same call has just written an operand
     spare_bytes: int = 0  # of workspace, for the outputs of a reduction's parts
     phases: Phases | None = None  # the other fields then describe the phase with the most taps
@@ -180,7 +181,7 @@ class Gemm:
             read_pixels = ceil_div(read_pixels, self.phases.taps)
         image = (
             read_pixels * self.group_c * self.element_bytes
-            + self.spread * pixels * self.group_k * self.result_bytes
+            + (1 + self.residual) * self.spread * pixels * self.group_k * self.result_bytes
         )
         return self.n * self.groups * image + self.weight_bytes
 
@@ -199,8 +200,7 @@ class Gemm:
     def defines(self) -> dict[str, int]:
         """The macros that common/gemm_output.cuh and common/long_sums.cuh read."""
         return {
-            "PRECISION": PRECISIONS.index(self.precision),
-            "ACTIVATION": ACTIVATIONS.index(self.activation),
+            **element_defines(self),
             "NCHW_OUTPUT": self.output_plane > 0,
             "PADDED_LINES": self.line_rows > 0 or bool(self.phases),
             "FLOAT_OUTPUT": self.result_bytes != self.element_bytes,
@@ -281,6 +281,7 @@ def gemm_of(problem: Problem, n: int, group_c: int, **how: Any) -> Gemm:
         dilation=problem.dilation,
         output_plane=output_plane(problem),
         activation=problem.activation,
+        residual=problem.residual,
         **how,
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import gcd
 
 from algosel.algorithms.contract import ceil_div
+from algosel.algorithms.cuda.common import and_residual, element_defines
 from algosel.algorithms.cuda.gemm.job import Gemm
 from algosel.backends.cuda.program import BIAS, Int64, Kernel, Launch, Pointer, Work, aligned
 from algosel.backends.cuda.structs import divisors
@@ -16,7 +17,7 @@ _Work = namedtuple("_Work", "parts results pixels k")
 
 def unfinished(gemm: Gemm) -> Gemm:
     """The job of one part."""
-    return replace(gemm, float_output=True, activation=None)
+    return replace(gemm, float_output=True, activation=None, residual=False)
 
 
 def stored_bytes(gemm: Gemm, count: int) -> int:
@@ -24,14 +25,13 @@ def stored_bytes(gemm: Gemm, count: int) -> int:
 
 
 def launch(gemm: Gemm, count: int, parts: Pointer, y: Pointer, bias: Pointer | Int64 = BIAS) -> Launch:
-    results, defines = gemm.results, gemm.defines()
+    results = gemm.results
     vector = gcd(4, results // gemm.n)  # keeps every image's start aligned
-    element = {name: defines[name] for name in ("PRECISION", "ACTIVATION")}
     places = divisors(pixels=gemm.output_plane or 1, k=gemm.groups * gemm.group_k)
     return Launch(
-        Kernel.of("add_parts", **element, VECTOR=vector, THREADS=_THREADS),
+        Kernel.of("add_parts", **element_defines(gemm), VECTOR=vector, THREADS=_THREADS),
         grid=(ceil_div(results, vector * _THREADS), 1, 1),
         threads=_THREADS,
-        arguments=(parts, bias, y, _Work(parts=count, results=results, **places)),
-        work=Work(count * results, results * (4 * count + gemm.element_bytes)),
+        arguments=(parts, bias, y, _Work(parts=count, results=results, **places), *and_residual(gemm, y)),
+        work=Work(count * results, results * (4 * count + (1 + gemm.residual) * gemm.element_bytes)),
     )

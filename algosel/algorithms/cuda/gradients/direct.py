@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import hypot, prod
 
 from algosel.algorithms.contract import INPUT_GRAD_2D, WEIGHT_GRAD_2D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines, transfer_us
+from algosel.algorithms.cuda.common import INT32_MAX, and_residual, cuda_core_defines, transfer_us
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
 from algosel.backends.cuda.structs import shape_argument
 from algosel.device import Device
@@ -49,7 +49,7 @@ def plain_cost(problem: Problem, blocks: int, thread_terms: float, device: Devic
 def _program(problem: Problem, entry: str, blocks: int) -> Program:
     kernel = Kernel.of("direct_gradients", entry, **cuda_core_defines(problem), THREADS=THREADS)
     layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
-    arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts
+    arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts, *and_residual(problem)
     return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), THREADS, arguments),))
 
 

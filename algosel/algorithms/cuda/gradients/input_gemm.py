@@ -150,6 +150,7 @@ def _gemm(problem: Problem) -> Gemm:
         dilation=dilation,
         output_plane=pixels if problem.layout == "nchw" and pixels > 1 else 0,
         activation=problem.activation,
+        residual=problem.residual,
         phases=_phases(problem),
     )
 

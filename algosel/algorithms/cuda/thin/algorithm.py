@@ -6,7 +6,12 @@ from itertools import accumulate
 from math import gcd
 
 from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import NEEDS_TENSOR_CORES, SHARED_RESERVED_BYTES, element_defines
+from algosel.algorithms.cuda.common import (
+    NEEDS_TENSOR_CORES,
+    SHARED_RESERVED_BYTES,
+    and_residual,
+    element_defines,
+)
 from algosel.algorithms.cuda.gemm.job import filter_taps, output_depth, output_pixels
 from algosel.algorithms.cuda.gemm.views import flattened
 from algosel.algorithms.cuda.thin.estimate import DETAILS, cost_of, walkers_of
@@ -193,7 +198,14 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
             RAGGED=not only_unit and gcd(problem.c, share.groups * problem.group_c) % share.unit_elements > 0,
             **({"VOLUME": 1} if problem.rank == 3 else {}),
         )
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *_structs(problem, config, tiling, walkers)
+        arguments = (
+            INPUT,
+            WEIGHT,
+            BIAS,
+            OUTPUT,
+            *_structs(problem, config, tiling, walkers),
+            *and_residual(problem),
+        )
         grid = walkers * share.per_group * share.per_tile, 1, 1
         return Program(steps=(Launch(kernel, grid, 32 * config.warps, arguments, tiling.shared_bytes),))
 

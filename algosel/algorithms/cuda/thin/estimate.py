@@ -136,7 +136,9 @@ def cost_of(problem: Problem, config: ThinConfig, tiling: Tiling, device: Device
     latency_us = Fit.launch_us + Fit.crowding_us * crowding(walkers * shares, resident, device) + filters_us
 
     skipped = share.window.deep.skip * share.window.down.skip
-    moved = problem.input_bytes // skipped + problem.weight_bytes + problem.output_bytes
+    moved = (
+        problem.input_bytes // skipped + problem.weight_bytes + (1 + problem.residual) * problem.output_bytes
+    )
     memory_us, (cache_us, run_bytes) = transfer_us(moved, device), _cache_us(problem, tiling, device)
     busy_us = hypot(compute_us, memory_us, cache_us, chain_us)
     # On a block's first tile there is no other to overlap with.

@@ -3,7 +3,7 @@
 from collections import namedtuple
 
 from algosel.algorithms.contract import FORWARD_2D, Algorithm, Candidate, round_up
-from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines
+from algosel.algorithms.cuda.common import INT32_MAX, and_residual, cuda_core_defines
 from algosel.algorithms.cuda.tiled.estimate import DETAILS, cost_of
 from algosel.algorithms.cuda.tiled.tiling import (
     BATCH,
@@ -92,7 +92,7 @@ class DirectTiled(Algorithm[Tile, Program]):
         )
         steps = _input_strides(problem), _strides(problem.weight_shape, problem.weight_layout)
         structs = shape_argument(problem), blocks, patch, *steps
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *structs, block.rows, block.pass_rows
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *structs, block.rows, block.pass_rows, *and_residual(problem)
         return Program(
             steps=(Launch(kernel, (block.blocks, 1, 1), block.threads, arguments, block.shared_bytes),)
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import gcd
 
 from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Cost, ceil_div, round_up
-from algosel.algorithms.cuda.common import NEEDS_HOPPER, is_pointwise
+from algosel.algorithms.cuda.common import NEEDS_HOPPER, and_residual, is_pointwise
 from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
 from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, input_pixels, tensor_core_refusal
 from algosel.algorithms.cuda.gemm.views import flattened
@@ -91,6 +91,24 @@ def _weight_maps(gemm: Gemm, tile: Tile, w: Pointer) -> list[TensorMap | Struct]
     return [TensorMap(w, gemm.precision, dims, strides, box, columns * size), _NO_MAP]
 
 
+def _residual_box(gemm: Gemm, tile: Tile) -> int:
+    """The filters that one load of the residual brings, or 0 if it does not go through the ring."""
+    return gcd(tile.bn, tile.row_bytes // gemm.element_bytes) * shortlist.stages_residual(gemm)
+
+
+def _residual_argument(gemm: Gemm, tile: Tile, y: Pointer) -> tuple[Pointer | TensorMap, ...]:
+    pointers, box = and_residual(gemm, y), _residual_box(gemm, tile)
+    if not box:
+        return pointers
+    k, size = gemm.groups * gemm.group_k, gemm.element_bytes
+    stored = "fp32" if size == 4 else gemm.precision  # a map of tf32 would round
+    if gemm.line_rows:
+        lines, corners = (k, gemm.q, 1, gemm.rows // gemm.line_rows), ((0, 0), (gemm.line_rows - gemm.q, 0))
+        return (TensorMap.unrolling(pointers[0], stored, lines, (box, tile.bm), corners, (1, 1)),)
+    dims, strides = (k, gemm.rows, 1), (k * size, gemm.rows * k * size)
+    return (TensorMap(pointers[0], stored, dims, strides, (box, tile.bm, 1), box * size),)
+
+
 def unrolling_refusal(problem: Problem, device: Device) -> str | None:
     if not device.uses_wgmma:
         return NEEDS_HOPPER
@@ -157,6 +175,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             **gemm.defines(),
             **({"SPREAD": gemm.spread} if gemm.spread > 1 else {}),
             **({"W_BOX": _turned_box(tile)} if gemm.forward_weights else {}),
+            **({"RESIDUAL_BOX": box} if (box := _residual_box(gemm, tile)) else {}),
         )
 
         if gemm.phases:
@@ -181,11 +200,15 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             )
             work = extended(work, phases=gemm.phases.argument, **divisors(spreads=spreads, round=at_once))
         maps = _input_map(gemm, tile, operands.x), *_weight_maps(gemm, tile, operands.w)
+        output, residual = (
+            gemm.output_argument(operands.first_row),
+            _residual_argument(gemm, tile, operands.y),
+        )
         return Launch(
             kernel,
             grid=(grid, 1, 1),
             threads=128 * consumers + (128 if spare_registers else 32),
-            arguments=(*maps, operands.bias, operands.y, work, gemm.output_argument(operands.first_row)),
+            arguments=(*maps, operands.bias, operands.y, work, output, *residual),
             shared_bytes=int(schedule.shared_bytes[0]),
             cluster=tile.split * tile.team,
             work=Work(flops, mean.bytes, tensor_cores=True),

@@ -36,6 +36,11 @@ def halo_line_rows(gemm: Gemm) -> int:
     return round_up(gemm.q + (gemm.s - 1) * gemm.dilation[-1], keeps_wide_stores)
 
 
+def stages_residual(gemm: Gemm) -> bool:
+    """Whether there is a residual that TMA can bring through the ring."""
+    return gemm.residual and not (gemm.output_plane or gemm.phases or gemm.group_k * gemm.element_bytes % 16)
+
+
 def _halo_pays(gemm: Gemm) -> bool:
     reach = (gemm.s - 1) * gemm.dilation[-1]
     legal = gemm.stride[-1] == 1 and 0 < reach <= HALO_BYTES // 128
@@ -101,15 +106,17 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
         resident &= tiles.room_bytes - steps * tiles.w_bytes >= 4 * tiles.x_bytes
         resident &= _turns(count, grid, processors) <= _RESIDENT_TURNS * np.ceil(count / processors)
         tiles.resident[:] = resident
-    return tiles, _schedule(tiles, count, columns, steps, has_resident)
+    return tiles, _schedule(gemm, tiles, count, columns, steps, has_resident)
 
 
 def schedule_of(tile: Tile, gemm: Gemm, device: Device) -> Schedule:
     tiles = table.of_one(tile, gemm.precision, gemm.planar, gemm.spread, device)
-    return _schedule(tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
+    return _schedule(gemm, tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
 
 
-def _schedule(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_resident: bool) -> Schedule:
+def _schedule(
+    gemm: Gemm, tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_resident: bool
+) -> Schedule:
     jobs, block_steps = count * tiles.split, np.ceil(steps / tiles.split)
     multiple, stage_bytes = tiles.team, tiles.x_bytes + tiles.w_bytes
     room_bytes, other_bytes = tiles.room_bytes, tiles.other_bytes
@@ -122,6 +129,9 @@ def _schedule(tiles: Tiles, count: Floats, columns: Floats, steps: Floats, has_r
     grid = np.where(tiles.is_split, jobs, np.minimum(jobs, np.floor(tiles.places / multiple) * multiple))
     block_tiles = np.ceil(jobs / grid)
     stages = np.minimum(np.floor(room_bytes / stage_bytes), _MOST_STAGES)
-    stages = np.minimum(stages, np.maximum(block_steps * block_tiles, 2.0))
+    loads = block_steps
+    if stages_residual(gemm):
+        loads = loads + np.ceil(tiles.bm * tiles.bn * gemm.element_bytes / stage_bytes)
+    stages = np.minimum(stages, np.maximum(loads * block_tiles, 2.0))
     turns, shared_bytes = _turns(jobs, grid, tiles.usable), stages * stage_bytes + other_bytes
     return Schedule(count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes)

@@ -15,6 +15,7 @@ inline void sync_warpgroups(int count) { emulator::named_barrier(15, 128 * count
 inline bool elected() { return threadIdx.x % 32 == 0; }
 
 inline void publish_barriers() {}
+inline void order_with_copy_engine() {}
 inline void give_registers() {}
 inline void take_registers() {}
 inline void prefetch(const TensorMap&) {}
