@@ -114,10 +114,12 @@ direct(const Element* x, const Element* w, const Element* bias, Element* y, Shap
         }
     }
 
+#if RESIDUAL
 #pragma unroll
-    for (int i = 0; i < PIXELS * RESIDUAL; ++i)
+    for (int i = 0; i < PIXELS; ++i)
       Residual{y, first_residual}.add_to(total[i], [&](int f) { return y + target[i] + f * out.c; },
                                          [&](int f) { return f < filters; });
+#endif
 #pragma unroll
     for (int f = 0; f < FILTERS; ++f) {
       if (f >= filters) break;

@@ -98,14 +98,16 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
   const i64 plane = (i64)shape.p * shape.q, pixel = (i64)p * shape.q + q;
 #if NHWC
   Element* to = y + (n * plane + pixel) * shape.k + k;
+#if RESIDUAL
 #pragma unroll
-  for (int e = 0; e < TILE_W * FILTERS * RESIDUAL; e += STORE_WIDTH) {
+  for (int e = 0; e < TILE_W * FILTERS; e += STORE_WIDTH) {
     const int j = e / FILTERS, f = e % FILTERS;
     float run[STORE_WIDTH] = {};
     add_residuals<STORE_WIDTH>(run, residual, to + (i64)j * shape.k + f, (q + j < shape.q) & (f < count));
 #pragma unroll
     for (int i = 0; i < STORE_WIDTH; ++i) sums[f + i][j] += run[i];
   }
+#endif
 #pragma unroll
   for (int j = 0; j < TILE_W; ++j, to += shape.k)
 #pragma unroll
@@ -117,11 +119,13 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
     }
 #else
   Element* to = y + ((i64)n * shape.k + k) * plane + pixel;
+#if RESIDUAL
 #pragma unroll
-  for (int e = 0; e < FILTERS * TILE_W * RESIDUAL; e += STORE_WIDTH) {
+  for (int e = 0; e < FILTERS * TILE_W; e += STORE_WIDTH) {
     const int f = e / TILE_W, j = e % TILE_W;
     add_residuals<STORE_WIDTH>(&sums[f][j], residual, to + f * plane + j, (q + j < shape.q) & (f < count));
   }
+#endif
 #pragma unroll
   for (int f = 0; f < FILTERS; ++f, to += plane)
 #pragma unroll

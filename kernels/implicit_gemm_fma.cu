@@ -146,13 +146,15 @@ implicit_gemm_fma(const Element* x, const Element* w, const Element* bias, Resul
   }
   totals.add_to(sums);
 
+#if RESIDUAL
 #pragma unroll
-  for (int i = 0; i < TM * RESIDUAL; ++i) {
+  for (int i = 0; i < TM; ++i) {
     const i64 offset = out.offset(first_row + spread<BM, TM>(down, i)), step = NCHW_OUTPUT ? out.pixels : 1;
     Residual{y, first_residual}.add_to(
         sums[i], [&](int j) { return y + offset + (filter + spread<BN, TN>(across, j)) * step; },
         [&](int j) { return (offset >= 0) & (spread<BN, TN>(across, j) < filters); });
   }
+#endif
 #pragma unroll
   for (int i = 0; i < TM; i += 4)
 #pragma unroll

@@ -134,7 +134,7 @@ winograd_inputs(const Element* x, Element* inputs, const Shape shape, const Work
 extern "C" __global__ void __launch_bounds__(256)
 winograd_outputs(const float* products, const Element* bias, Element* y, const Shape shape,
                  const Work work AND_RESIDUAL) {
-  const Residual residual = {y, first_residual};
+  [[maybe_unused]] const Residual residual = {y, first_residual};
   int tile, filter;
   const bool active = work.locate(tile, filter);
   int n = tile;
@@ -150,10 +150,12 @@ winograd_outputs(const float* products, const Element* bias, Element* y, const S
   for (int i = 0; i < POINTS; ++i) m[i / SIDE][i % SIDE] = products[i * shape.k];
   const float offset = load_bias(bias, filter);
   transform(m, sums, contract);
+#if RESIDUAL
 #pragma unroll
-  for (int i = 0; i < TILE * RESIDUAL; ++i)
+  for (int i = 0; i < TILE; ++i)
     residual.add_to(sums[i], [&](int j) { return y + ((i64)i * shape.q + j) * pixel_stride; },
                     [&](int j) { return (top + i < shape.p) & (left + j < shape.q); });
+#endif
 #pragma unroll
   for (int i = 0; i < TILE; ++i, y += shape.q * pixel_stride) {
     if (top + i >= shape.p) break;

@@ -1,5 +1,6 @@
 // The stages of implicit_gemm_wgmma.cu, whose macros it reads: what one holds, and how the consumers multiply it.
 #pragma once
+#include "common/indexing.cuh"
 #include "common/pipeline.cuh"
 #include "common/split_tf32.cuh"
 
