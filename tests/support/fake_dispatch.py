@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from algosel import dispatch
@@ -35,7 +35,7 @@ class Transform:
 
 
 class Scripted(Algorithm):
-    scope = replace(FORWARD_2D, residual=True)
+    scope = FORWARD_2D
 
     def __init__(self, name, family, *sizes, library_call=False):
         self.name, self.family, self.sizes, self.library_call = name, family, sizes, library_call

@@ -8,7 +8,7 @@ from algosel.algorithms.contract import FORWARD_2D, Candidate, ceil_div
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Block, even_share, gather, matrices, pieces, planes, shaped, tile_of
 from algosel.algorithms.cpu.common import CpuAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import finish, with_epilogue
+from algosel.algorithms.cpu.epilogue import finish
 from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas, storage
 from algosel.backends.cpu.storage import Array
@@ -35,7 +35,7 @@ class DirectSchedule(Schedule):
 class Direct(CpuAlgorithm[Config, DirectSchedule]):
     name = "direct"
     family = "direct"
-    scope = with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         candidate = self.costed(problem, Config(128, 384), device)

@@ -24,7 +24,7 @@ from algosel.algorithms.contract import (
 )
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import even_share, pieces
-from algosel.algorithms.cpu.epilogue import finish, place_residual, with_epilogue
+from algosel.algorithms.cpu.epilogue import finish, place_residual
 from algosel.algorithms.cpu.estimates import Fit
 from algosel.algorithms.cpu.gradients import Config, within
 from algosel.backends.cpu import Plan, blas, storage
@@ -109,7 +109,7 @@ class _Direct3d(Algorithm[Config, Plan]):
 
 class Direct3d(_Direct3d):
     name = "direct_3d"
-    scope = with_epilogue(FORWARD_3D)
+    scope = FORWARD_3D
 
     def run(self, problem: Problem, cut: Cut, groups: slice, arrays: Mapping[str, Array]) -> None:
         for box, filters in product(cut.boxes(), pieces(problem.group_k, cut.filters)):
@@ -126,7 +126,7 @@ class Direct3d(_Direct3d):
 
 class Direct3dDgrad(_Direct3d):
     name = "direct_3d_dgrad"
-    scope = with_epilogue(INPUT_GRAD_3D)
+    scope = INPUT_GRAD_3D
 
     def run(self, problem: Problem, cut: Cut, groups: slice, arrays: Mapping[str, Array]) -> None:
         for box, channels in product(cut.boxes(), pieces(problem.group_c, cut.channels)):

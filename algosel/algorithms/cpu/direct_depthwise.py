@@ -13,7 +13,7 @@ from algosel.algorithms.contract import FORWARD_2D
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, pieces, planes, shaped, window_size
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import can_sum_in_output, finish, with_epilogue
+from algosel.algorithms.cpu.epilogue import can_sum_in_output, finish
 from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import storage
 from algosel.backends.cpu.storage import Array
@@ -24,7 +24,7 @@ from algosel.problem import Problem
 class DirectDepthwise(ChunkedAlgorithm):
     name = "direct_depthwise"
     family = "direct"
-    scope = with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
     sizes_kib = (1024, 4096)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:

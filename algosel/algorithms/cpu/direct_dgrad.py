@@ -8,7 +8,7 @@ from itertools import product
 
 from algosel.algorithms.contract import INPUT_GRAD_2D, ceil_div
 from algosel.algorithms.cpu.blocks import gather, matrices, pieces, planes, shaped
-from algosel.algorithms.cpu.epilogue import finish, with_epilogue
+from algosel.algorithms.cpu.epilogue import finish
 from algosel.algorithms.cpu.gradients import Cut, DirectGradient, within
 from algosel.backends.cpu import blas, storage
 from algosel.backends.cpu.storage import Array
@@ -20,7 +20,7 @@ Taps = list[tuple[int, int]]  # along one axis: a tap, and how far the gradient'
 class DirectDgrad(DirectGradient):
     name = "direct_dgrad"
     family = "direct"
-    scope = with_epilogue(INPUT_GRAD_2D)
+    scope = INPUT_GRAD_2D
 
     def walked(self, problem: Problem) -> Problem:
         """The largest phase."""

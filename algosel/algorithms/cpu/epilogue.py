@@ -4,20 +4,13 @@ A plan begins by putting the residual into the result, where each block then fin
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from algosel.algorithms.contract import Scope
 from algosel.algorithms.cpu.blocks import copy
 from algosel.backends.cpu import storage
 from algosel.backends.cpu.storage import Array
-from algosel.problem import ACTIVATIONS, Problem
-
-
-def with_epilogue(scope: Scope) -> Scope:
-    """For an algorithm that ends in `finish`."""
-    return replace(scope, activations=tuple(filter(None, ACTIVATIONS)), residual=True)
+from algosel.problem import Problem
 
 
 def place_residual(problem: Problem, arrays: Mapping[str, Array]) -> None:

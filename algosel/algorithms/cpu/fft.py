@@ -54,7 +54,7 @@ class FftSchedule(Schedule):
 class Fft(CpuAlgorithm[Config, FftSchedule]):
     name = "fft"
     family = "fft"
-    scope = epilogue.with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         # Rounding errors scale with all inputs of a patch, also with those that no output reads.

@@ -11,7 +11,7 @@ from algosel.algorithms.contract import FORWARD_2D
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, gather, matrices, phases, planes, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import finish, with_epilogue
+from algosel.algorithms.cpu.epilogue import finish
 from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
@@ -22,7 +22,7 @@ from algosel.problem import Problem, Sides
 class ImplicitGemm(ChunkedAlgorithm):
     name = "implicit_gemm"
     family = "implicit_gemm"
-    scope = with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
     sizes_kib = (1024, 4096)
 
     def pixel_floats(self, problem: Problem) -> int:
@@ -86,7 +86,7 @@ class ImplicitGemmPointwise(ChunkedAlgorithm):
 
     name = "implicit_gemm_pointwise"
     family = "implicit_gemm"
-    scope = with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
     sizes_kib = (2048, 8192, 32768)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:

@@ -22,7 +22,7 @@ from algosel.algorithms.cpu.blocks import (
     window_size,
 )
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import can_sum_in_output, finish, with_epilogue
+from algosel.algorithms.cpu.epilogue import can_sum_in_output, finish
 from algosel.algorithms.cpu.estimates import Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
@@ -33,7 +33,7 @@ from algosel.problem import Problem, Sides
 class UnrollGemm(ChunkedAlgorithm):
     name = "unroll_gemm"
     family = "unroll_gemm"
-    scope = with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
     sizes_kib = (2048, 8192, 32768)
 
     def layouts(self, problem: Problem) -> Sequence[str]:

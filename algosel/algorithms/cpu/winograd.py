@@ -12,7 +12,7 @@ from algosel.algorithms.contract import FORWARD_2D, ceil_div
 from algosel.algorithms.cpu import estimates
 from algosel.algorithms.cpu.blocks import Tile, copy, gather, shaped, weight_floats, weights_in
 from algosel.algorithms.cpu.common import ChunkedAlgorithm, Operands, Schedule
-from algosel.algorithms.cpu.epilogue import finish, with_epilogue
+from algosel.algorithms.cpu.epilogue import finish
 from algosel.algorithms.cpu.estimates import Fit, Work
 from algosel.backends.cpu import blas
 from algosel.backends.cpu.storage import Array
@@ -28,7 +28,7 @@ _OUTPUT_TRANSFORM = np.kron(_A_T, _A_T)
 class Winograd(ChunkedAlgorithm):
     name = "winograd"
     family = "winograd"
-    scope = with_epilogue(FORWARD_2D)
+    scope = FORWARD_2D
     sizes_kib = (2048, 8192, 32768)
     granule = (2, 2)
 
