@@ -181,6 +181,7 @@ class Executable:
     def _note(self, kind, stream, operands, **addresses):
         at = dict(zip(self.roles, operands, strict=True))
         addresses |= {"x": at["input"], "w": at["weight"], "bias": at.get("bias", 0), "y": at["output"]}
+        addresses["residual"] = at.get("residual", 0)
         for address in filter(None, addresses.values()):
             assert address % 16 == 0
             assert self.gpu.live[address >> 24 << 24].view.gpu == self.index, "freed, or on another GPU"

@@ -92,6 +92,8 @@ class ImplicitGemmPointwise(ChunkedAlgorithm):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if (problem.r, problem.s, problem.stride, problem.pad) != (1, 1, (1, 1), (0, 0)):
             return "needs a 1x1 filter with stride 1 and no padding"
+        if problem.residual:
+            return "sums in the result itself, and so cannot add a residual"
         return None if problem.element_bytes == 4 else f"needs float32 data, not {problem.precision}"
 
     def pixel_floats(self, problem: Problem) -> int:
