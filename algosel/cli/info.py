@@ -20,6 +20,11 @@ _ORIGINS = {
     "borrowed": "borrowed from another GPU until `algosel tune` learns this one",
 }
 
+_WITHOUT_CACHE = {
+    "kernels": "each process compiles again what it lacks; ALGOSEL_CACHE names another folder",
+    "tuning": "`algosel tune` cannot keep its results; XDG_DATA_HOME names another folder",
+}
+
 
 def command(device: flags.AnyDevice = None, model: flags.Model = None, as_json: JsonFlag = False) -> None:
     """Show the device, the model in use, the caches and the libraries.
@@ -47,6 +52,8 @@ def _facts(status: Status, learned: Sequence[str]) -> Iterator[tuple[str, str]]:
     yield from _model_facts(status.model, learned)
     for label, (name, cache) in zip(("Caches", ""), status.caches.items(), strict=True):
         yield label, f"{name}: {size(cache.bytes)} in {counted(cache.files, 'file')} under {cache.folder}"
+        if not cache.writable:
+            yield "", f"cannot be written to, so {_WITHOUT_CACHE[name]}"
     versions = {"algosel": algosel.__version__, **status.versions}
     yield "Versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     if absent := [name for name, version in versions.items() if not version]:

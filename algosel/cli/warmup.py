@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from algosel import selection, workloads
+from algosel import backends, selection
 from algosel.backends.cuda import cache
 from algosel.cli import flags
 from algosel.cli.output import JsonFlag, Progress, note, print_json
-from algosel.dispatch import warmup
-from algosel.workloads import grid
+from algosel.dispatch import reach, warmup
+from algosel.workloads import files, grid
 
 
 def command(
@@ -20,7 +20,9 @@ def command(
     direction: flags.Directions = None,
     device: flags.AnyDevice = None,
     model: flags.Model = None,
-    everything: Annotated[bool, typer.Option("--all", help="Every candidate, not only the chosen.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every candidate, at every batch and image size.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compile a workload's kernels before their first calls.
@@ -31,14 +33,17 @@ def command(
     """
     mode = flags.given(precision=precision, layout=layout)
     target = selection.resolve_device(device)
-    layers = [grid.changed(layer.problem, mode) for layer in workloads.load(workload)]
+    layers = [grid.changed(layer.problem, mode) for layer in files.load_as_run(workload)]
     problems = list(grid.expand(grid.in_directions(layers, direction or ()), vary or ()))
-    kernels = {
-        kernel
-        for problem in problems
-        for each in selection.decide(problem, target, model=model).candidates[: None if everything else 1]
-        for kernel in warmup.kernels_of(each.candidate, problem, target, prepared=True)
-    }
+    called = [each for problem in problems for each in warmup.as_called(problem)]
+    kernels = set().union(*(warmup.needed_by(each, target, model, everything=everything) for each in called))
+    if everything and not backends.of(target).is_host:
+        cache.check_writable()  # before the long search
+        distinct = reach.layers_of(called)
+        progress = Progress(len(distinct), "layers searched")
+        for found in reach.search(distinct, target):
+            kernels |= found
+            progress.advance()
     if kernels:
         progress = Progress(len(kernels), "kernels")
         for _ in warmup.fill_cache(kernels, target):

@@ -10,10 +10,10 @@ from algosel.backends.arrays.library import Library
 from algosel.decision import Decision
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call
-from algosel.dispatch.dispatcher import Dispatcher
+from algosel.dispatch.dispatcher import MOST_KINDS, Dispatcher
 from algosel.dispatch.prepared import Prepared
 from algosel.dispatch.request import Request, decide, library_for, limited, read_request
-from algosel.dispatch.settings import ACTIVE, Algorithms, Settings, options
+from algosel.dispatch.settings import ACTIVE, UNSET, Algorithms, Settings, options
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.problem import Problem
 
@@ -32,9 +32,7 @@ __all__ = [
 ArrayT = TypeVar("ArrayT")
 Sizes = SupportsIndex | Sequence[SupportsIndex]
 
-_CALLS = 4096  # kinds of call that are remembered
-
-_shared = Dispatcher(_CALLS)
+_shared = Dispatcher(MOST_KINDS)
 _options = ACTIVE.get
 
 
@@ -220,10 +218,19 @@ def _untraced(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def find_call(
-    library: Library, x: Any, w: Any, bias: Any, arguments: Arguments, residual: Any = None
+    library: Library,
+    x: Any,
+    w: Any,
+    bias: Any,
+    arguments: Arguments,
+    residual: Any = None,
+    defaults: Settings = UNSET,
 ) -> Call:
-    """What runs for arrays that the library has admitted, for a caller with a lookup of its own."""
-    call = _shared.find(library, x, w, bias, arguments, ACTIVE.get(), residual)
+    """What runs for arrays that the library has admitted, for a caller with a lookup of its own.
+
+    The options in force override `defaults`.
+    """
+    call = _shared.find(library, x, w, bias, arguments, ACTIVE.get().over(defaults), residual)
     if not isinstance(call, Call):
         raise _without_kernels(call.request)
     return call

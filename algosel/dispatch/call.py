@@ -1,14 +1,17 @@
 """One kind of call, decided and loaded: brings the arrays into the form that a plan assumes, and runs it."""
 
 from collections.abc import Sequence
-from functools import partial
+from concurrent.futures import wait
 
 from algosel.algorithms.contract import Candidate
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
-from algosel.dispatch import runners
+from algosel.backends.cuda import capture
+from algosel.backends.cuda.background import Job
+from algosel.dispatch import readiness, runners
 from algosel.dispatch.layouts import dense_strides, is_dense
 from algosel.dispatch.request import Request
+from algosel.dispatch.settings import compile_mode
 from algosel.errors import BackendError, warn
 from algosel.problem import ranks
 
@@ -41,7 +44,8 @@ class Call:
 
     def __init__(self, library: Library, request: Request, filters: runners.FilterStore | None) -> None:
         self.request = request
-        self._library, self._load = library, partial(runners.load, library, request, filters)
+        self._library, self._filters = library, filters
+        self._mode = "wait" if request.x.gpu is None else compile_mode(request.settings.compile)
         self._address, self._doubtful_below = library.address, library.doubtful_below
         *self._read, self._result = (each for each in request.problem.operands if each.role != "residual")
         shape, rank = request.result_shape, request.rank
@@ -59,10 +63,18 @@ class Call:
         self._residual_is_dense = request.residual and is_dense(request.residual, self._result.layout, rank)
         self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
-        self._runner: runners.Runner = _nothing
+        self._loaded: runners.Runner = _nothing  # the chosen candidate's
+        self._runner: runners.Runner = _nothing  # the same, unless a choice is due
+        self._awaited: Sequence[Job] = ()  # for a better candidate
         self._workspace_bytes = 0
         if not request.is_empty:
             self._choose()
+
+    def is_ready(self) -> bool:
+        """Moves on to a candidate that has been compiled meanwhile. If none is there, `run` would wait."""
+        if (awaited := self._awaited) and (all(job.done() for job in awaited) or self._must_wait()):
+            self._choose()
+        return self.chosen is not None or not self._awaited
 
     def forget_choice(self) -> None:
         """The next run chooses again, for whoever holds this Call."""
@@ -107,22 +119,54 @@ class Call:
         self._library.copy(out, y)
         return out
 
-    def _choose(self) -> runners.Runner:
+    def _choose(self) -> None:
+        if self._mode == "wait" or (self._mode == "background" and self._must_wait()):
+            self._take_best()
+            return
+        search = readiness.Search(self.request, self._filters is not None, self._mode == "background")
+        for candidate, plan in search:
+            try:
+                runner = runners.load(self._library, self.request, self._filters, candidate, plan)
+            except BackendError as error:
+                search.failures.append((candidate, error))
+                continue
+            if search.failures and not search.awaited:
+                _warn_of_replacement(*search.failures[0], candidate)
+            self._take(candidate, runner, search.awaited)
+            return
+        if not search.awaited:
+            raise (
+                search.failures[0][1] if search.failures else readiness.NotCompiledError(self.request.problem)
+            )
+        self._awaited, self._runner = search.awaited, self._run_meanwhile
+
+    def _take(self, candidate: Candidate, runner: runners.Runner, awaited: Sequence[Job] = ()) -> None:
+        self._loaded, self.chosen, self._workspace_bytes = (
+            runner,
+            candidate.id,
+            candidate.cost.workspace_bytes,
+        )
+        self._awaited, self._runner = awaited, self._run_meanwhile if awaited else runner
+
+    def _take_best(self) -> None:
+        """If it does not load, the next that does stays the choice: another attempt might compile again."""
+        wait(self._awaited)
         best = self.request.choose()
         try:
-            runner = self._load(best)
+            self._take(best, self._load(best))
         except BackendError as error:
-            best, runner = self._load_another(best, error)
-        self._runner, self.chosen, self._workspace_bytes = runner, best.id, best.cost.workspace_bytes
-        return runner
+            for each in self.request.ranking():
+                if each.id != best.id and (runner := self._fallback(each)):
+                    _warn_of_replacement(best, error, each)
+                    self._take(each, runner)
+                    return
+            raise
 
-    def _load_another(self, failed: Candidate, error: BackendError) -> tuple[Candidate, runners.Runner]:
-        """The next in the ranking that loads. It stays the choice: another attempt might compile again."""
-        for each in self.request.decide().candidates:
-            if each.id != failed.id and (runner := self._fallback(each.candidate)):
-                warn(f"{failed.id} could not be loaded, so {each.id} runs instead: {error}")
-                return each.candidate, runner
-        raise error
+    def _load(self, candidate: Candidate) -> runners.Runner:
+        plan = candidate.plan(self.request.problem, self.request.device)
+        if self._mode == "never" and readiness.missing(self.request, plan, self._filters is not None):
+            raise readiness.NotCompiledError(self.request.problem)
+        return runners.load(self._library, self.request, self._filters, candidate, plan)
 
     def _fallback(self, candidate: Candidate) -> runners.Runner | None:
         if candidate.id not in self._fallbacks:
@@ -132,8 +176,19 @@ class Call:
                 self._fallbacks[candidate.id] = None
         return self._fallbacks[candidate.id]
 
+    def _must_wait(self) -> bool:
+        """A graph would keep a stand-in for good, and a change of candidate changes the bits."""
+        library, gpu = self._library, self.request.x.gpu
+        return library.wants_same_bits() or (gpu is not None and capture.is_capturing(library.stream(gpu)))
+
+    def _run_meanwhile(self, like: Array, addresses: Sequence[int]) -> None:
+        if not self.is_ready():
+            self._take_best()
+        self._loaded(like, addresses)
+
     def _choose_and_run(self, like: Array, addresses: Sequence[int]) -> None:
-        self._choose()(like, addresses)
+        self._choose()
+        self._runner(like, addresses)
 
     def _staged(self, *arrays: Array | None) -> list[Array]:
         staged, rank = list(arrays), self.request.rank
@@ -194,6 +249,10 @@ class Call:
 class WeightGradientCall(Call):
     """Its bias is a second result, and an empty batch leaves it zeros to write."""
 
+    def __init__(self, library: Library, request: Request, filters: runners.FilterStore | None) -> None:
+        super().__init__(library, request, filters)
+        self._new_sums = library.allocator(request.x, (request.problem.k,), (1,))
+
     def run(
         self,
         like: Array,
@@ -203,13 +262,17 @@ class WeightGradientCall(Call):
         residual: Array | None = None,
     ) -> Array:
         problem, library = self.request.problem, self._library
-        sums = library.empty(like, (problem.k,), (1,)) if problem.bias else None
+        sums = self._new_sums(like) if problem.bias else None
         dw = Call.run(self, like, second, sums, out)
         if self.chosen is None:
             with library.computing(like):
                 for each in (dw,) if sums is None else (dw, sums):
                     each[...] = 0
         return dw if sums is None else (dw, sums)
+
+
+def _warn_of_replacement(failed: Candidate, error: BackendError, other: Candidate) -> None:
+    warn(f"{failed.id} could not be loaded, so {other.id} runs instead: {error}")
 
 
 def _nothing(like: Array, addresses: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from algosel.backends.arrays import LIBRARY_BY_TYPE, dlpack
 from algosel.backends.arrays.library import Array, Library
-from algosel.bounded import Bounded
+from algosel.bounded import Recent
 from algosel.decision import Decision
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call, WeightGradientCall
@@ -22,11 +22,14 @@ from algosel.errors import ArgumentError
 # past the checks. Version 2 is the last in which the bytes depend on the values alone.
 _MARSHAL_VERSION = 2
 
+MOST_KINDS = 24576  # of call that are remembered: a ResNet-50 has 23 at each size
+
 
 class Dispatcher:
     def __init__(self, capacity: int, fixed: Settings = UNSET, filters: FilterStore | None = None) -> None:
         """`fixed` overrides the options of each call."""
-        self.calls: Bounded[Call | TapCall] = Bounded(capacity)
+        self.calls: Recent[Call | TapCall] = Recent(capacity)
+        self._quick = self.calls.quick
         self._fixed = fixed
         self._filters = filters
 
@@ -49,9 +52,9 @@ class Dispatcher:
             if signature := LIBRARY_BY_TYPE[type(x)].plain_signature(x, w, bias):
                 if residual is not None:  # apart, as it is often `x`, and a guard takes no tensor twice
                     signature = signature, LIBRARY_BY_TYPE[type(x)].plain_signature(residual, w, None)
-                call = self.calls[signature, marshal.dumps(arguments, _MARSHAL_VERSION), active]
+                call = self._quick[signature, marshal.dumps(arguments, _MARSHAL_VERSION), active]
         except (KeyError, AttributeError, RuntimeError, TypeError, ValueError):
-            pass  # a new call, or a wrong one that the checks will put into words
+            pass  # a call not made lately, or a wrong one that the checks will put into words
         if call is None:
             return self._run_checked((x, w, bias, residual), Arguments(*arguments), active, out)
         return call.run(x, w, bias, out, residual)
@@ -59,7 +62,7 @@ class Dispatcher:
     def forget_other_choices(self, decision: Decision) -> None:
         """A model can change on disk; after `explain` has read the new one, calls must follow it too."""
         chosen, problem = decision.chosen, decision.problem
-        for call in list(dict.values(self.calls)):
+        for call in self.calls.values():
             if isinstance(call, Call) and call.chosen != chosen and call.request.problem == problem:
                 call.forget_choice()
 
@@ -104,10 +107,13 @@ class Dispatcher:
         call = self.calls.get(key)
         if call is None:
             request = read_request(library, x, w, bias, arguments, self._fixed.over(active), residual)
-            kind = WeightGradientCall if request.problem.direction == "weight_grad" else Call
+            has_more_to_do = request.problem.bias or request.is_empty
+            kind = (
+                WeightGradientCall if request.problem.direction == "weight_grad" and has_more_to_do else Call
+            )
             call = kind(library, request, self._filters) if request.has_kernels else TapCall(library, request)
             if key is not None:
-                self.calls.put(key, call)
+                call = self.calls.put(key, call)
         return call
 
 

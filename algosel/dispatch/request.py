@@ -72,6 +72,10 @@ class Request:
         algorithm, model = self.settings.algorithm, self.settings.model
         return selection.choose(self.problem, self.device, algorithm=algorithm, model=model)
 
+    def ranking(self) -> list[Candidate]:
+        algorithm, model = self.settings.algorithm, self.settings.model
+        return selection.ranking(self.problem, self.device, algorithm=algorithm, model=model)
+
     def decide(self) -> Decision:
         return decide(self.problem, self.device, self.settings)
 

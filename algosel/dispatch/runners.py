@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from algosel import backends
@@ -21,10 +22,11 @@ Runner = Callable[[Array, Sequence[int]], None]
 FilterStore = WeakValueDictionary[Hashable, Bounded[Array]]
 
 
-def load(library: Library, request: Request, filters: FilterStore | None, candidate: Candidate) -> Runner:
+def load(
+    library: Library, request: Request, filters: FilterStore | None, candidate: Candidate, plan: Any
+) -> Runner:
     """With `filters`, the weights are promised never to change."""
     problem, gpu = request.problem, request.x.gpu
-    plan = candidate.plan(problem, request.device)
     if gpu is None:
         loaded = backends.of(request.device).load(plan, problem)
         return lambda like, addresses: loaded(addresses, 0, 0)

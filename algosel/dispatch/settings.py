@@ -14,6 +14,8 @@ from algosel.selection import algorithm_names
 
 Algorithms = str | Sequence[str] | None
 
+_COMPILE_MODES = ("wait", "background", "never")
+
 
 class Settings(NamedTuple):
     """None leaves a setting open. A tuple, because every call hashes one."""
@@ -22,6 +24,7 @@ class Settings(NamedTuple):
     algorithm: tuple[str, ...] | None = None
     workspace_limit: int | None = None
     model: str | None = None
+    compile: str | None = None
 
     @classmethod
     def checked(
@@ -30,8 +33,10 @@ class Settings(NamedTuple):
         algorithm: Algorithms,
         workspace_limit: int | None,
         model: str | os.PathLike[str] | None = None,
+        compile: str | None = None,
     ) -> "Settings":
         check_choice("precision", precision, (None, *PRECISIONS))
+        check_choice("compile", compile, (None, *_COMPILE_MODES))
         if not (model is None or isinstance(model, str | os.PathLike)):
             raise ArgumentTypeError(f"model must be the path of a folder, got {model!r}")
         return cls(
@@ -39,6 +44,7 @@ class Settings(NamedTuple):
             algorithm_names(algorithm),
             None if workspace_limit is None else as_integer("workspace_limit", workspace_limit, 0),
             None if model is None else os.path.abspath(os.path.expanduser(model)),
+            compile,
         )
 
     def over(self, weaker: "Settings") -> "Settings":
@@ -49,20 +55,30 @@ UNSET = Settings()
 ACTIVE: ContextVar[Settings] = ContextVar("algosel.options", default=UNSET)
 
 
+def compile_mode(given: str | None) -> str:
+    """Where none is given, that of the environment."""
+    mode = (os.environ.get("ALGOSEL_COMPILE") or "wait") if given is None else given
+    check_choice("ALGOSEL_COMPILE" if given is None else "compile", mode, _COMPILE_MODES)
+    return mode
+
+
 def options(
     *,
     precision: str | None = None,
     algorithm: Algorithms = None,
     workspace_limit: int | None = None,
     model: str | os.PathLike[str] | None = None,
+    compile: str | None = None,
 ) -> AbstractContextManager[None]:
     """Sets defaults for the calls inside a `with` block, in this thread or asyncio task.
 
     A call's own arguments override them, and an inner block inherits what it does not set.
     `precision="fp32"` and `"tf32"` concern float32 data alone. `model` is a folder from `algosel train`.
+    `compile` says what a call does about kernels that are not in the cache: "wait" for them, have them
+    compiled in the "background" and run the best candidate that is ready, or "never" compile.
     Gradients, and what a checkpoint recomputes, keep the options of the forward pass.
     """
-    settings = Settings.checked(precision, algorithm, workspace_limit, model)
+    settings = Settings.checked(precision, algorithm, workspace_limit, model, compile)
     if "torch" in sys.modules:
         import_module("algosel.dispatch.backward")
     return activate(settings)

@@ -7,19 +7,25 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+import torch
+
 from algosel import files
+from algosel.backends.cuda import compiler
+from algosel.dispatch import readiness
+from algosel.dispatch.settings import ACTIVE, compile_mode
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError, warn
 from algosel.problem import Problem, check_choice
+from algosel.problem.fields import FIELDS
 from algosel.torch import switch
 from algosel.torch.comparison import compare
 from algosel.torch.kinds import Policy, Route
-from algosel.torch.router import Router
+from algosel.torch.router import FORGOTTEN, Router
 from algosel.torch.switch import DEVICES
 
 __all__ = ["compare", "disable", "enable"]
 
 _MOST_REASONS = 3  # in a warning
-_UNSTATED = {"direction": "forward", "d": 1, "t": 1}  # by `Problem.to_dict`, where another row has the column
+_DEFAULTS = {field.column: field.default for field in FIELDS}  # for what `Problem.to_dict` leaves out
 
 
 class Routing:
@@ -30,6 +36,14 @@ class Routing:
         self._router = router
         self._previous = previous
         self._earlier = self._counts()
+        self._compiled_before = compiler.compilations()
+        self._compiled_by_end: int | None = None
+
+    @property
+    def compilations(self) -> int:
+        """How many kernels the process has compiled since `enable`, up to the end of its `with` block."""
+        now = compiler.compilations() if self._compiled_by_end is None else self._compiled_by_end
+        return now - self._compiled_before
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -41,9 +55,12 @@ class Routing:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"path must be the path of a file, got {path!r}")
         counts: Counter[Problem] = Counter()
-        for route in self.routes:
+        routes = self.routes
+        for route in routes:
             if route.problem is not None:
                 counts[route.problem] += route.calls
+        if lost := sum(route.calls for route in routes if route.call == FORGOTTEN):
+            warn(f"{path} leaves out {lost:,} calls, of {FORGOTTEN}")
         if not counts:
             raise FileError(
                 f"{path}: no convolution has run that algosel takes, so there is no workload to save"
@@ -56,13 +73,14 @@ class Routing:
         with files.writing(os.fspath(path)), open(path, "w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(columns)
-            writer.writerows([_cell(row.get(name, _UNSTATED.get(name))) for name in columns] for row in rows)
+            writer.writerows([_cell(row.get(name, _DEFAULTS.get(name))) for name in columns] for row in rows)
 
     def __enter__(self) -> "Routing":
         return self
 
     def __exit__(self, exception_type: object, *exception: object) -> None:
         switch.go_back(self._router, self._previous)
+        self._compiled_by_end = compiler.compilations()
         counts = self._counts() - self._earlier
         if exception_type is None and None not in counts:
             _warn_of_idleness(tuple(sorted(str(reason) for reason, _ in counts.most_common(_MOST_REASONS))))
@@ -83,11 +101,14 @@ class Routing:
             f"{route.calls:>8,} x {route.call}: {route.chosen or f'PyTorch ({route.reason})'}"
             for route in routes
         ]
+        lines.append(f"Kernels compiled: {self.compilations:,}")
         lines.append("Not counted, and always PyTorch's: meta, fake and quantised tensors, other devices")
         return "\n".join(lines)
 
 
-def enable(*, devices: str | Iterable[str] = DEVICES, transforms: bool = False) -> Routing:
+def enable(
+    *, devices: str | Iterable[str] = DEVICES, transforms: bool = False, compile: str | None = None
+) -> Routing:
     """Routes convolutions and their gradients to algosel, in every thread, until `disable`.
 
     It is also a context manager, which warns if its block routed nothing.
@@ -95,8 +116,14 @@ def enable(*, devices: str | Iterable[str] = DEVICES, transforms: bool = False) 
     Args:
         devices: "cuda", "cpu" or both. Convolutions elsewhere stay with PyTorch.
         transforms: allows `fft` and `winograd`, which keep neither exact zeros nor signs, and spread NaN.
+        compile: "wait", "background" or "never", as in `options`. Under the last two, PyTorch runs a call
+            that has no compiled candidate. The default is $ALGOSEL_COMPILE, or else "wait".
     """
-    return Routing(*switch.turn_on(_checked(devices, transforms)))
+    policy = _checked(devices, transforms, compile)
+    if policy.compile != "wait" and "cuda" in policy.devices:  # so that the first request need not
+        cuda: Any = torch.cuda
+        readiness.preload(cuda.current_device() if cuda.is_initialized() else None, ACTIVE.get().model)
+    return Routing(*switch.turn_on(policy))
 
 
 def disable() -> None:
@@ -104,7 +131,7 @@ def disable() -> None:
     switch.turn_off()
 
 
-def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
+def _checked(devices: str | Iterable[str], transforms: bool, compile: str | None) -> Policy:
     if not isinstance(devices, Iterable):
         raise ArgumentTypeError(f"devices must be 'cuda', 'cpu' or a list of them, got {devices!r}")
     names = [devices] if isinstance(devices, str) else list(devices)
@@ -114,7 +141,7 @@ def _checked(devices: str | Iterable[str], transforms: bool) -> Policy:
         check_choice("each of devices", name, DEVICES)
     if not isinstance(transforms, bool):
         raise ArgumentTypeError(f"transforms must be True or False, got {transforms!r}")
-    return Policy(frozenset(names), transforms)
+    return Policy(frozenset(names), transforms, compile_mode(compile))
 
 
 @cache  # Python's own record of warnings is wiped whenever a filter is set, as `enable` does

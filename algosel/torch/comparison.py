@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from algosel.bench import turns
+from algosel.dispatch.settings import Settings, activate
 from algosel.errors import ArgumentError, ArgumentTypeError
 from algosel.torch import survey, switch
 from algosel.torch.router import Router
@@ -31,7 +32,8 @@ def compare(model: torch.nn.Module, *inputs: Any) -> Verdict:
     experiment = _Experiment(model, inputs)
     router = Router(*switch.STOCK, switch.current_policy())
     try:
-        with torch.no_grad():
+        # A stand-in's time, or PyTorch's on both sides, is not what the model will come to.
+        with torch.no_grad(), activate(Settings(compile="wait")):
             expected = experiment.outputs(None)
             differences = _differences(experiment.outputs(router), expected)
             experiment.restore()

@@ -14,14 +14,17 @@ from algosel.backends.arrays.library import Array
 from algosel.backends.arrays.torch_library import LIBRARY
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.call import Call
+from algosel.dispatch.readiness import NotCompiledError
 from algosel.dispatch.request import Request, read_request
-from algosel.dispatch.settings import ACTIVE
+from algosel.dispatch.settings import ACTIVE, Settings
 from algosel.errors import AlgoselError, BackendError, FileError, warn
 from algosel.problem import Problem
 from algosel.selection import WITHOUT_TRANSFORMS
 from algosel.torch import losses, steps
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_COMPILING = "its kernels were being compiled"
+_NOT_COMPILED = 'not compiled, and compile="never"; run `algosel warmup --all`'
 
 
 class Policy(NamedTuple):
@@ -29,6 +32,7 @@ class Policy(NamedTuple):
 
     devices: frozenset[str]
     transforms: bool
+    compile: str = "wait"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +41,7 @@ class Route:
 
     call: str
     calls: int
-    problem: Problem | None  # of a call that algosel ran, or left only for speed
+    problem: Problem | None  # of a call that algosel ran, or left only for speed or for want of a kernel
     chosen: str | None
     reason: str | None
 
@@ -52,17 +56,23 @@ class Kind:
     call: Call | None = None
     reason: str | None = None
     calls: int = 0
+    early_calls: int = 0  # those of them that PyTorch ran, as no candidate was ready
 
     def route(self) -> Route:
         chosen = self.call.chosen if self.call else None
-        return Route(self.description, self.calls, self.problem, chosen, self.reason)
+        return Route(self.description, self.calls - self.early_calls, self.problem, chosen, self.reason)
+
+    def routes(self) -> list[Route]:
+        early = Route(self.description, self.early_calls, self.problem, None, _COMPILING)
+        return [each for each in (early, self.route()) if each.calls]
 
 
 class Backward(NamedTuple):
     """Calls of `convolution_backward` that go the same way, with a Kind for each gradient."""
 
     kinds: tuple[Kind, ...]
-    run: Callable[[Array, Array, Array], tuple[Array | None, ...]] | None = None  # None: by PyTorch
+    # Where it is None, or returns None, PyTorch runs the call.
+    run: Callable[[Array, Array, Array], tuple[Array | None, ...] | None] | None = None
 
 
 class _Layer:
@@ -88,6 +98,7 @@ class _Layer:
             x, w = (x if x.is_contiguous() else x.new_empty(x.shape)).unsqueeze(2), w.unsqueeze(2)
         is_plain = internals.result_layout(x, w, self._backend) == torch.contiguous_format
         self.layout = "nchw" if is_plain else "nhwc"
+        self._defaults = Settings(compile=policy.compile)
         self._left_out = x.device.type not in policy.devices
         families = None if policy.transforms or ACTIVE.get().algorithm else WITHOUT_TRANSFORMS
         self.arguments = Arguments(
@@ -110,16 +121,20 @@ class _Layer:
             if self.layout != request.problem.layout:
                 return Kind(description, reason="its result has another layout")
             in_onednn = self._backend.name.startswith("Mkldnn")
-            # Naming an algorithm asks for algosel's forward kernels, whatever their speed.
+            # Naming an algorithm asks for algosel's forward kernels, whatever their speed, but not for the
+            # GPU's 3-D fallback.
             named = options.algorithm and request.problem.direction == "forward"
+            named = named and not (request.problem.rank == 3 and request.x.gpu is not None)
             if not named and (reason := losses.reason(request, in_onednn)):
                 return Kind(f"{request.problem} on {x.device}", stock, request.problem, reason=reason)
             if not (self._backend.name.startswith("Cudnn") or options.precision) and _rounds_to_tf32(request):
                 arguments = arguments._replace(precision="fp32")  # as in PyTorch's own depthwise kernel
-            call = dispatch.find_call(LIBRARY, x, w, bias, arguments)
+            call = dispatch.find_call(LIBRARY, x, w, bias, arguments, defaults=self._defaults)
+        except NotCompiledError as error:
+            return Kind(f"{error.problem} on {x.device}", stock, error.problem, reason=_NOT_COMPILED)
         except AlgoselError as error:
             if isinstance(error, BackendError | FileError):  # unlike a refusal, this needs attention
-                warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
+                _warn_of_failure(error)
             return Kind(description, reason=" ".join(str(error).split()))
         return Kind(f"{call.request.problem} on {x.device}", call.run, call.request.problem, call)
 
@@ -135,7 +150,41 @@ def of_forward(
     layer = _Layer(policy, x, w, bias, geometry)
     if layer.obstacle:
         return Kind(layer.description, reason=layer.obstacle)
-    return layer.kind("", (x, w, bias), layer.arguments, lambda x, w, bias: stock(x, w, bias, *geometry))
+
+    def by_pytorch(x: Array, w: Array, bias: Array | None) -> Array:
+        return stock(x, w, bias, *geometry)
+
+    kind = layer.kind("", (x, w, bias), layer.arguments, by_pytorch)
+    if (call := kind.call) and call.chosen is None:
+        kind.run = _once_ready([kind], call.run, by_pytorch)
+    return kind
+
+
+def _once_ready(kinds: Sequence[Kind], run: Callable[..., Any], meanwhile: Callable[..., Any]) -> Any:
+    """`run` from when all the kinds have a candidate, which is never if every one fails to compile."""
+    is_ready = has_failed = False
+
+    def either(first: Array, second: Array, third: Array | None) -> Any:
+        nonlocal is_ready, has_failed
+        if not (is_ready or has_failed):
+            try:
+                is_ready = all(each.call.is_ready() for each in kinds if each.call)
+            except AlgoselError as error:
+                has_failed = True
+                for each in kinds:
+                    each.call, each.reason = None, " ".join(str(error).split())
+                _warn_of_failure(error)
+        if is_ready:
+            return run(first, second, third)
+        for each in kinds:
+            each.early_calls += not has_failed
+        return meanwhile(first, second, third)
+
+    return either
+
+
+def _warn_of_failure(error: AlgoselError) -> None:
+    warn(f"PyTorch runs the convolutions that algosel cannot: {error}")
 
 
 def of_backward(
@@ -150,27 +199,32 @@ def of_backward(
     roles, layout, rank = steps.ROLES[layer.function], layer.layout, layer.rank
     fused = mask[1] and mask[2] and not layer.transposed
     arrays = dict(zip(roles, (x, w, steps.dense(gradient, layout)), strict=True))
-    kinds, plans = [], []
+    kinds: list[Kind] = []
+    plans: list[tuple[Any, int, int]] = [
+        (None, 0, 0)
+    ] * 2  # what computes each gradient, and from which arrays
     for index, role in enumerate(roles[:2]):
         if mask[index]:
             step = steps.step(role, arrays[role].shape, layer.arguments, layout, fused and index == 1)
             kind = layer.kind(" backward", (arrays[step.first], arrays[step.second], None), step.arguments)
             kinds.append(kind)
-            plans.append((index, kind.call, roles.index(step.first), roles.index(step.second)))
+            plans[index] = kind.run, roles.index(step.first), roles.index(step.second)
     if reason := next((each.reason for each in kinds if each.reason), None):
         left = (Kind(each.description, problem=each.problem, reason=each.reason or reason) for each in kinds)
         return Backward(tuple(left))
-    calls = [(index, call.run, first, second) for index, call, first, second in plans if call]
-    sums_apart = mask[2] and not fused
+    (of_x, x_first, x_second), (of_w, w_first, w_second) = plans
+    is_dense, sums_apart = arrays[roles[2]] is gradient, mask[2] and not fused
 
     def run(gradient: Array, x: Array, w: Array) -> tuple[Array | None, ...]:
-        given = x, w, steps.dense(gradient, layout)  # one copy serves both gradients
-        results: list[Array] = [None, None, steps.channel_sums(given[2], rank) if sums_apart else None]
-        for index, compute, first, second in calls:
-            results[index] = compute(given[first], given[second], None)
-        return (results[0], *results[1]) if fused else tuple(results)
+        given = x, w, gradient if is_dense else steps.dense(gradient, layout)  # one copy serves both
+        dx = of_x and of_x(given[x_first], given[x_second], None)
+        dw = of_w and of_w(given[w_first], given[w_second], None)
+        if fused:
+            return dx, dw[0], dw[1]
+        return dx, dw, steps.channel_sums(given[2], rank) if sums_apart else None
 
-    return Backward(tuple(kinds), run)
+    is_early = any(each.call and each.call.chosen is None for each in kinds)
+    return Backward(tuple(kinds), _once_ready(kinds, run, lambda *arrays: None) if is_early else run)
 
 
 def _obstacle(x: Array, w: Array) -> str | None:

@@ -1,7 +1,6 @@
 """The calls that stay with PyTorch although algosel could run them. docs/torch.md gives the reasons."""
 
 from algosel.algorithms.cuda.direct_3d import Fallback3d
-from algosel.algorithms.registry import candidates
 from algosel.backends.arrays.library import Array
 from algosel.dispatch.request import Request
 
@@ -24,7 +23,7 @@ def reason(request: Request, in_onednn: bool) -> str | None:
         loses = problem.element_bytes == 4 or in_onednn or not is_tuned
         words = "faster on the CPU"
     elif problem.rank == 3:
-        loses = all(isinstance(each.algorithm, Fallback3d) for each in candidates(problem, request.device)[0])
+        loses = all(isinstance(each.algorithm, Fallback3d) for each in request.ranking())
         words = "faster, as only algosel's slow 3-D fallback takes this layer"
     else:
         dense = problem.group_c * problem.group_k > _NARROW_GROUP

@@ -1,5 +1,6 @@
 """Sends each convolution and each backward pass of one to algosel or back to PyTorch, and counts them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from algosel.backends.arrays.library import Array
-from algosel.backends.arrays.torch_guards import PLAIN_TYPES
+from algosel.backends.arrays.torch_guards import PLAIN_TYPES, Guard, guard_of
 from algosel.backends.arrays.torch_internals import (
     context_of_backward,
     cudnn_enabled,
@@ -18,12 +19,17 @@ from algosel.backends.arrays.torch_internals import (
     running_node,
 )
 from algosel.backends.arrays.torch_library import LIBRARY
-from algosel.bounded import Bounded
+from algosel.bounded import Bounded, Recent
+from algosel.dispatch.dispatcher import MOST_KINDS
 from algosel.dispatch.settings import ACTIVE, UNSET, Settings
 from algosel.torch import kinds
 from algosel.torch.kinds import Backward, Kind, Policy, Route
 
-_KINDS = 4096  # of call that a router remembers, for each operator
+FORGOTTEN = "kinds of call that are no longer remembered"
+
+_BACKWARDS = MOST_KINDS // 2  # each has two gradients
+_MOST_GUARDS = 8  # for tensors of the same counts; each miss costs time
+_MOST_ENDINGS = 4096  # pairs of a candidate and a reason; a reason can name a size
 _RECORDED = 16384  # forward calls whose options await their backward pass
 _FLOAT32 = torch.float32
 
@@ -36,17 +42,29 @@ class Router:
     ) -> None:
         self.policy = policy
         self._stock, self._stock_backward = stock, stock_backward
-        self._kinds: Bounded[Kind] = Bounded(_KINDS)
-        self._backwards: Bounded[Backward] = Bounded(_KINDS)
+        self.kinds: Recent[Kind] = Recent(MOST_KINDS, self._forget)
+        self._backwards: Recent[Backward] = Recent(_BACKWARDS, lambda each: self._forget(*each.kinds))
+        self._quick_kinds = self.kinds.quick
+        self._guarded: dict[tuple[int, int], tuple[tuple[Guard, tuple[Any, ...], Backward], ...]] = {}
+        self._backwards.fronts.append(self._guarded)
+        self._forgotten: Counter[tuple[str | None, str | None]] = Counter()  # by candidate and reason
         self._recorded: Bounded[Settings] = Bounded(_RECORDED)
         self._unread = {
             reason: Kind("any convolution", reason=reason) for reason in ("being traced", "tensor subclass")
         }
 
     def routes(self) -> tuple[Route, ...]:
-        gradients = [kind for each in list(dict.values(self._backwards)) for kind in each.kinds]
-        seen = *list(dict.values(self._kinds)), *gradients, *self._unread.values()
-        return tuple(kind.route() for kind in seen if kind.calls)
+        gradients = [kind for each in self._backwards.values() for kind in each.kinds]
+        seen = *self.kinds.values(), *gradients, *self._unread.values()
+        forgotten = (Route(FORGOTTEN, calls, None, *way) for way, calls in dict(self._forgotten).items())
+        return *(route for kind in seen for route in kind.routes()), *forgotten
+
+    def _forget(self, *gone: Kind) -> None:
+        for route in (route for kind in gone for route in kind.routes()):
+            way = route.chosen, route.reason
+            if route.reason and len(self._forgotten) >= _MOST_ENDINGS and way not in self._forgotten:
+                way = None, "other reasons"
+            self._forgotten[way] += route.calls
 
     def convolution(self, x: Array, w: Array, bias: Array | None, *geometry: Any) -> Array:
         """The kernel. A repeated call costs one lookup."""
@@ -85,13 +103,12 @@ class Router:
             _options(),
             policy := self.policy,
         )
-        kind = self._kinds.get(key)
+        kind = self._quick_kinds.get(key) or self.kinds.get(key)
         if kind is None:
             kind = kinds.of_forward(policy, self._stock, x, w, bias, geometry)
             if kind.run is not None and _options() != UNSET:
                 kind.run = partial(self._run_recording, kind.run)
-            kind = self._kinds.get(key, kind)  # another thread may have been quicker
-            self._kinds.put(key, kind)
+            kind = self.kinds.put(key, kind)
         return kind
 
     def _run_recording(self, run: Callable[..., Array], x: Array, w: Array, bias: Array | None) -> Array:
@@ -117,32 +134,38 @@ class Router:
         elif type(gradient) not in PLAIN_TYPES or type(x) not in PLAIN_TYPES or type(w) not in PLAIN_TYPES:
             self._unread["tensor subclass"].calls += 1
         else:
-            backward = self._backward(gradient, x, w, rest[1:-1], rest[-1])
+            tf32 = x.dtype is _FLOAT32 and fp32_precision()
+            setting = rest, tf32, cudnn_enabled(), self._options_of_backward(w), self.policy
+            # A guard knows the tensors in a third of the time that their key takes.
+            for guard, seen, backward in self._guarded.get((x.numel(), w.numel()), ()):  # noqa: B007
+                if seen == setting and guard(gradient, x, w):
+                    break
+            else:
+                backward = self._backward(gradient, x, w, setting)
             for kind in backward.kinds:
                 kind.calls += 1
-            if backward.run is not None:
-                return backward.run(gradient, x, w)
+            if (run := backward.run) is not None and (gradients := run(gradient, x, w)) is not None:
+                return gradients
         return self._stock_backward(gradient, x, w, *rest)
 
-    def _backward(
-        self, gradient: Array, x: Array, w: Array, geometry: Sequence[Any], mask: Sequence[bool]
-    ) -> Backward:
+    def _backward(self, gradient: Array, x: Array, w: Array, setting: tuple[Any, ...]) -> Backward:
+        (_, *geometry, mask), *flags, options, policy = setting
         stride, padding, dilation, transposed, extra, groups = geometry
         key = (
             *[(each.shape, each.stride(), each.dtype, each.get_device()) for each in (gradient, x, w)],
-            (*stride, None, *padding, None, *dilation, None, *extra, transposed, groups, *mask),
-            x.dtype is _FLOAT32 and fp32_precision(),
-            cudnn_enabled(),
-            options := self._options_of_backward(w),
-            policy := self.policy,
+            (*stride, None, *padding, None, *dilation, None, *extra, transposed, groups, *mask, *flags),
+            options,
+            policy,
         )
-        backward = self._backwards.get(key)
-        if backward is None:
+        if (backward := self._backwards.quick.get(key)) is not None:
+            return backward  # its guard, if it has one, was made for tensors that differ in some other way
+        if (backward := self._backwards.get(key)) is None:
             token = ACTIVE.set(options)
             try:
-                backward = kinds.of_backward(policy, gradient, x, w, geometry, mask)
+                backward = self._backwards.put(key, kinds.of_backward(policy, gradient, x, w, geometry, mask))
             finally:
                 ACTIVE.reset(token)
-            backward = self._backwards.get(key, backward)  # another thread may have been quicker
-            self._backwards.put(key, backward)
+        guarded = self._guarded.get(counts := (x.numel(), w.numel()), ())
+        if len(guarded) < _MOST_GUARDS and (guard := guard_of(gradient, x, w)):
+            self._guarded[counts] = (*guarded, (guard, setting, backward))
         return backward

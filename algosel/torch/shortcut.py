@@ -23,7 +23,7 @@ from algosel.dispatch.settings import ACTIVE
 from algosel.torch.kinds import Kind
 from algosel.torch.router import Router
 
-_LAYERS = 16384  # pairs of a layer and an input shape that are remembered
+_LAYERS = 65536  # pairs of a layer and an input shape that are remembered
 
 
 class Shortcut:
@@ -44,6 +44,8 @@ class Shortcut:
                 self._stock, self._method = found, _method(self, found)
         self.known.clear()
         self.router = router
+        if not any(each is self.known for each in router.kinds.fronts):
+            router.kinds.fronts.append(self.known)
         if self._method is not None and found is self._stock:
             setattr(self._layer_class, internals.CONV_FORWARD, self._method)
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from algosel.dispatch.settings import compile_mode
 from algosel.torch.kinds import Policy
 from algosel.torch.override import Override
 from algosel.torch.router import Router
@@ -49,7 +50,7 @@ def go_back(router: Router, previous: Policy | None) -> None:
 def current_policy() -> Policy:
     """With the switch off, that of a plain `enable()`."""
     router = _router
-    return Policy(frozenset(DEVICES), transforms=False) if router is None else router.policy
+    return Policy(frozenset(DEVICES), False, compile_mode(None)) if router is None else router.policy
 
 
 @contextmanager

@@ -39,6 +39,7 @@ class Cache:
     folder: str
     files: int
     bytes: int
+    writable: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,4 +120,6 @@ def _cache(folder: Path) -> Cache:
         for name in names:
             with suppress(OSError):  # another process is at work there
                 sizes.append(os.lstat(os.path.join(parent, name)).st_size)
-    return Cache(str(folder), len(sizes), sum(sizes))
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    is_writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+    return Cache(str(folder), len(sizes), sum(sizes), is_writable)

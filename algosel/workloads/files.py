@@ -29,6 +29,13 @@ def load(file_or_name: str | os.PathLike[str]) -> list[Layer]:
     return _reading(file_or_name).layers()
 
 
+def load_as_run(file_or_name: str | os.PathLike[str]) -> list[Layer]:
+    """`load`, but a PyTorch model has the precision and the layouts that PyTorch gives it on a GPU."""
+    reading = _reading(file_or_name)
+    layers = reading.layers()
+    return reading.as_routed.layers() if reading.as_routed else layers
+
+
 def _reading(file_or_name: str | os.PathLike[str]) -> Reading:
     is_text = isinstance(file_or_name, str) and not os.path.exists(file_or_name)
     if is_text and miopen.holds_command(str(file_or_name)):

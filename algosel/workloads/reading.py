@@ -34,6 +34,7 @@ class Reading:
     def __init__(self, source: object) -> None:
         self.source = str(source)
         self.found: list[tuple[Place, Layer]] = []
+        self.as_routed: Reading | None = None  # of a PyTorch model: its calls as `enable()` meets them
         self._index: dict[Problem, int] = {}
         self._left_out: defaultdict[str, list[Place]] = defaultdict(list)
         self._remarks: defaultdict[str, list[Place]] = defaultdict(list)

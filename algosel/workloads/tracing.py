@@ -12,6 +12,7 @@ from algosel.workloads import network
 from algosel.workloads.reading import Place, Reading
 
 _PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MARK = "_algosel_follows_selection"  # an attribute of tensors
 
 
@@ -31,6 +32,7 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, reading: Reading) -> None:
         super().__init__()
         self._reading = reading
+        self._as_routed = reading.as_routed = Reading(reading.source)
         self._running: list[str] = []
 
     def enter(self, name: str, *_: Any) -> None:
@@ -41,32 +43,56 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        is_convolution = func is torch.ops.aten.convolution.default
+        if is_convolution and _is_channels_last(args[0]):  # as a GPU keeps it, and the meta device does not
+            result = result.contiguous(memory_format=_CHANNELS_LAST[result.ndim])
         operands = _tensors([*args, *(kwargs or {}).values()])
         follows_selection = _selects(func, operands) or any(hasattr(each, _MARK) for each in operands)
         for each in _tensors([result]) if follows_selection else ():
             setattr(each, _MARK, True)
-        if func is torch.ops.aten.convolution.default:
+        if is_convolution:
             with self._reading.attempt(place := Place(self._running[-1])):
                 if hasattr(args[0], _MARK):
                     raise ArgumentError("its size depends on the data")
-                self._note(place, *args)
+                _note(self._reading, place, {}, *args)
+                _note(self._as_routed, place, _routed_mode(*args[:2]), *args)
         return result
 
-    def _note(self, place: Place, x: torch.Tensor, w: torch.Tensor, bias: Any, *geometry: Any) -> None:
-        stride, padding, dilation, transposed, extra, groups = geometry
-        axes = w.ndim - 2
-        if x.dtype not in _PRECISIONS:
-            raise ArgumentError(f"algosel does not run the type {x.dtype}")
-        stride, padding, dilation, extra = (
-            (each * axes)[:axes] for each in (stride, padding, dilation, extra)
-        )
-        window = network.Window(stride, padding, padding, dilation)
-        mode = {"precision": _PRECISIONS[x.dtype], "bias": bias is not None}
-        x_shape, w_shape = tuple(x.shape), tuple(w.shape)
-        if transposed:
-            network.add_transposed(self._reading, place, x_shape, w_shape, window, extra, groups, **mode)
-        else:
-            network.add(self._reading, place, x_shape, w_shape, window, groups, **mode)
+
+def _note(
+    reading: Reading,
+    place: Place,
+    changes: dict[str, str],
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: Any,
+    *geometry: Any,
+) -> None:
+    stride, padding, dilation, transposed, extra, groups = geometry
+    axes = w.ndim - 2
+    if x.dtype not in _PRECISIONS:
+        raise ArgumentError(f"algosel does not run the type {x.dtype}")
+    stride, padding, dilation, extra = ((each * axes)[:axes] for each in (stride, padding, dilation, extra))
+    window = network.Window(stride, padding, padding, dilation)
+    mode = {"precision": _PRECISIONS[x.dtype], "bias": bias is not None, **changes}
+    x_shape, w_shape = tuple(x.shape), tuple(w.shape)
+    if transposed:
+        network.add_transposed(reading, place, x_shape, w_shape, window, extra, groups, **mode)
+    else:
+        network.add(reading, place, x_shape, w_shape, window, groups, **mode)
+
+
+def _routed_mode(x: torch.Tensor, w: torch.Tensor) -> dict[str, str]:
+    """A `permute` makes the layers behind it channels-last, and their weights stay as they are."""
+    mode = {"precision": "tf32"} if x.dtype is torch.float32 else {}
+    if _is_channels_last(x):
+        is_either = w.movedim(1, -1).is_contiguous()
+        mode.update(layout="nhwc", weight_layout="nhwc" if is_either else "nchw")
+    return mode
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    return x.ndim in _CHANNELS_LAST and x.stride(1) == 1 < x.stride(-1)
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:

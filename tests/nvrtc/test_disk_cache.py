@@ -80,8 +80,9 @@ def test_a_damaged_entry_is_compiled_again_and_mended(builds, damage):
 def test_a_folder_that_cannot_be_made_costs_only_time(builds, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("ALGOSEL_CACHE", str(tmp_path / "file" / "cache"))
-    assert compiler.cubin(KERNEL, 90) == compiler.cubin(KERNEL, 90)
-    assert len(builds) == 2
+    with pytest.warns(RuntimeWarning, match="set ALGOSEL_CACHE"):
+        assert compiler.cubin(KERNEL, 90) == compiler.cubin(KERNEL, 90)
+    assert len(builds) == 1
 
 
 def test_a_read_only_folder_serves_what_it_has_and_compiles_the_rest(builds, monkeypatch):
@@ -90,7 +91,8 @@ def test_a_read_only_folder_serves_what_it_has_and_compiles_the_rest(builds, mon
 
     binary, other = compiler.cubin(KERNEL, 90), Kernel.of("probe", VALUE=2)
     monkeypatch.setattr(files.tempfile, "TemporaryDirectory", denied)
-    assert compiler.cubin(KERNEL, 90) == binary != compiler.cubin(other, 90)
+    with pytest.warns(RuntimeWarning, match="cannot be written to"):
+        assert compiler.cubin(KERNEL, 90) == binary != compiler.cubin(other, 90)
     assert builds == [(KERNEL, 90), (other, 90)] and len(list(cache.folder().iterdir())) == 1
 
 
@@ -99,7 +101,8 @@ def test_a_failed_write_leaves_nothing_behind(kernels):
     (entry,) = cache.folder().iterdir()
     entry.unlink()
     entry.mkdir()
-    assert compiler.cubin(KERNEL, 90) == binary
+    with pytest.warns(RuntimeWarning, match="cannot be written to"):
+        assert compiler.cubin(KERNEL, 90) == binary
     assert list(cache.folder().iterdir()) == [entry]
 
 

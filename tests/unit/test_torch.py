@@ -204,7 +204,7 @@ def test_a_refusal_or_a_broken_back_end_leaves_the_call_to_pytorch(monkeypatch):
     with algosel.options(algorithm="winograd"):
         assert "cannot run" in beside_stock(lambda: F.conv2d(x, w[..., :1, :1], stride=2)).routes[0].reason
 
-    def broken(*_):
+    def broken(*_, **__):
         raise algosel.BackendError("install NVRTC")
 
     monkeypatch.setattr(dispatch, "find_call", broken)

@@ -318,7 +318,8 @@ def test_info_without_a_gpu_says_what_is_missing_and_writes_nothing(run, data_ho
     (tmp_path / "kernel.cubin").write_bytes(bytes(2048))
     status = run("info", "--json")
     assert (status["device"], status["model"]["origin"]) == ("cpu", "shipped")
-    assert status["caches"]["kernels"] == {"folder": str(tmp_path), "files": 1, "bytes": 2048}
+    kernels = {"folder": str(tmp_path), "files": 1, "bytes": 2048, "writable": True}
+    assert status["caches"]["kernels"] == kernels
     assert (status["versions"]["numpy"], status["versions"]["cuda-driver"]) == (np.__version__, None)
     shown = run("info", "--device", "h100")
     assert "No GPU   no NVIDIA driver" in shown and "2.0 KiB in 1 file" in shown and "models/h100" in shown

@@ -86,6 +86,10 @@ class Library(ABC):
         """Whether float32 data on a GPU defaults to TF32."""
         return False
 
+    def wants_same_bits(self) -> bool:
+        """Whether the program has asked the library for deterministic results."""
+        return False
+
     def claim(self, out: Array) -> None:  # noqa: B027 - most libraries have nothing to do
         """Called before `out` is overwritten. Raises if it must not be."""
 

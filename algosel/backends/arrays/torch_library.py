@@ -116,6 +116,9 @@ class TorchLibrary(Library):
         overruled = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
         return bool(cudnn_enabled() and fp32_precision() == "tf32" and not overruled)
 
+    def wants_same_bits(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
+
     def claim(self, out: Array) -> None:
         if out.requires_grad and _grad_enabled():
             raise ArgumentError("out requires a gradient, and writing to it is not differentiable")
