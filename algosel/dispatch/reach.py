@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import log2
+from typing import Any
 
 from algosel.algorithms import registry
 from algosel.backends.cuda.program import Kernel
@@ -31,9 +32,7 @@ Sizes = dict[str, int]
 
 def layers_of(problems: Iterable[Problem]) -> list[Problem]:
     """One problem for all that differ only in their sizes."""
-    least = ((each, _least_sizes(each)) for each in problems)
-    alike = {replace(each, **{name: size + 1 for name, size in sizes.items()}): None for each, sizes in least}
-    return list(alike)
+    return list(dict.fromkeys(_resized(each, dict.fromkeys("ndhw", 2)) for each in problems))
 
 
 def search(layers: list[Problem], device: Device) -> Iterator[set[Kernel]]:
@@ -46,11 +45,11 @@ def search(layers: list[Problem], device: Device) -> Iterator[set[Kernel]]:
 
 def kernels_at_any_size(layer: Problem, device: Device) -> set[Kernel]:
     found: set[Kernel] = set()
-    rng, nearby, least = random.Random(0), deque[Sizes](), _least_sizes(layer)
+    rng, nearby, rank = random.Random(0), deque[Sizes](), ranks.least_rank(layer)
     fruitless = 0
     while fruitless < _PATIENCE:
-        sizes = nearby.popleft() if nearby else _random_sizes(least, rng)
-        problem = replace(layer, **{name: max(size, least[name]) for name, size in sizes.items()})
+        sizes = nearby.popleft() if nearby else _random_sizes(rank, rng)
+        problem = _resized(layer, sizes)
         candidates = registry.candidates(problem, device)[0] if problem.least_bytes <= _MOST_BYTES else []
         offered = set().union(*(kernels_of(each, problem, device, prepared=True) for each in candidates))
         if offered <= found:
@@ -61,17 +60,19 @@ def kernels_at_any_size(layer: Problem, device: Device) -> set[Kernel]:
     return found
 
 
-def _least_sizes(problem: Problem) -> Sizes:
-    """Of the batch and of the sides that the layer's calls have."""
-    axes = zip(problem.span, problem.pad, problem.pad_after, strict=True)
-    sides, rank = [max(1, span - before - after) for span, before, after in axes], ranks.least_rank(problem)
-    return {"n": 1, **dict(zip("dhw"[-rank:], sides[-rank:], strict=True))}
+def _resized(layer: Problem, sizes: Sizes) -> Problem:
+    """In the sides that the layer's calls have, and no smaller than its filters."""
+    changes: dict[str, Any] = {"n": sizes["n"]}
+    for side in range(-ranks.least_rank(layer), 0):
+        name, least = "dhw"[side], layer.span[side] - layer.pad[side] - layer.pad_after[side]
+        changes[name] = max(sizes[name], least)
+    return replace(layer, **changes)
 
 
-def _random_sizes(least: Sizes, rng: random.Random) -> Sizes:
+def _random_sizes(rank: int, rng: random.Random) -> Sizes:
     """Half are about as wide as high, as most images are. Small batches are the likelier."""
-    sides = list(least)[1:]
-    scales = [rng.uniform(0, log2(_LONGEST_SIDES[len(sides)])) for _ in sides]
+    sides = "dhw"[-rank:]
+    scales = [rng.uniform(0, log2(_LONGEST_SIDES[rank])) for _ in sides]
     if rng.random() < 0.5:
         scales = [scales[0] + rng.uniform(-0.5, 0.5) for _ in sides]
     sizes = {name: _near(2**scale, rng) for name, scale in zip(sides, scales, strict=True)}
