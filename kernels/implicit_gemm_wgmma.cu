@@ -7,6 +7,8 @@
 //
 // x is NHWC and w is KRSC, each group's channels filling a multiple of 16 bytes; y is NHWC or NCHW.
 // PLANAR: x is NCHW under 1x1 filters, and each image is padded to whole slabs of 64 rows.
+// RAGGED: its channels or its planes fill no multiple of 16 bytes. Each group is then an image of the map, which
+//   ends its channels with zeros. SHIFTED: it is the planes; see common/shifted_planes.cuh.
 // FP32: w holds the K filters' TF32 high parts and then their low parts; x is split in registers.
 // TAPS > 1: a step is a whole filter row. Output lines are padded to the input's width, which makes the next
 //   tap the same rows shifted, so one load with a small halo serves all and L2 is read TAPS times less.
@@ -29,8 +31,8 @@
 // can pass between neighbouring groups within a pixel's window.
 //
 // The host defines BM, BN, ROW_BYTES, TAPS, CONSUMERS, BLOCKS_PER_SM, PLANAR, PAIRED, SPLIT, RESIDENT
-// and SPARE_REGISTERS; VOLUME and RESIDUAL_BOX if they hold; and for an input gradient PHASED, SPREAD, and W_BOX
-// if it is TURNED.
+// and SPARE_REGISTERS; VOLUME, RAGGED, SHIFTED and RESIDUAL_BOX if they hold; and for an input gradient PHASED,
+// SPREAD, and W_BOX if it is TURNED.
 
 #include "common/wgmma_steps.cuh"
 #include "common/gemm_residual.cuh"
@@ -64,6 +66,9 @@ struct Work {
   Phases phases;
   Divisor spreads;  // across one stride
   Divisor round;    // the tiles of one phase that the grid takes at once
+#endif
+#if RAGGED
+  int groups, plane_pixels;
 #endif
 };
 
@@ -193,7 +198,7 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
     const TensorMap& w = is_short ? short_w : whole_w;
     const int box = is_short ? work.short_box : BN / TEAM, skipped = blockIdx.x % TEAM * box;
     const int columns = TURNED ? min(BN, (tile.filters + W_BOX - 1) & -W_BOX) : TEAM * box;
-    const int step_bytes = X_BYTES + (needs_weights ? W_TILES * columns * ROW_BYTES : 0);
+    const int step_bytes = X_LOADED_BYTES + (needs_weights ? W_TILES * columns * ROW_BYTES : 0);
     if (index == share.first_tile) wait_for_inputs();
     start(ring, tile);
 
@@ -208,7 +213,14 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
         for (int i = 0; i < BM; i += PLANE_PIXELS) {
           int image = tile.row + i;
           const int pixel = out.image_rows.peel(image);
+#if SHIFTED
+          load_shifted(ring.data() + i / 64 * SLAB_BYTES, x, ring.full(), pixel, channel,
+                       image * work.groups + tile.group, work.plane_pixels);
+#elif RAGGED
+          load_tile(ring.data() + i * ROW_BYTES, x, ring.full(), pixel, channel, image * work.groups + tile.group);
+#else
           load_tile(ring.data() + i * ROW_BYTES, x, ring.full(), pixel, x_channel, image);
+#endif
         }
       } else if (work.pointwise) {
         load_tile(ring.data(), x, ring.full(), x_channel, tile.row, 0);
@@ -312,6 +324,11 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
     if (SPARE_REGISTERS) take_registers();
     wait_for_inputs();
     int index = share.first_tile, turn = 0;
+#if SHIFTED
+    const int skew = shifted_corner(work.plane_pixels);
+#else
+    const int skew = work.dilation_w;
+#endif
     Biases biases = {share.rank == 0 ? bias : nullptr};
     if (biases.all) biases.fetch(Tile(index, work, out));
     do {
@@ -338,7 +355,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
         const Window window(tile, phase, work);
         start(phase);
         sum_in_parts<PART_TERMS / ROW_ELEMENTS / TAPS>(sums[phase], window.steps(share.steps), [&](int steps) {
-          multiply(sums[phase], ring, steps, warpgroup, work.dilation_w);
+          multiply(sums[phase], ring, steps, warpgroup, skew);
         });
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) pin(sums[phase][slab]);

@@ -11,12 +11,20 @@
 constexpr int ROW_ELEMENTS = ROW_BYTES / ELEMENT_BYTES;
 constexpr int PRODUCTS = ROW_BYTES / 32;  // wgmma takes 32 bytes of channels at a time
 constexpr int SLABS = BM / 64 / CONSUMERS;
-constexpr int SLAB_BYTES = 64 * ROW_BYTES, W_BYTES = BN * ROW_BYTES;
-constexpr int X_BYTES = BM * ROW_BYTES + (TAPS > 1 ? 1024 : 0);
+#if SHIFTED
+#include "common/shifted_planes.cuh"
+constexpr int SLAB_BYTES = 4 * QUARTER_BYTES, X_LOADED_BYTES = BM / 64 * SHIFTED_PIXELS * ROW_BYTES;
+constexpr int X_BYTES = ceil_div(BM / 64 * SLAB_BYTES, 1024) * 1024;
+constexpr int PLANE_PIXELS = 64;
+#else
+constexpr int SLAB_BYTES = 64 * ROW_BYTES;
+constexpr int X_BYTES = BM * ROW_BYTES + (TAPS > 1 ? 1024 : 0), X_LOADED_BYTES = X_BYTES;
+constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row of one channel
+#endif
+constexpr int W_BYTES = BN * ROW_BYTES;
 constexpr int W_TILES = PRECISION == FP32 ? 2 : TAPS, STAGE_BYTES = X_BYTES + (RESIDENT ? 0 : W_TILES * W_BYTES);
 // Shared memory starts with the barriers and with two tiles' biases for each warpgroup; the ring follows.
 constexpr int BARRIER_BYTES = 256, HEAD_BYTES = ceil_div(BARRIER_BYTES + CONSUMERS * 2 * BN * 4, 1024) * 1024;
-constexpr int PLANE_PIXELS = 128 / ELEMENT_BYTES;  // PLANAR: one swizzled row of one channel
 // wgmma cannot transpose 32-bit operands, nor split them.
 #define THROUGH_REGISTERS (PRECISION == FP32 || (PLANAR && ELEMENT_BYTES == 4))
 static_assert(SLABS * 64 * CONSUMERS == BM && STAGE_BYTES % 1024 == 0);
@@ -42,17 +50,22 @@ __device__ inline void release(u32 empty) {
 
 #if THROUGH_REGISTERS
 // This thread's part of a slab.
-__device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab) {
+__device__ inline void load_fragments(u32 (&a)[PRODUCTS][4], u32 slab, [[maybe_unused]] int skew) {
+#if SHIFTED
+  load_shifted_fragments(a, slab + skew);
+#else
   if (PLANAR) return load_turned_fragments(a, slab);
   const int lane = threadIdx.x % 32, line = (threadIdx.x % 128 / 32 * 16 + lane % 16) * ROW_BYTES;
 #pragma unroll
   for (int k = 0; k < PRODUCTS; ++k)
     load_matrices(a[k], slab + line + ((2 * k + lane / 16) ^ line / 128 % (ROW_BYTES / 16)) * 16);
+#endif
 }
 #endif
 
 // Adds `steps` stages to the sums, handing each stage back once it has been read.
-__device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int tap_rows) {
+// `skew` is the rows from one tap to the next, or if SHIFTED this thread's `shifted_corner`.
+__device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int steps, int warpgroup, int skew) {
   [[maybe_unused]] u32 previous = 0;
   __builtin_assume(steps > 0);  // a path around the loop would make the assembler serialise the products
 #pragma unroll 1
@@ -64,7 +77,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
     // Tensor cores truncate as they add, so each step sums on its own, small terms first.
     u32 high[PRODUCTS][4], finite[PRODUCTS][4], low[PRODUCTS][4];
     float partial[BN / 2];
-    load_fragments(high, slabs);
+    load_fragments(high, slabs, skew);
 #pragma unroll
     for (int k = 0; k < PRODUCTS; ++k) {
 #pragma unroll
@@ -87,7 +100,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #elif THROUGH_REGISTERS
     u32 a[SLABS][PRODUCTS][4];
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) load_fragments(a[slab], slabs + slab * SLAB_BYTES);
+    for (int slab = 0; slab < SLABS; ++slab) load_fragments(a[slab], slabs + slab * SLAB_BYTES, skew);
 #pragma unroll
     for (int i = 0; i < SLABS * PRODUCTS; ++i) pin(a[i % SLABS][i / SLABS]);
     wgmma_begin();
@@ -101,7 +114,7 @@ __device__ inline void multiply(float (&sums)[SLABS][BN / 2], Ring& ring, int st
 #pragma unroll
     for (int i = 0; i < TAPS * PRODUCTS * SLABS; ++i) {
       const int slab = i % SLABS, k = i / SLABS % PRODUCTS, tap = i / SLABS / PRODUCTS;
-      const u32 x_bytes = slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32) + tap * tap_rows * ROW_BYTES;
+      const u32 x_bytes = slab * SLAB_BYTES + k * (PLANAR ? 16 * 128 : 32) + tap * skew * ROW_BYTES;
       const u32 w_bytes = tap * W_BYTES + k * (TURNED ? 16 * W_ROW_BYTES : 32);
       wgmma_shared<PLANAR, TURNED>(sums[slab], x + x_bytes / 16, w + w_bytes / 16);
     }

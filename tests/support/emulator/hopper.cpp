@@ -25,7 +25,7 @@ void settle(Barrier* barrier) {
   if (!barrier->pending && !barrier->bytes) barrier->pending = barrier->count, barrier->phase ^= 1;
 }
 
-unsigned swizzled(unsigned address, int swizzle) { return address ^ (address >> 3 & (swizzle - 16)); }
+unsigned swizzled(unsigned address, int swizzle) { return swizzle ? address ^ (address >> 3 & (swizzle - 16)) : address; }
 
 void load_row(const void* caller, const Map& map, unsigned to, const int* at) {
   for (int i = 0; i < map.box[0]; ++i) {
@@ -100,7 +100,8 @@ unsigned load_shared(unsigned address) { return *(const unsigned*)shared_pointer
 void load_box(unsigned to, const void* encoded, unsigned barrier, const int* corner, const int* tap, int sides) {
   const Map& map = *(const Map*)encoded;
   const int row_bytes = map.box[0] * map.element_bytes, rows = map.box[1] * map.box[2];
-  if (to % (8 * map.swizzle) || corner[0] * map.element_bytes % 16 || row_bytes != map.swizzle) fail(CALLER, "misaligned box");
+  const bool is_whole = map.swizzle ? to % (8 * map.swizzle) == 0 && row_bytes == map.swizzle : to % 128 == 0 && row_bytes % 16 == 0;
+  if (!is_whole || corner[0] * map.element_bytes % 16) fail(CALLER, "misaligned box");
   if (sides != map.sides) fail(CALLER, "loads in another mode than its map's");
   int at[5];
   memcpy(at, corner, sizeof at);

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from algosel.algorithms.contract import Algorithm, Candidate, ConfigT, Cost
 from algosel.algorithms.cuda.gemm import packing, parts
@@ -37,6 +38,18 @@ from algosel.device import Device
 from algosel.problem import Problem
 
 
+class Reading(Enum):
+    """How a kernel gets its input."""
+
+    PIXELS = auto()  # channels innermost, packed first if they are not
+    PLANES = auto()  # NCHW as it lies
+    RAGGED_PLANES = auto()  # the same, where channels or planes fill no multiple of 16 bytes
+
+    def fields(self, group_c: int) -> dict[str, Any]:
+        """Those of a `Gemm`."""
+        return {"planar": self is not Reading.PIXELS, "ragged_c": group_c * (self is Reading.RAGGED_PLANES)}
+
+
 class _Job(NamedTuple):
     """As many images at a time as fit the workspace and the kernels' indices, or bands of one image."""
 
@@ -46,19 +59,21 @@ class _Job(NamedTuple):
     weights: Packing
 
 
-def _job(problem: Problem, workspace_limit: int, planar: bool, whole_lines: bool) -> _Job:
+def _job(problem: Problem, workspace_limit: int, reading: Reading, whole_lines: bool) -> _Job:
     pixels, group_c = input_pixels(problem), problem.group_c
     plane = pixels if problem.layout == "nchw" else 1
-    is_copied = not planar and (plane > 1 or packed_channels(group_c, problem) > group_c)
-    pitch = packed_channels(group_c, problem, whole_lines and is_copied)
+    is_padded = packed_channels(group_c, problem) > group_c
+    is_copied = reading is Reading.PIXELS and (plane > 1 or is_padded)
+    pitch = packed_channels(group_c, problem, whole_lines and (is_copied or is_padded))
     weights = packing.weight_packing(problem, taps=filter_taps(problem), pitch=pitch)
     spare_bytes = workspace_limit - weights.packed_bytes - SCRATCH_ALIGNMENT
     pixel_bytes = is_copied * problem.groups * pitch * problem.element_bytes
     most, most_pixels = most_images(problem), spare_bytes // pixel_bytes if is_copied else None
     n = even_chunk(problem.n, most if most_pixels is None else min(most, most_pixels // pixels))
     spare_bytes -= n * pixels * pixel_bytes + SCRATCH_ALIGNMENT  # none is left beside bands
+    follows_pass = is_copied or weights.needed
     whole = gemm_of(
-        problem, n, pitch, planar=planar, follows_pass=is_copied or weights.needed, spare_bytes=spare_bytes
+        problem, n, pitch, **reading.fields(group_c), follows_pass=follows_pass, spare_bytes=spare_bytes
     )
     chunks = chunks_of(problem.n, whole, most_pixels)
     gemm = chunks.largest
@@ -81,30 +96,32 @@ class ImplicitGemm(Algorithm[ConfigT, Program]):
     @abstractmethod
     def launch(self, gemm: Gemm, tile: ConfigT, operands: Operands, device: Device) -> Launch: ...
 
-    def reads_planes(self, problem: Problem) -> bool:
-        """Whether the kernel takes this problem's NCHW input as it lies."""
-        return False
+    def readings(self, problem: Problem) -> tuple[Reading, ...]:
+        """Each has candidates of its own."""
+        return (Reading.PIXELS,)
+
+    def reading_of(self, tile: ConfigT, readings: tuple[Reading, ...]) -> Reading:
+        """Which of a problem's the tile was offered for."""
+        return readings[0]
 
     def parts_of(self, tile: ConfigT) -> int:
         """How many float32 outputs a launch writes for `parts.launch` to add; 1 if it writes the real one."""
         return 1
 
-    def _job(self, problem: Problem, device: Device) -> _Job:
-        return _job(problem, device.workspace_limit, self.reads_planes(problem), self.wants_whole_lines)
-
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        problem = flattened(problem)
-        job = self._job(problem, device)
-        images = [job.images] if job.images else []
-        passes = packing.passes(images, job.chunks.number, job.weights, problem, device)
-        return [
-            Candidate(self, tile, with_passes(product, job.chunks.number, passes))
-            for tile, product in self.best_tiles(job.gemm, device)
-        ]
+        problem, costed = flattened(problem), []
+        for reading in self.readings(problem):
+            job = _job(problem, device.workspace_limit, reading, self.wants_whole_lines)
+            images = [job.images] if job.images else []
+            passes = packing.passes(images, job.chunks.number, job.weights, problem, device)
+            for tile, product in self.best_tiles(job.gemm, device):
+                costed.append(Candidate(self, tile, with_passes(product, job.chunks.number, passes)))
+        return costed
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
         problem = flattened(problem)
-        job = self._job(problem, device)
+        reading = self.reading_of(config, self.readings(problem))
+        job = _job(problem, device.workspace_limit, reading, self.wants_whole_lines)
         filter_steps, weights = packing.filter_steps(job.weights)
         steps: list[Launch] = []
         fused_head, count = None, self.parts_of(config)

@@ -63,6 +63,7 @@ class Gemm:
     pad_after: Sides = (0, 0)
     dilation: Sides = (1, 1)
     planar: bool = False  # the input is NCHW, and the filters are 1x1
+    ragged_c: int = 0  # planar: a group's own channels, where those or a plane fill no multiple of 16 bytes
     line_rows: int = 0  # that stand for one output line, where those are more than q
     output_plane: int = 0  # the pixels of one image if the output is NCHW; 0 for NHWC
     aligned_pixels: int = 8  # the most that an NCHW store may take: a band starts at a multiple of so many
@@ -91,6 +92,11 @@ class Gemm:
     def products(self) -> int:
         """Tensor-core products for each one of the convolution's."""
         return 3 if self.precision == "fp32" else 1
+
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the kernel reads planes that are no multiple of 16 bytes."""
+        return self.planar and self.input_pixels * self.element_bytes % 16 > 0
 
     @property
     def is_volume(self) -> bool:

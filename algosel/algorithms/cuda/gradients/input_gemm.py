@@ -22,7 +22,7 @@ from algosel.algorithms.cuda import implicit_gemm_mma as mma
 from algosel.algorithms.cuda.common import NEEDS_HOPPER, NEEDS_TENSOR_CORES
 from algosel.algorithms.cuda.gemm import packing
 from algosel.algorithms.cuda.gemm.chunks import Chunks, chunks_of
-from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
+from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm, Reading
 from algosel.algorithms.cuda.gemm.job import (
     MOST_ROWS,
     Gemm,
@@ -203,14 +203,21 @@ class _InputGemm(Algorithm[ConfigT, Program]):
     def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[ConfigT, Cost]]:
         return self.forward.best_tiles(gemm, device)
 
-    def _job(self, problem: Problem, device: Device) -> _Job:
+    def _readings(self, problem: Problem) -> tuple[Reading, ...]:
+        return (
+            self.forward.readings(_pointwise_view(problem)) if _is_pointwise(problem) else (Reading.PIXELS,)
+        )
+
+    def _job(self, problem: Problem, reading: Reading, device: Device) -> _Job:
         precision, pixels, taps = problem.precision, output_pixels(problem), filter_taps(problem)
-        planar = _is_pointwise(problem) and self.forward.reads_planes(_pointwise_view(problem))
-        plane = pixels if problem.layout == "nchw" and not planar else 1
-        is_copied = plane > 1 or packed_channels(problem.group_k, problem) > problem.group_k
+        plane = pixels if problem.layout == "nchw" and reading is Reading.PIXELS else 1
+        is_padded = packed_channels(problem.group_k, problem) > problem.group_k
+        is_copied = reading is Reading.PIXELS and (plane > 1 or is_padded)
         whole_lines = self.forward.wants_whole_lines
-        pitch = packed_channels(problem.group_k, problem, whole_lines and is_copied)
-        image = Packing(precision, pixels, problem.groups, problem.group_k, pitch, plane)
+        pitch = packed_channels(problem.group_k, problem, whole_lines and (is_copied or is_padded))
+        image = Packing(
+            precision, pixels, problem.groups, problem.group_k, pitch if is_copied else problem.group_k, plane
+        )
 
         if self.turns_16_bits and problem.element_bytes == 2:
             is_turned = taps > 1 and problem.weight_layout == "nchw"
@@ -233,7 +240,7 @@ class _InputGemm(Algorithm[ConfigT, Program]):
             _gemm(problem),
             n=even_chunk(problem.n, most),
             group_c=pitch,
-            planar=planar,
+            **reading.fields(problem.group_k),
             follows_pass=is_copied or weights.needed or not forward_weights,
             forward_weights=forward_weights,
         )
@@ -245,7 +252,12 @@ class _InputGemm(Algorithm[ConfigT, Program]):
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
         problem = _simplest(problem)
-        chunks, gemm, images, weights = self._job(problem, device)
+        return [
+            each for reading in self._readings(problem) for each in self._costed(problem, reading, device)
+        ]
+
+    def _costed(self, problem: Problem, reading: Reading, device: Device) -> list[Candidate]:
+        chunks, gemm, images, weights = self._job(problem, reading, device)
         passes = packing.passes([images], chunks.number, weights, problem, device)
         if not gemm.forward_weights:
             passes = turning.passes(problem, device).and_then(passes)
@@ -257,7 +269,8 @@ class _InputGemm(Algorithm[ConfigT, Program]):
 
     def plan(self, problem: Problem, config: ConfigT, device: Device) -> Program:
         problem = _simplest(problem)
-        chunks, gemm, images, weights = self._job(problem, device)
+        reading = self.forward.reading_of(config, self._readings(problem))
+        chunks, gemm, images, weights = self._job(problem, reading, device)
         source, scratch_bytes, steps = WEIGHT, aligned(images.packed_bytes), []
         if not gemm.forward_weights:
             source, scratch_bytes = SCRATCH + scratch_bytes, scratch_bytes + problem.weight_bytes

@@ -7,11 +7,18 @@ from math import gcd
 
 from algosel.algorithms.contract import FORWARD_2D, FORWARD_3D, Cost, ceil_div, round_up
 from algosel.algorithms.cuda.common import NEEDS_HOPPER, and_residual, is_pointwise
-from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm
-from algosel.algorithms.cuda.gemm.job import SLAB_ROWS, Gemm, Operands, input_pixels, tensor_core_refusal
+from algosel.algorithms.cuda.gemm.implicit import ImplicitGemm, Reading
+from algosel.algorithms.cuda.gemm.job import (
+    MOST_ROWS,
+    SLAB_ROWS,
+    Gemm,
+    Operands,
+    input_pixels,
+    tensor_core_refusal,
+)
 from algosel.algorithms.cuda.gemm.views import flattened
 from algosel.algorithms.cuda.wgmma import estimate, shortlist, table
-from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Tile
+from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, SHIFTED_PIXELS, RaggedTile, Tile
 from algosel.backends.cuda.program import UNROLLING_BITS, Kernel, Launch, Pointer, TensorMap, Work
 from algosel.backends.cuda.structs import Struct, divisors, extended
 from algosel.device import Device
@@ -28,12 +35,27 @@ _Work = namedtuple(
 )
 
 
+def _plane_map(gemm: Gemm, step_channels: int, x: Pointer) -> TensorMap:
+    size, pixels, channels, images = gemm.element_bytes, gemm.input_pixels, gemm.groups * gemm.group_c, gemm.n
+    if gemm.ragged_c:
+        channels, images = gemm.ragged_c, gemm.n * gemm.groups
+    box, swizzle_bytes = (128 // size, step_channels, 1), 128
+    if gemm.is_shifted:
+        pixels, channels, box, swizzle_bytes = (
+            4 * pixels,
+            channels // 4,
+            (SHIFTED_PIXELS, step_channels // 4, 1),
+            0,
+        )
+    strides = pixels * size, channels * pixels * size
+    return TensorMap(x, gemm.precision, (pixels, channels, images), strides, box, swizzle_bytes)
+
+
 def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
     size, channels = gemm.element_bytes, gemm.groups * gemm.group_c
-    pixels, pixel_bytes, row = gemm.input_pixels, channels * size, tile.row_bytes // size
+    pixel_bytes, row = channels * size, tile.row_bytes // size
     if gemm.planar:
-        strides = pixels * size, pixels * pixel_bytes
-        return TensorMap(x, gemm.precision, (pixels, channels, gemm.n), strides, (128 // size, row, 1), 128)
+        return _plane_map(gemm, row, x)
     if gemm.pointwise:
         dims, strides = (channels, gemm.rows, 1), (pixel_bytes, gemm.rows * pixel_bytes)
         return TensorMap(x, gemm.precision, dims, strides, (row, tile.bm, 1), tile.row_bytes)
@@ -133,15 +155,22 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
         problem = flattened(problem)
         return unrolling_refusal(problem, device) or tensor_core_refusal(problem, device)
 
-    def reads_planes(self, problem: Problem) -> bool:
-        pixels = input_pixels(problem)
-        return (
-            problem.layout == "nchw"
-            and is_pointwise(problem)
-            and pixels * problem.element_bytes % 16 == 0
-            and problem.group_c * problem.element_bytes % 16 == 0
-            and (2 * pixels >= SLAB_ROWS or problem.n == 1)
-        )
+    def readings(self, problem: Problem) -> tuple[Reading, ...]:
+        """Ragged planes cost the copy engine more, so they compete with a packed copy."""
+        if problem.layout != "nchw" or not is_pointwise(problem):
+            return (Reading.PIXELS,)
+        pixels, size = input_pixels(problem), problem.element_bytes
+        whole_planes, whole_channels = pixels * size % 16 == 0, problem.group_c * size % 16 == 0
+        is_large = 2 * pixels >= SLAB_ROWS
+        if whole_planes and whole_channels and (is_large or problem.n == 1):
+            return (Reading.PLANES,)
+        # Only 32-bit planes pass through registers, where they can be shifted.
+        if is_large and (whole_planes or (whole_channels and size == 4 and 4 * pixels <= MOST_ROWS)):
+            return Reading.PIXELS, Reading.RAGGED_PLANES
+        return (Reading.PIXELS,)
+
+    def reading_of(self, tile: Tile, readings: tuple[Reading, ...]) -> Reading:
+        return Reading.RAGGED_PLANES if isinstance(tile, RaggedTile) else readings[0]
 
     def best_tiles(self, gemm: Gemm, device: Device) -> Sequence[tuple[Tile, Cost]]:
         gemm = gemm.mean_phase(64 // gemm.element_bytes)
@@ -175,6 +204,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             **gemm.defines(),
             **({"SPREAD": gemm.spread} if gemm.spread > 1 else {}),
             **({"W_BOX": _turned_box(tile)} if gemm.forward_weights else {}),
+            **({"RAGGED": 1, "SHIFTED": gemm.is_shifted} if gemm.ragged_c else {}),
             **({"RESIDUAL_BOX": box} if (box := _residual_box(gemm, tile)) else {}),
         )
 
@@ -199,6 +229,8 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
                 ceil_div(grid, tile.team * gemm.phase_count),
             )
             work = extended(work, phases=gemm.phases.argument, **divisors(spreads=spreads, round=at_once))
+        if gemm.ragged_c:
+            work = extended(work, groups=gemm.groups, plane_pixels=gemm.input_pixels)
         maps = _input_map(gemm, tile, operands.x), *_weight_maps(gemm, tile, operands.w)
         output, residual = (
             gemm.output_argument(operands.first_row),

@@ -10,7 +10,7 @@ from algosel.algorithms.contract import Cost, ceil_div
 from algosel.algorithms.cuda.common import SHARED_RESERVED_BYTES
 from algosel.algorithms.cuda.gemm.job import Gemm
 from algosel.algorithms.cuda.wgmma.shortlist import Schedule
-from algosel.algorithms.cuda.wgmma.table import Floats, Tile, Tiles, through_registers
+from algosel.algorithms.cuda.wgmma.table import Floats, RaggedTile, Tile, Tiles, through_registers
 from algosel.device import Device
 
 DETAILS = (
@@ -172,9 +172,9 @@ def fastest(
     best = best[terms[0][best] <= _MOST_SLOWDOWN * terms[0][best[0]]]
     chosen = np.array((*tiles[:8], *schedule, *terms)).take(best, axis=1).T
 
-    costed = []
+    costed, kind = [], RaggedTile if gemm.ragged_c else Tile
     for fields, values in zip(chosen[:, :8].astype(int).tolist(), chosen[:, 8:].tolist(), strict=True):
-        tile = Tile(*fields)
+        tile = kind(*fields)
         tile_count, columns, steps, block_steps, grid, block_tiles, turns, stages, shared_bytes = values[:9]
         time_us, compute_us, latency_us, fitting, filters, tensor, store, copy, cache, crowding = values[9:]
         flops = tile_count * steps * tile.step_flops(gemm)

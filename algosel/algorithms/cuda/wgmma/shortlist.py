@@ -7,7 +7,7 @@ import numpy as np
 from algosel.algorithms.contract import ceil_div, round_up
 from algosel.algorithms.cuda.gemm.job import Gemm
 from algosel.algorithms.cuda.wgmma import table
-from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Floats, Tile, Tiles
+from algosel.algorithms.cuda.wgmma.table import HALO_BYTES, Floats, Kind, Tile, Tiles
 from algosel.backends.cuda.program import UNROLLING_BITS
 from algosel.device import Device
 
@@ -76,9 +76,7 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
     processors, channel_bytes = device.processors, gemm.group_c * gemm.element_bytes
     narrow = ceil_div(channel_bytes, 64) <= _SHORT_STEPS * ceil_div(channel_bytes, 128)
     has_halo = _halo_pays(gemm)
-    fields, tiles, limits = table.of_all(
-        gemm.precision, gemm.planar, gemm.spread, gemm.s * has_halo, narrow, device
-    )
+    fields, tiles, limits = table.of_all(Kind.of(gemm), gemm.s * has_halo, narrow, device)
     count, columns, steps = _counts(gemm, tiles, has_halo)
     loads = np.ceil(steps / tiles.split) * np.ceil(count / tiles.places)
 
@@ -110,7 +108,7 @@ def plausible(gemm: Gemm, device: Device) -> tuple[Tiles, Schedule]:
 
 
 def schedule_of(tile: Tile, gemm: Gemm, device: Device) -> Schedule:
-    tiles = table.of_one(tile, gemm.precision, gemm.planar, gemm.spread, device)
+    tiles = table.of_one(tile, Kind.of(gemm), device)
     return _schedule(gemm, tiles, *_counts(gemm, tiles, tile.taps > 1), bool(tile.resident))
 
 

@@ -21,6 +21,7 @@ from algosel.device import Device
 Floats = NDArray[np.float64]
 
 HALO_BYTES = 1024  # the rows past a tile that its later taps read
+SHIFTED_PIXELS = 68  # that are loaded for a slab: see kernels/common/shifted_planes.cuh
 
 _WIDTHS = {  # bn, by bm
     64: (16, 32, 64, 128),
@@ -67,6 +68,29 @@ class Tile:
 
     def step_flops(self, gemm: Gemm) -> int:
         return 2 * gemm.products * self.bm * self.bn * self.taps * self.row_bytes // gemm.element_bytes
+
+
+class RaggedTile(Tile):
+    """One that reads NCHW as it lies, where the same tile may also read a packed copy."""
+
+    __slots__ = ()
+
+    @property
+    def id(self) -> str:
+        return f"{super().id}-ragged"
+
+
+class Kind(NamedTuple):
+    """What a table depends on, of a job."""
+
+    precision: str
+    planar: bool
+    is_shifted: bool
+    spread: int
+
+    @classmethod
+    def of(cls, gemm: Gemm) -> "Kind":
+        return cls(gemm.precision, gemm.planar, gemm.is_shifted, gemm.spread)
 
 
 class Tiles(NamedTuple):
@@ -151,10 +175,13 @@ def _step_cycles(tile: Tile, precision: str, planar: bool) -> tuple[float, float
     return tensor, Fit.wait + Fit.serial_share * tensor / consumers(tile.bm)
 
 
-def _column(tile: Tile, precision: str, planar: bool, spread: int, device: Device) -> tuple[float, ...]:
+def _column(tile: Tile, kind: Kind, device: Device) -> tuple[float, ...]:
     """Its entries of `Tiles` and then of `JobLimits`."""
     bm, bn, split, blocks, processors = tile.bm, tile.bn, tile.split, tile.blocks, device.processors
+    precision, planar, is_shifted, spread = kind
     x_bytes = bm * tile.row_bytes + HALO_BYTES * (tile.taps > 1)
+    if is_shifted:
+        x_bytes = round_up(bm // SLAB_ROWS * 4 * round_up(SHIFTED_PIXELS * tile.row_bytes // 4, 128), 1024)
     w_bytes = (2 if precision == "fp32" else tile.taps) * bn * tile.row_bytes
     head = round_up(_BARRIER_BYTES + consumers(bm) * 2 * 4 * bn, 1024)  # with two tiles' biases
     other = head + (round_up(bn // 8, split) * bm * 32 if split > 1 else consumers(bm) * STAGING_BYTES)
@@ -179,15 +206,15 @@ def _column(tile: Tile, precision: str, planar: bool, spread: int, device: Devic
     return *fields, least_tiles, most_tiles, least_steps, 12 * is_paired, most_loads, placed_tiles, deep_loads
 
 
-def _table(tiles: list[Tile], precision: str, planar: bool, spread: int, device: Device) -> Table:
-    rows = np.array([_column(tile, precision, planar, spread, device) for tile in tiles], np.float64).T.copy()
+def _table(tiles: list[Tile], kind: Kind, device: Device) -> Table:
+    rows = np.array([_column(tile, kind, device) for tile in tiles], np.float64).T.copy()
     fields = rows[: len(Tiles._fields)]
     return Table(fields, Tiles(*fields), JobLimits(*rows[len(fields) :]))
 
 
 @lru_cache(maxsize=4096)
-def of_one(tile: Tile, precision: str, planar: bool, spread: int, device: Device) -> Tiles:
-    return _table([tile], precision, planar, spread, device).tiles
+def of_one(tile: Tile, kind: Kind, device: Device) -> Tiles:
+    return _table([tile], kind, device).tiles
 
 
 def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> Iterator[Tile]:
@@ -201,15 +228,15 @@ def _variants(bm: int, bn: int, row_bytes: int, blocks: int, halo_taps: int) -> 
 
 
 @lru_cache(maxsize=64)
-def of_all(precision: str, planar: bool, spread: int, halo_taps: int, narrow: bool, device: Device) -> Table:
+def of_all(kind: Kind, halo_taps: int, narrow: bool, device: Device) -> Table:
     """Short steps serve `narrow` jobs, and wide halo tiles, whose long steps leave few stages."""
     tiles = [
         tile
         for bm, widths in _WIDTHS.items()
         for bn in widths
         for row_bytes in (64, 128)
-        for blocks in range(1, most_blocks(bm, bn, precision, planar, spread) + 1)
+        for blocks in range(1, most_blocks(bm, bn, kind.precision, kind.planar, kind.spread) + 1)
         for tile in _variants(bm, bn, row_bytes, blocks, halo_taps)
         if row_bytes == 128 or narrow or (tile.taps > 1 and bn >= 64)
     ]
-    return _table(tiles, precision, planar, spread, device)
+    return _table(tiles, kind, device)
