@@ -327,7 +327,7 @@ implicit_gemm_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__
 #if SHIFTED
     const int skew = shifted_corner(work.plane_pixels);
 #else
-    const int skew = work.dilation_w;
+    const int& skew = work.dilation_w;
 #endif
     Biases biases = {share.rank == 0 ? bias : nullptr};
     if (biases.all) biases.fetch(Tile(index, work, out));
