@@ -79,14 +79,8 @@ def command(
         transposed=transposed or None,
         output_padding=output_padding,
     )
-    mode = flags.given(
-        precision=precision,
-        layout=layout,
-        direction=direction,
-        bias=bias or None,
-        residual=residual or None,
-        activation=activation,
-    )
+    mode = flags.given(precision=precision, layout=layout, direction=direction, activation=activation)
+    mode |= flags.given(bias=bias or None, residual=residual or None)
     if gemm is None:
         layers = problems.layers(pasted, workload, geometry, mode)
     elif pasted is not None or workload is not None or geometry:

@@ -51,14 +51,8 @@ def command(
         transposed=transposed or None,
         output_padding=output_padding,
     )
-    mode = flags.given(
-        precision=precision,
-        layout=layout,
-        direction=direction,
-        bias=bias or None,
-        residual=residual or None,
-        activation=activation,
-    )
+    mode = flags.given(precision=precision, layout=layout, direction=direction, activation=activation)
+    mode |= flags.given(bias=bias or None, residual=residual or None)
     layers = problems.layers(pasted, workload, geometry, mode)
     one_offs = OneOffs()
     target = problems.limited(runner.open_device(device, one_offs), workspace_limit)
