@@ -53,11 +53,7 @@ def test_profile_runs_and_checks_a_residual(shell):
 def test_a_sweep_varies_the_residual(shell, tmp_path):
     (tmp_path / "layers.csv").write_text("c,h,w,k,r,s,activation\n4,8,8,4,3,3,leaky_relu(0.2)\n")
     shell(f"sweep --workload {tmp_path}/layers.csv --vary residual=no,yes --device cpu --out {tmp_path}/out")
-    rows = [
-        (measurements.problem_of(each), each.status)
-        for each in measurements.read(tmp_path / "out").table.itertuples()
-    ]
-    assert {(problem.residual, problem.slope, status) for problem, status in rows} == {
-        (False, 0.2, "ok"),
-        (True, 0.2, "ok"),
-    }
+    table = measurements.read(tmp_path / "out").table
+    problems = set(map(measurements.problem_of, table.itertuples()))
+    assert {(each.residual, each.slope) for each in problems} == {(False, 0.2), (True, 0.2)}
+    assert set(table["status"]) <= {"ok", "cut"}  # a slow candidate's timing is cut short

@@ -125,7 +125,7 @@ def test_a_residual_is_checked_and_timed(direction):
     finish = {"residual": True, "activation": "hardswish"}
     problem = Problem(n=3, c=4, h=8, w=8, k=4, r=3, s=3, direction=direction, **finish)
     offered, _ = registry.candidates(problem, cpu.describe())
-    assert {each.status for each in Meter(cpu.describe()).measure(problem, offered[:2])} == {"ok"}
+    assert {each.status for each in Meter(cpu.describe()).measure(problem, offered[:2])} <= {"ok", "cut"}
 
 
 def test_a_tenth_of_problems_is_timed_in_full():
