@@ -18,10 +18,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   const int k = filters.peel(n);
 
   const int top = p / UP_H * shape.stride_h - shape.pad_h, left = q / UP_W * shape.stride_w - shape.pad_w - LEAD;
-  const Element* corner = x + ((i64)multiplier.divide(plane) * shape.h + top) * shape.w + left;
+  const Element* corner = x + ((i64)multiplier.divide(plane) * SOURCES * shape.h + top) * shape.w + left;
   const int row_bytes = shape.dilation_h * shape.w * ELEMENT_BYTES;
   const int out_row_bytes = down.spacing.value * shape.q * ELEMENT_BYTES;
-  const Element* filter = w + k * TAPS;
+  const Element* filter = w + k * SOURCES * TAPS;
   Element* out = y + ((i64)plane * shape.p + p) * shape.q + q;
   Row window[ROWS];
   const auto load_row = [&](int row) {
@@ -33,38 +33,43 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   if (never(corner, filter, out)) return;
   wait_for_inputs();
   if (n >= shape.n) return;
-#pragma unroll
-  for (int row = 0; row < AHEAD; ++row) load_row(row);
-  float taps[TAPS];
-#pragma unroll
-  for (int e = 0; e < TAPS; ++e) taps[e] = to_float(filter[e]);
-  const float start = load_or_zero<1>(bias + k, bias != nullptr).get(0);
-
   float sums[TILE_H][TILE_W];
 #pragma unroll
-  for (int e = 0; e < TILE_H * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = start;
+  for (int source = 0; source < SOURCES; ++source, corner += (i64)shape.h * shape.w, filter += TAPS) {
 #pragma unroll
-  for (int row = 0; row < ROWS; ++row) {
-    float values[COLUMNS];
+    for (int row = 0; row < AHEAD; ++row) load_row(row);
+    float taps[TAPS];
 #pragma unroll
-    for (int column = 0; column < COLUMNS; ++column) values[column] = window[row].get(column);
+    for (int e = 0; e < TAPS; ++e) taps[e] = to_float(filter[e]);
+    if (source == 0) {
+      const float start = load_or_zero<1>(bias + k, bias != nullptr).get(0);
 #pragma unroll
-    for (int i = 0; i < TILE_H; ++i) {
-      const int r = filter_row(row, i);
-      if (!inside(r, R)) continue;
-#pragma unroll
-      for (int s = 0; s < S; ++s)
-#pragma unroll
-        for (int j = 0; j < TILE_W; ++j)
-          if (meets_pixel(j, s)) sums[i][j] += values[column_under(j, s)] * taps[tap_at(r, s)];
-      if (r + UP_H < R) continue;
-#pragma unroll
-      for (int j = 0; j < TILE_W; j += STORE_WIDTH) {
-        const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(&sums[i][j]);
-        if ((p + i * down.spacing.value < shape.p) & (q + j * SPACING_W < shape.q))
-          *(Packed<STORE_WIDTH>*)(advance(out, i, out_row_bytes) + j * SPACING_W) = values;
-      }
+      for (int e = 0; e < TILE_H * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = start;
     }
-    if (row + AHEAD < ROWS) load_row(row + AHEAD);
+
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+      float values[COLUMNS];
+#pragma unroll
+      for (int column = 0; column < COLUMNS; ++column) values[column] = window[row].get(column);
+#pragma unroll
+      for (int i = 0; i < TILE_H; ++i) {
+        const int r = filter_row(row, i);
+        if (!inside(r, R)) continue;
+#pragma unroll
+        for (int s = 0; s < S; ++s)
+#pragma unroll
+          for (int j = 0; j < TILE_W; ++j)
+            if (meets_pixel(j, s)) sums[i][j] += values[column_under(j, s)] * taps[tap_at(r, s)];
+        if (r + UP_H < R || source < SOURCES - 1) continue;
+#pragma unroll
+        for (int j = 0; j < TILE_W; j += STORE_WIDTH) {
+          const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(&sums[i][j]);
+          if ((p + i * down.spacing.value < shape.p) & (q + j * SPACING_W < shape.q))
+            *(Packed<STORE_WIDTH>*)(advance(out, i, out_row_bytes) + j * SPACING_W) = values;
+        }
+      }
+      if (row + AHEAD < ROWS) load_row(row + AHEAD);
+    }
   }
 }

@@ -9,6 +9,9 @@
 
 static_assert(INPUTS == WIDTH || INPUTS == 1);
 static_assert(!ROLLED || TILE_H == 1);
+static_assert(WIDTH % SOURCES == 0);
+
+constexpr int RESULTS = WIDTH / SOURCES;  // channels that a thread writes
 
 __device__ inline void widen(float (&values)[COLUMNS][INPUTS], const Packed<INPUTS> (&row)[COLUMNS]) {
 #pragma unroll
@@ -17,14 +20,14 @@ __device__ inline void widen(float (&values)[COLUMNS][INPUTS], const Packed<INPU
 
 // One filter row, whose weights are `tap(filter, s)`, over one row of the window.
 template <typename Tap>
-__device__ inline void add_row(float (&sums)[TILE_W][WIDTH], const float (&values)[COLUMNS][INPUTS], Tap tap) {
+__device__ inline void add_row(float (&sums)[TILE_W][RESULTS], const float (&values)[COLUMNS][INPUTS], Tap tap) {
 #pragma unroll
   for (int s = 0; s < S; ++s)
 #pragma unroll
     for (int v = 0; v < WIDTH; ++v)
 #pragma unroll
       for (int j = 0; j < TILE_W; ++j)
-        if (meets_pixel(j, s)) sums[j][v] += values[column_under(j, s)][v % INPUTS] * tap(v, s);
+        if (meets_pixel(j, s)) sums[j][v / SOURCES] += values[column_under(j, s)][v % INPUTS] * tap(v, s);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_nhwc(
@@ -52,17 +55,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
     }
   };
 
-  char* out = (char*)(y + (((i64)n * shape.p + p) * shape.q + q) * shape.k + k);
-  const int out_column_bytes = across.spacing.value * shape.k * ELEMENT_BYTES;
-  const int out_row_bytes = down.spacing.value * shape.q * shape.k * ELEMENT_BYTES;
-  float sums[TILE_H][TILE_W][WIDTH];
+  const int out_channels = shape.k / SOURCES, out_channel = k / SOURCES;
+  char* out = (char*)(y + (((i64)n * shape.p + p) * shape.q + q) * out_channels + out_channel);
+  const int out_column_bytes = across.spacing.value * out_channels * ELEMENT_BYTES;
+  const int out_row_bytes = down.spacing.value * shape.q * out_channels * ELEMENT_BYTES;
+  float sums[TILE_H][TILE_W][RESULTS];
   const auto store_row = [&](int i) {
     const bool valid = active & (p + i * down.spacing.value < shape.p);
     char* to = advance(out, i, out_row_bytes);
 #pragma unroll
     for (int j = 0; j < TILE_W; ++j) {
-      const Packed<WIDTH> values = finish<WIDTH>(sums[i][j]);
-      if (valid & (q + j * across.spacing.value < shape.q)) *(Packed<WIDTH>*)advance(to, j, out_column_bytes) = values;
+      const Packed<RESULTS> values = finish<RESULTS>(sums[i][j]);
+      if (valid & (q + j * across.spacing.value < shape.q)) *(Packed<RESULTS>*)advance(to, j, out_column_bytes) = values;
     }
   };
 
@@ -80,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) passing[i] = load_or_zero<WIDTH>(slab + i * THREADS, i * THREADS < pieces);
-  const Packed<WIDTH> biases = load_or_zero<WIDTH>(bias + k, active & (bias != nullptr));
+  const Packed<RESULTS> biases = load_or_zero<RESULTS>(bias + out_channel, active & (bias != nullptr));
 #pragma unroll
   for (int row = 0; row < AHEAD; ++row) load_row(window[row], row);
   __syncwarp();  // keeps the stores below, which wait for their data, behind the last load
@@ -93,8 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   __syncthreads();
 
 #pragma unroll
-  for (int e = 0; e < TILE_H * TILE_W * WIDTH; ++e)
-    sums[e / WIDTH / TILE_W][e / WIDTH % TILE_W][e % WIDTH] = biases.get(e % WIDTH);
+  for (int e = 0; e < TILE_H * TILE_W * RESULTS; ++e)
+    sums[e / RESULTS / TILE_W][e / RESULTS % TILE_W][e % RESULTS] = biases.get(e % RESULTS);
 
   float values[COLUMNS][INPUTS];
 #if ROLLED

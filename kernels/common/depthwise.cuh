@@ -6,13 +6,16 @@
 //
 // TURNED: an input gradient. The kernel reads the output's gradient as if UP - 1 zeros stood between its pixels,
 // where UP is the layer's stride, and reverses the taps. Tiles are multiples of UP, and a tile's window starts
-// SKIP places before its first real pixel.
+// SKIP places before its first real pixel. Under a channel multiplier, SOURCES neighbouring channels add up to one.
 #pragma once
 #include "common/indexing.cuh"
 #include "common/packed.cuh"
 
 #ifndef TURNED
 constexpr int TURNED = 0, UP_H = 1, UP_W = 1, SKIP_H = 0, SKIP_W = 0;
+#endif
+#ifndef SOURCES
+constexpr int SOURCES = 1;
 #endif
 
 constexpr int TAPS = R * S;

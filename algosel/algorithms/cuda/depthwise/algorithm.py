@@ -18,8 +18,11 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     grid_of,
     is_rolled,
     most_lanes,
+    multiplier_of,
     slab_of,
+    sources_of,
     store_width,
+    taps_of,
     thread_of,
     usable_tiles,
     walk_of,
@@ -32,6 +35,7 @@ from algosel.problem import Problem
 MOST_ROLLED_TAPS = 2048
 MOST_FILTER_WIDTH = 51
 MOST_GRADIENT_STRIDE = 4
+MOST_SOURCES = 4
 BUSY_THREADS = 48  # per multiprocessor: with fewer, a smaller tile is faster
 MOST_CONFIGS = 5
 
@@ -58,6 +62,8 @@ def plane_launch(
         read, written = OUTPUT, INPUT
         defines["TURNED"] = 1
         defines |= {name.upper(): value for name, value in sides(up=walk.up, skip=walk.skip).items()}
+    if (sources := sources_of(problem)) > 1:
+        defines["SOURCES"] = sources
     if along_channels(problem):
         defines["INPUTS"] = thread.inputs
     else:
@@ -68,7 +74,12 @@ def plane_launch(
             "STORE_WIDTH": store_width(problem, tile, thread),
         }
     shape = shape_argument(problem)._replace(
-        h=walk.h, w=walk.w, p=walk.p, q=walk.q, **sides(stride=walk.stride, pad=walk.pad)
+        c=problem.c * sources,
+        h=walk.h,
+        w=walk.w,
+        p=walk.p,
+        q=walk.q,
+        **sides(stride=walk.stride, pad=walk.pad),
     )
     return defines, (read, WEIGHT, BIAS, written, shape, down.argument, across.argument)
 
@@ -83,14 +94,14 @@ class DirectDepthwise(Algorithm[Tile, Program]):
         if problem.group_c != 1:
             return f"needs one input channel per group, not {problem.group_c}"
         most_taps = MOST_ROLLED_TAPS if along_channels(problem) else MOST_UNROLLED_TAPS
-        if problem.terms > most_taps or problem.s > MOST_FILTER_WIDTH:
+        if taps_of(problem) > most_taps or problem.s > MOST_FILTER_WIDTH:
             return f"takes filters of up to {most_taps} taps and {MOST_FILTER_WIDTH} columns in this layout"
         height, width = problem.h + 2 * problem.pad_after[0], problem.w + 2 * problem.pad_after[1]
         dilation = max(problem.dilation)
         reach = max(height, width) + 16 * max(problem.stride) * dilation
         pixel_bytes = problem.element_bytes * (problem.k if along_channels(problem) else 1)
         step_bytes = dilation * pixel_bytes * (width if height > 1 else 1)  # a lone row has no next one
-        if max(reach, step_bytes, problem.k * problem.terms) > INT32_MAX:
+        if max(reach, step_bytes, problem.k * taps_of(problem)) > INT32_MAX:
             return "its rows or filters are too long for 32-bit steps"
         if problem.least_bytes > INT32_MAX and not usable_tiles(problem):
             return "needs more than 2^31 threads"
@@ -106,14 +117,15 @@ class DirectDepthwise(Algorithm[Tile, Program]):
     def plan(self, problem: Problem, config: Tile, device: Device) -> Program:
         thread = thread_of(problem, config)
         defines, arguments = plane_launch(problem, config, thread, blocks_that_fit(thread))
+        multiplier = divisor(multiplier_of(problem))
         own: tuple[Struct | int, ...]
         if along_channels(problem):
             source = "direct_depthwise_nhwc"
             defines |= {"ROLLED": is_rolled(problem), "MOST_LANES": most_lanes(problem, config)}
             lanes, slabs = slab_of(problem, config)
-            own = divisor(slabs), divisor(lanes), divisor(problem.group_k), THREADS // lanes
+            own = divisor(slabs), divisor(lanes), multiplier, THREADS // lanes
         else:
-            source, own = "direct_depthwise_nchw", (divisor(problem.k), divisor(problem.group_k))
+            source, own = "direct_depthwise_nchw", (divisor(problem.k // sources_of(problem)), multiplier)
         blocks, shared_bytes = grid_of(problem, config, thread)
         kernel = Kernel.of(source, **defines)
         return Program(steps=(Launch(kernel, (blocks, 1, 1), THREADS, (*arguments, *own), shared_bytes),))
@@ -126,8 +138,9 @@ class DirectDepthwiseDgrad(DirectDepthwise):
     scope = INPUT_GRAD_2D
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.group_k != 1:
-            return f"needs one filter per group, not {problem.group_k}"
+        sources = problem.group_k
+        if sources > MOST_SOURCES or (along_channels(problem) and MOST_SOURCES % sources):
+            return f"takes 1, 2 or 4 filters per group, and 3 in NCHW, not {sources}"
         for stride, dilation, taps in zip(
             problem.stride, problem.dilation, (problem.r, problem.s), strict=True
         ):

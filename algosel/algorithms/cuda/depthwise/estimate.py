@@ -14,7 +14,9 @@ from algosel.algorithms.cuda.depthwise.tiling import (
     grid_of,
     is_rolled,
     slab_of,
+    sources_of,
     store_width,
+    taps_of,
     walk_of,
 )
 from algosel.device import Device
@@ -67,7 +69,7 @@ class Fit:
 
 
 class Repeats(NamedTuple):
-    """How often a thread does each part of a plane's work. Only in a volume does it do any twice."""
+    """How often a thread does each part of a plane's work."""
 
     windows: float = 1
     filters: float = 1
@@ -90,7 +92,7 @@ def _late_rows_us(thread: Thread) -> float:
 
 
 def nhwc_counts(problem: Problem, tile: Tile, thread: Thread, repeats: Repeats = _ONCE) -> _Counts:
-    size, terms, rolled = problem.element_bytes, problem.terms * repeats.filters, is_rolled(problem)
+    size, terms, rolled = problem.element_bytes, taps_of(problem) * repeats.filters, is_rolled(problem)
     loads, vector_bytes = thread.down.window * thread.across.window * repeats.windows, tile.vector * size
     conversions = loads * thread.inputs + terms * thread.filters
     arithmetic = thread.products + (size == 2) * Fit.nhwc_conversion * conversions
@@ -123,7 +125,7 @@ def _warp_lines(step_bytes: int, row_step_bytes: int, tiles: int) -> float:
 
 def nchw_counts(problem: Problem, tile: Tile, thread: Thread, repeats: Repeats = _ONCE) -> _Counts:
     size, down, across, walk = problem.element_bytes, thread.down, thread.across, walk_of(problem)
-    terms, rows = problem.terms * repeats.filters, down.window * repeats.windows
+    terms, rows = taps_of(problem) * repeats.filters, down.window * repeats.windows
     loads = rows * ceil_div(-walk.pad[1] % tile.vector + across.window, tile.vector)
     conversions = (size == 2) * (rows * across.window + terms)
     step_bytes, row_step_bytes = tile.width * size, tile.height * size
@@ -148,8 +150,11 @@ def nchw_counts(problem: Problem, tile: Tile, thread: Thread, repeats: Repeats =
 
 
 def cost_of(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cost:
-    count = nhwc_counts if along_channels(problem) else nchw_counts
-    instructions, l1_cycles, l2_cycles, waits_us = count(problem, tile, thread)
+    if along_channels(problem):
+        counts = nhwc_counts(problem, tile, thread)
+    else:
+        counts = nchw_counts(problem, tile, thread, Repeats(sources_of(problem), sources_of(problem)))
+    instructions, l1_cycles, l2_cycles, waits_us = counts
     blocks, shared_bytes = grid_of(problem, tile, thread)
     registers = min(thread.registers * 8 // 7 + 12, 512 // blocks_that_fit(thread) // 8 * 8)
     resident = resident_blocks(device, THREADS, shared_bytes, registers)

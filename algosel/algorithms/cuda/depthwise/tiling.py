@@ -105,16 +105,30 @@ def along_channels(problem: Problem) -> bool:
     return problem.layout == "nhwc" and problem.k > 1
 
 
+def taps_of(problem: Problem) -> int:
+    return problem.r * problem.s
+
+
+def sources_of(problem: Problem) -> int:
+    """The channels read that add up to one written."""
+    return problem.group_k if problem.direction == "input_grad" else 1
+
+
+def multiplier_of(problem: Problem) -> int:
+    """The channels written from one that is read."""
+    return problem.group_k // sources_of(problem)
+
+
 def is_rolled(problem: Problem) -> bool:
-    return problem.terms > MOST_UNROLLED_TAPS
+    return taps_of(problem) > MOST_UNROLLED_TAPS
 
 
 def thread_of(problem: Problem, tile: Tile) -> Thread:
     r, s, (_, _, p, q, stride, _, up, skip) = problem.r, problem.s, walk_of(problem)
     down = axis_of(p, tile.height, r, stride[0], problem.dilation[0], up[0], skip[0])
     across = axis_of(q, tile.width, s, stride[1], problem.dilation[1], up[1], skip[1])
-    filters = tile.vector if along_channels(problem) else 1
-    inputs = filters if problem.k == problem.c else 1
+    filters, sources = tile.vector if along_channels(problem) else 1, sources_of(problem)
+    inputs = filters if multiplier_of(problem) == 1 else 1
     rows = 1 if is_rolled(problem) else down.window
     window = rows * across.window * inputs * problem.element_bytes // 4
     if tile.vector == 1 or inputs < filters:  # a lone 16-bit value takes a whole register
@@ -124,15 +138,20 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
         taps = max(taps, min(r * s, 49))
     sums = filters * tile.width * min(tile.height, 2 if up[0] == 1 else r)
     products = filters * tile.height * tile.width * r * s // (up[0] * up[1])
+    if sources > 1 and not along_channels(
+        problem
+    ):  # one after the other, so no sum is complete before the last
+        products, sums = products * sources, tile.height * tile.width
     registers = min(window, WINDOW_REGISTERS) + taps + sums
-    if along_channels(problem) and problem.terms > 49 and registers > 100:
+    if along_channels(problem) and taps_of(problem) > 49 and registers > 100:
         # These need more than counted, and spill unless `blocks_that_fit` gives them its second bound.
         registers = max(registers, 128)
     return Thread(down, across, filters, inputs, products, window, registers)
 
 
 def threads_of(problem: Problem, thread: Thread) -> int:
-    return problem.n * problem.k // thread.filters * thread.down.tiles * thread.across.tiles
+    filters = thread.filters if along_channels(problem) else sources_of(problem)
+    return problem.n * problem.k // filters * thread.down.tiles * thread.across.tiles
 
 
 def _shapes(problem: Problem) -> Sequence[Sides]:
@@ -140,7 +159,7 @@ def _shapes(problem: Problem) -> Sequence[Sides]:
     has_rows = walk.p > walk.up[0]
     if not along_channels(problem):
         return NCHW_TILES if has_rows else NCHW_ROW_TILES
-    shapes = NHWC_SMALL_FILTER_TILES if problem.terms <= SMALL_FILTER_TAPS else NHWC_TILES
+    shapes = NHWC_SMALL_FILTER_TILES if taps_of(problem) <= SMALL_FILTER_TAPS else NHWC_TILES
     return NHWC_ROLLED_TILES if is_rolled(problem) else shapes if has_rows else NHWC_ROW_TILES
 
 
@@ -149,9 +168,9 @@ def tiles_of(problem: Problem, shapes: Sequence[Sides]) -> list[Tile]:
     size, walk = problem.element_bytes, walk_of(problem)
     down, across = walk.up
     if along_channels(problem):
-        run = problem.k if problem.k == problem.c else problem.group_k
+        run = problem.k if multiplier_of(problem) == 1 else problem.group_k
         return [
-            Tile(height * down, width * across, gcd(run, vector_bytes // size, 4))
+            Tile(height * down, width * across, max(sources_of(problem), gcd(run, vector_bytes // size, 4)))
             for height, width, vector_bytes in shapes
         ]
     run = gcd(walk.w, 16 // size) if problem.dilation[1] == 1 else 1
@@ -173,7 +192,8 @@ def is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
         walk.p * walk.q >= LEAST_FILL * covered
         and max(thread.down.step, thread.across.step) <= 4
         and unrolled <= MOST_UNROLLED_PRODUCTS
-        and thread.window_registers <= (1.1 if problem.terms <= SMALL_FILTER_TAPS else 2) * WINDOW_REGISTERS
+        and thread.window_registers
+        <= (1.1 if taps_of(problem) <= SMALL_FILTER_TAPS else 2) * WINDOW_REGISTERS
         and thread.registers <= 160
     )
 
@@ -187,7 +207,7 @@ def store_width(problem: Problem, tile: Tile, thread: Thread) -> int:
 
 def most_lanes(problem: Problem, tile: Tile) -> int:
     vector_bytes = tile.vector * problem.element_bytes
-    return min(widest_slab(vector_bytes), SLAB_BYTES // (vector_bytes * problem.terms))
+    return min(widest_slab(vector_bytes), SLAB_BYTES // (vector_bytes * taps_of(problem)))
 
 
 def widest_slab(vector_bytes: int) -> int:
@@ -222,7 +242,7 @@ def grid_of(problem: Problem, tile: Tile, thread: Thread) -> tuple[int, int]:
         return ceil_div(threads_of(problem, thread), THREADS), 0
     lanes, slabs = slab_of(problem, tile)
     blocks = slabs * ceil_div(problem.n * thread.down.tiles * thread.across.tiles, THREADS // lanes)
-    pieces = round_up(most_lanes(problem, tile) * problem.terms, THREADS)
+    pieces = round_up(most_lanes(problem, tile) * taps_of(problem), THREADS)
     return blocks, pieces * tile.vector * problem.element_bytes
 
 

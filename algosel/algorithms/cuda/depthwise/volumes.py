@@ -209,6 +209,8 @@ class DirectDepthwise3dDgrad(DirectDepthwise3d):
     _on_planes = DirectDepthwiseDgrad()
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.group_k != 1:
+            return f"needs one filter per group, not {problem.group_k}"
         if problem.stride[0] > 1 and problem.span[0] > problem.t:
             return "takes a stride in depth only with no dilation there"
         return super().refusal(problem, device)
