@@ -72,7 +72,7 @@ struct Stretch {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-direct_depthwise_1d(const Element* x, const Element* w, const Element* bias, Element* y, const Work work) {
+direct_depthwise_1d(const Element* x, const Element* w, const Element* bias, Element* y, const Work work AND_RESIDUAL) {
   const int first_tile = blockIdx.x * THREADS, number = first_tile + threadIdx.x;
   const Tile first(first_tile, work), last(min(first_tile + THREADS - 1, work.last_tile), work);
   const Tile tile(min(number, work.last_tile), work);
@@ -83,13 +83,14 @@ direct_depthwise_1d(const Element* x, const Element* w, const Element* bias, Ele
   int n = tile.row;
   const int k = work.channels.peel(n);
 
-  // Filter, bias and the block's whole input are in flight at once.
+  // Filter, bias and the block's whole input are in flight at once. The residual waits in the results' places.
   wait_for_inputs();
   Element taps[S];
 #pragma unroll
   for (int s = 0; s < S; ++s) taps[s] = (w + k * S)[TURNED ? S - 1 - s : s];
   const Packed<1> start = load_or_zero<1>(bias + k, bias != nullptr);
   read.load(samples, x);
+  if (RESIDUAL) written.load(results, first_residual);
   commit_copies();
   wait_for_copies<0>();
   __syncthreads();
@@ -111,6 +112,9 @@ direct_depthwise_1d(const Element* x, const Element* w, const Element* bias, Ele
 
   Element* out = results + written.place(tile.row, tile.q);
   const int kept = number <= work.last_tile ? work.outputs - tile.q : 0;
+#pragma unroll
+  for (int j = 0; j < OUTPUTS; ++j)
+    if (RESIDUAL && j < kept) sums[j] += to_float(out[j]);
 #pragma unroll
   for (int j = 0; j < OUTPUTS; ++j) {
     const Packed<1> result = finish<1>(sums + j);

@@ -79,7 +79,8 @@ __device__ inline const Tap* stage(const Element* filters, int lanes) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3d(
     const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Axis down, Axis across, Depth depth,
-    Divisor slabs, Divisor lanes, Divisor multiplier, int block_tiles) {
+    Divisor slabs, Divisor lanes, Divisor multiplier, int block_tiles AND_RESIDUAL) {
+  const Residual residual = {y, first_residual};
 #if CHANNELS_LAST
   int block = blockIdx.x, tile = threadIdx.x;
   const int slab_k = slabs.peel(block) * lanes.value * FILTERS, lane = lanes.peel(tile), k = slab_k + lane * FILTERS;
@@ -115,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
   const int first_plane = SLIDING ? o + t - (TAPS_D - 1) : o;
   Element* out = y + (((out_volume * depth.outputs + first_plane) * shape.p + p) * shape.q + q) * out_pixel;
   float sums[SLOTS][TILE_H][TILE_W * FILTERS];
-  const auto store = [&](bool is_kept) {
+  const auto each_result = [&](bool is_kept, auto visit) {
     Element* line = out;
 #pragma unroll
     for (int i = 0; i < TILE_H; ++i, line = displace(line, down.spacing.value * shape.q * out_pixel)) {
@@ -123,11 +124,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
       Element* to = line;
 #pragma unroll
       for (int j = 0; j < TILE_W; j += STORE_WIDTH / FILTERS) {
-        const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(&sums[0][i][j * FILTERS]);
-        if (valid & (q + j * spacing_w < shape.q)) *(Packed<STORE_WIDTH>*)to = values;
+        visit(&sums[0][i][j * FILTERS], to, valid & (q + j * spacing_w < shape.q));
         to = CHANNELS_LAST ? displace(to, spacing_w * out_pixel) : to + STORE_WIDTH * spacing_w;
       }
     }
+  };
+  const auto add_residual = [&](float* run, Element* to, bool exists) { add_residuals<STORE_WIDTH>(run, residual, to, exists); };
+  const auto store = [&](float* run, Element* to, bool exists) {
+    const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(run);
+    if (exists) *(Packed<STORE_WIDTH>*)to = values;
   };
 
   if (never(corner, w, out)) return;
@@ -155,6 +160,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
     if (SLIDING) load_taps(slot, TAPS_D - 1 - slot);
     restart(slot);
   }
+  if (RESIDUAL && !SLIDING) each_result(true, add_residual);
 
 #pragma unroll 1
   for (; t < steps && (SLIDING || z < depth.inputs); t += UP_D, z += depth.dilation, corner += step_elements) {
@@ -168,6 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
       window = {};
     }
     if (!SLIDING) load_taps(0, t);
+    if (RESIDUAL && SLIDING) each_result(t >= TAPS_D - 1, add_residual);  // in flight with the window
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
       float values[COLUMNS][INPUTS];
@@ -187,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
       if (row + AHEAD < ROWS) window.load_row(row + AHEAD, top, left, shape);
     }
     if (SLIDING) {
-      store(t >= TAPS_D - 1);
+      each_result(t >= TAPS_D - 1, store);
       out += (i64)shape.p * shape.q * out_pixel;
 #pragma unroll
       for (int e = 0; e < (SLOTS - 1) * TILE_H * TILE_W * FILTERS; ++e) {
@@ -197,5 +204,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
       restart(SLOTS - 1);
     }
   }
-  if (!SLIDING) store(true);
+  if (!SLIDING) each_result(true, store);
 }

@@ -10,7 +10,7 @@ static_assert(TILE_W % STORE_WIDTH == 0 && (STORE_WIDTH == 1 || SPACING_W == 1))
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_nchw(
     const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Axis down, Axis across,
-    Divisor filters, Divisor multiplier) {
+    Divisor filters, Divisor multiplier AND_RESIDUAL) {
   int plane = blockIdx.x * blockDim.x + threadIdx.x;
   const int q = SPACING_W == 1 ? across.tiles.peel(plane) * TILE_W : across.peel(plane, TILE_W);
   const int p = down.peel(plane, TILE_H);
@@ -28,14 +28,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
     window[row].load(advance(corner, row, row_bytes), inside(top + row * shape.dilation_h, shape.h), left, shape.w);
   };
 
-  // Filter, bias and as much of the window as fits are all in flight at once.
+  // Filter, bias, residual and as much of the window as fits are all in flight at once.
   constexpr int AHEAD = rows_ahead(WIDTH == 1 ? COLUMNS : ceil_div(COLUMNS * ELEMENT_BYTES, 4) + 1);
   if (never(corner, filter, out)) return;
   wait_for_inputs();
   if (n >= shape.n) return;
   float sums[TILE_H][TILE_W];
+#if SOURCES > 1
 #pragma unroll
-  for (int source = 0; source < SOURCES; ++source, corner += (i64)shape.h * shape.w, filter += TAPS) {
+  for (int source = 0; source < SOURCES; ++source, corner += (i64)shape.h * shape.w, filter += TAPS)
+#else
+  constexpr int source = 0;
+#endif
+  {
 #pragma unroll
     for (int row = 0; row < AHEAD; ++row) load_row(row);
     float taps[TAPS];
@@ -45,6 +50,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
       const float start = load_or_zero<1>(bias + k, bias != nullptr).get(0);
 #pragma unroll
       for (int e = 0; e < TILE_H * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = start;
+#if RESIDUAL
+#pragma unroll
+      for (int e = 0; e < TILE_H * TILE_W; e += STORE_WIDTH) {
+        const int i = e / TILE_W, j = e % TILE_W;
+        const bool exists = (p + i * down.spacing.value < shape.p) & (q + j * SPACING_W < shape.q);
+        add_residuals<STORE_WIDTH>(&sums[i][j], {y, first_residual}, advance(out, i, out_row_bytes) + j * SPACING_W, exists);
+      }
+#endif
     }
 
 #pragma unroll

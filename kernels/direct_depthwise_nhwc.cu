@@ -32,7 +32,7 @@ __device__ inline void add_row(float (&sums)[TILE_W][RESULTS], const float (&val
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_nhwc(
     const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Axis down, Axis across,
-    Divisor slabs, Divisor lanes, Divisor multiplier, int block_tiles) {
+    Divisor slabs, Divisor lanes, Divisor multiplier, int block_tiles AND_RESIDUAL) {
   int block = blockIdx.x, tile = threadIdx.x;
   const int slab_k = slabs.peel(block) * lanes.value * WIDTH, lane = lanes.peel(tile);
   const int k = slab_k + lane * WIDTH;
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   char* out = (char*)(y + (((i64)n * shape.p + p) * shape.q + q) * out_channels + out_channel);
   const int out_column_bytes = across.spacing.value * out_channels * ELEMENT_BYTES;
   const int out_row_bytes = down.spacing.value * shape.q * out_channels * ELEMENT_BYTES;
-  float sums[TILE_H][TILE_W][RESULTS];
+  float sums[TILE_H][TILE_W][RESULTS] = {};
   const auto store_row = [&](int i) {
     const bool valid = active & (p + i * down.spacing.value < shape.p);
     char* to = advance(out, i, out_row_bytes);
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   const int pieces = min(lanes.value, (shape.k - slab_k) / WIDTH) * TAPS - (int)threadIdx.x;
   const Packed<WIDTH>* filters = staged + lane * TAPS;
 
-  // Filters, bias and as much of the window as fits are all in flight at once.
+  // Filters, bias, residual and as much of the window as fits are all in flight at once.
   constexpr int AHEAD = ROLLED ? 1 : rows_ahead(COLUMNS * ceil_div(INPUTS * ELEMENT_BYTES, 4));
   constexpr int ROUNDS = ROLLED ? 1 : ceil_div(MOST_LANES * TAPS, THREADS);
   Packed<INPUTS> window[ROLLED ? 1 : ROWS][COLUMNS];
@@ -87,6 +87,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   const Packed<RESULTS> biases = load_or_zero<RESULTS>(bias + out_channel, active & (bias != nullptr));
 #pragma unroll
   for (int row = 0; row < AHEAD; ++row) load_row(window[row], row);
+#if RESIDUAL
+#pragma unroll
+  for (int e = 0; e < TILE_H * TILE_W; ++e) {
+    const int i = e / TILE_W, j = e % TILE_W;
+    const bool exists = active & (p + i * down.spacing.value < shape.p) & (q + j * across.spacing.value < shape.q);
+    add_residuals<RESULTS>(sums[i][j], {y, first_residual}, advance(advance(out, i, out_row_bytes), j, out_column_bytes), exists);
+  }
+#endif
   __syncwarp();  // keeps the stores below, which wait for their data, behind the last load
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) staged[threadIdx.x + i * THREADS] = passing[i];
@@ -97,8 +105,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   __syncthreads();
 
 #pragma unroll
-  for (int e = 0; e < TILE_H * TILE_W * RESULTS; ++e)
-    sums[e / RESULTS / TILE_W][e / RESULTS % TILE_W][e % RESULTS] = biases.get(e % RESULTS);
+  for (int e = 0; e < TILE_H * TILE_W * RESULTS; ++e) {
+    float& sum = sums[e / RESULTS / TILE_W][e / RESULTS % TILE_W][e % RESULTS];
+    sum = RESIDUAL ? sum + biases.get(e % RESULTS) : biases.get(e % RESULTS);
+  }
 
   float values[COLUMNS][INPUTS];
 #if ROLLED

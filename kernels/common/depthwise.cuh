@@ -15,7 +15,7 @@
 constexpr int TURNED = 0, UP_H = 1, UP_W = 1, SKIP_H = 0, SKIP_W = 0;
 #endif
 #ifndef SOURCES
-constexpr int SOURCES = 1;
+#define SOURCES 1
 #endif
 
 constexpr int TAPS = R * S;

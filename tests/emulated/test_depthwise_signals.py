@@ -88,3 +88,10 @@ def test_a_strided_input_gradient_with_two_filters_to_a_channel(layout):
     sizes = {"n": 2, "c": 70, "h": 16, "w": 16, "k": 140, "r": 7, "s": 7, "groups": 70}
     problem = Problem(**sizes, stride=2, padding=3, precision="bf16", layout=layout, direction="input_grad")
     emulator.check_exactly(problem, candidates_of(MULTIPLIED, problem, replace(H100, processors=1))[-1])
+
+
+@each_direction
+def test_a_residual_in_the_results_place(direction):
+    for problem in random_signals(3, 3, direction, H100, residual=True):
+        largest = candidates_of(BY_DIRECTION[direction], problem)[-1]
+        emulator.check_exactly(replace(problem, activation="relu"), largest, in_place=True)

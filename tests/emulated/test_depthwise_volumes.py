@@ -37,6 +37,13 @@ def test_random_shapes(direction):
         emulator.check_exactly(replace(problem, activation=None), offered[turn % len(offered)])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("slides", [False, True])
+def test_a_residual_in_the_results_place(slides, layout):
+    problem = Problem(**SLIDING["a shorter last run"], layout=layout, residual=True, activation="relu")
+    emulator.check_exactly(problem, best(problem, slides), SMALL_GPU, in_place=True)
+
+
 def test_filters_that_share_a_channel_and_are_staged_in_several_rounds():
     problem = Problem(**layer(10, (3, 3, 4), (7, 5, 5), multiplier=4, activation="relu"), layout="nhwc")
     emulator.check_exactly(problem, best(problem, slides=False), SMALL_GPU)

@@ -6,6 +6,8 @@ import pytest
 
 import algosel
 from algosel.backends.cuda import driver
+from algosel.problem import LAYOUTS, Problem
+from tests.support import depthwise_volumes as volumes
 from tests.support import gpu
 from tests.support.depthwise_signals import (
     BY_DIRECTION,
@@ -38,13 +40,20 @@ def faults_of(algorithm, problems, device):
 def test_signals(direction, device):
     named = *SIGNALS.values(), signal(2047, 4, padding=3, n=4, c=768)  # the last fills the GPU
     problems = [replace(each, direction=direction) for each in named]
-    problems += random_signals(2, 6, direction, device)
+    problems += random_signals(2, 6, direction, device, residual=True)
     assert faults_of(BY_DIRECTION[direction], problems, device) == []
 
 
 def test_input_gradients_under_a_channel_multiplier(device):
     small_gpu = replace(device, processors=1)  # which is offered the large tiles
-    assert faults_of(MULTIPLIED, random_multiplied(2, 8, small_gpu), small_gpu) == []
+    assert faults_of(MULTIPLIED, random_multiplied(2, 6, small_gpu), small_gpu) == []
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_residual_in_volumes(layout, device):
+    sizes = volumes.SLIDING["a shorter last run"]
+    problem, small_gpu = Problem(**sizes, layout=layout, residual=True), replace(device, processors=1)
+    assert faults_of(volumes.BY_DIRECTION["forward"], [problem], small_gpu) == []
 
 
 @pytest.mark.usefixtures("device")

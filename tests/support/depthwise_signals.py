@@ -40,7 +40,7 @@ def _drawn(draw, algorithm, seed, count, device):
     return problems
 
 
-def random_signals(seed, count, direction, device):
+def random_signals(seed, count, direction, device, residual=False):
     def draw(rng):
         taps, dilation = rng.choice([1, 2, 3, 4, 7, 12, 31, 65]), rng.choice([1, 1, 1, 2, 3, 9, 40])
         return signal(
@@ -53,6 +53,7 @@ def random_signals(seed, count, direction, device):
             c=rng.choice([1, 2, 5, 13]),
             precision=rng.choice(PRECISIONS),
             bias=rng.random() < 0.5,
+            residual=residual,
             direction=direction,
         )
 
@@ -75,6 +76,7 @@ def random_multiplied(seed, count, device):
             precision=rng.choice(PRECISIONS),
             layout=rng.choice(LAYOUTS),
             bias=rng.random() < 0.5,
+            residual=rng.random() < 0.3,
             direction="input_grad",
         )
 

@@ -134,6 +134,7 @@ def test_every_feature_of_every_algorithm_has_plain_words():
     long_filter = Problem(n=1, c=8, h=1, w=50_000, k=8, r=1, s=5000, groups=8)
     few_channels = Problem(n=24, c=1, h=300, w=300, k=4, r=21, s=21)
     shapes = long_filter, few_channels, *(each.problem for each in workloads.load("networks")[::12])
+    shapes += (replace(long_filter, s=4),)
     volume = Problem(n=1, c=8, d=6, h=6, w=6, k=8, t=3, r=3, s=3, precision="bf16")
     shapes += volume, replace(volume, stride=3), replace(volume, groups=8), replace(PROBLEM, precision="bf16")
     for device in (H100, selection.resolve_device("cpu")):

@@ -5,7 +5,7 @@ in NHWC, along the row in NCHW.
 """
 
 from algosel.algorithms.contract import FORWARD_2D, INPUT_GRAD_2D, Algorithm, Candidate
-from algosel.algorithms.cuda.common import INT32_MAX, cuda_core_defines
+from algosel.algorithms.cuda.common import INT32_MAX, and_residual, cuda_core_defines
 from algosel.algorithms.cuda.depthwise.estimate import DETAILS, cost_of
 from algosel.algorithms.cuda.depthwise.tiling import (
     MOST_UNROLLED_TAPS,
@@ -128,7 +128,8 @@ class DirectDepthwise(Algorithm[Tile, Program]):
             source, own = "direct_depthwise_nchw", (divisor(problem.k // sources_of(problem)), multiplier)
         blocks, shared_bytes = grid_of(problem, config, thread)
         kernel = Kernel.of(source, **defines)
-        return Program(steps=(Launch(kernel, (blocks, 1, 1), THREADS, (*arguments, *own), shared_bytes),))
+        arguments = *arguments, *own, *and_residual(problem)
+        return Program(steps=(Launch(kernel, (blocks, 1, 1), THREADS, arguments, shared_bytes),))
 
 
 class DirectDepthwiseDgrad(DirectDepthwise):

@@ -165,6 +165,8 @@ def cost_of(problem: Problem, tile: Tile, thread: Thread, device: Device) -> Cos
     cache_us = turns * l2_cycles / clock_mhz
     read_bytes = problem.input_bytes * min(1, problem.r / walk_of(problem).stride[0])
     moved = read_bytes + problem.weight_bytes + problem.output_bytes
+    if problem.residual:
+        moved += problem.operands[-1].size_bytes
     memory_us = Fit.transfer * transfer_us(moved, device) + Fit.cache_in_memory * cache_us
     block_cycles = Fit.serial_instruction * instructions + Fit.serial_l1 * l1_cycles
     block_us = Fit.block_us + waits_us + block_cycles / clock_mhz

@@ -16,6 +16,7 @@ from algosel.algorithms.contract import (
 )
 from algosel.algorithms.cuda.common import (
     INT32_MAX,
+    and_residual,
     cuda_core_defines,
     overlapped,
     resident_blocks,
@@ -120,11 +121,11 @@ def _conflicts(step_bytes: int) -> int:
 
 
 def _cost(problem: Problem, outputs: int, tiling: _Tiling, device: Device) -> Cost:
-    size, blocks = problem.element_bytes, tiling.blocks
-    instructions = Fit.fixed_instructions + tiling.products + Fit.output_instructions * outputs
+    size, blocks, results = problem.element_bytes, tiling.blocks, (1 + problem.residual) * outputs
+    instructions = Fit.fixed_instructions + tiling.products + Fit.output_instructions * results
     instructions += Fit.value_instructions * tiling.values + problem.s
     instructions += (size == 2) * (tiling.values + problem.s + outputs)
-    accesses = tiling.values * _conflicts(tiling.advance * size) + outputs * _conflicts(outputs * size)
+    accesses = tiling.values * _conflicts(tiling.advance * size) + results * _conflicts(outputs * size)
     accesses += problem.s * (1 + 32 / tiling.row_tiles * min(1, problem.s * size / 128))
     issue = Fit.issue_cycles * instructions
     shared_cycles = Fit.access_cycles * (accesses * THREADS / 32 + 2 * tiling.shared_bytes / 128)
@@ -206,7 +207,7 @@ class DirectDepthwise1d(Algorithm[Span, Program]):
             **divisors(row_tiles=tiling.row_tiles, channels=problem.k),
         )
         read, written = (OUTPUT, INPUT) if is_turned else (INPUT, OUTPUT)
-        arguments = read, WEIGHT, BIAS, written, work
+        arguments = read, WEIGHT, BIAS, written, work, *and_residual(problem)
         return Program(
             steps=(Launch(kernel, (tiling.blocks, 1, 1), THREADS, arguments, tiling.shared_bytes),)
         )

@@ -142,6 +142,8 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
         problem
     ):  # one after the other, so no sum is complete before the last
         products, sums = products * sources, tile.height * tile.width
+    if problem.residual:  # which all the sums start from; in NHWC its loads also hold addresses
+        sums = filters * tile.height * tile.width + 16 * along_channels(problem)
     registers = min(window, WINDOW_REGISTERS) + taps + sums
     if along_channels(problem) and taps_of(problem) > 49 and registers > 100:
         # These need more than counted, and spill unless `blocks_that_fit` gives them its second bound.

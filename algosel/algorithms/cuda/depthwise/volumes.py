@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from algosel.algorithms.contract import FORWARD_3D, INPUT_GRAD_3D, Algorithm, Candidate, Cost, ceil_div
-from algosel.algorithms.cuda.common import INT32_MAX, overlapped, resident_blocks, transfer_us
+from algosel.algorithms.cuda.common import INT32_MAX, and_residual, overlapped, resident_blocks, transfer_us
 from algosel.algorithms.cuda.depthwise import depth, estimate, tiling
 from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise, DirectDepthwiseDgrad, plane_launch
 from algosel.algorithms.cuda.depthwise.depth import Runs, plane_of
@@ -58,7 +58,7 @@ class _Grid(NamedTuple):
 
 def _registers(plane: Problem, tile: Tile, thread: Thread, runs: Runs) -> int:
     """The last term follows the assembler's own counts. In NHWC most loads in flight hold an address."""
-    sums = runs.slots * tile.height * tile.width * thread.filters
+    sums = (runs.slots + (plane.residual and runs.slides)) * tile.height * tile.width * thread.filters
     taps, window = plane.terms * thread.filters, thread.window_registers
     if runs.slides:
         taps *= runs.slots
@@ -197,7 +197,13 @@ class DirectDepthwise3d(Algorithm[Run, Program]):
         )
         grid = _grid(problem, thread, runs)
         slab = map(divisor, (grid.slabs, grid.lanes, problem.group_k))
-        arguments = *arguments, depth.argument(problem, runs), *slab, THREADS // grid.lanes
+        arguments = (
+            *arguments,
+            depth.argument(problem, runs),
+            *slab,
+            THREADS // grid.lanes,
+            *and_residual(problem),
+        )
         return Program(steps=(Launch(kernel, (grid.blocks, 1, 1), THREADS, arguments, grid.shared_bytes),))
 
 
