@@ -9,6 +9,9 @@
 
 static_assert(INPUTS == WIDTH || INPUTS == 1);
 static_assert(!ROLLED || TILE_H == 1);
+static_assert(WIDTH % SOURCES == 0);
+
+constexpr int RESULTS = WIDTH / SOURCES;  // channels that a thread writes
 
 __device__ inline void widen(float (&values)[COLUMNS][INPUTS], const Packed<INPUTS> (&row)[COLUMNS]) {
 #pragma unroll
@@ -17,19 +20,19 @@ __device__ inline void widen(float (&values)[COLUMNS][INPUTS], const Packed<INPU
 
 // One filter row, whose weights are `tap(filter, s)`, over one row of the window.
 template <typename Tap>
-__device__ inline void add_row(float (&sums)[TILE_W][WIDTH], const float (&values)[COLUMNS][INPUTS], Tap tap) {
+__device__ inline void add_row(float (&sums)[TILE_W][RESULTS], const float (&values)[COLUMNS][INPUTS], Tap tap) {
 #pragma unroll
   for (int s = 0; s < S; ++s)
 #pragma unroll
     for (int v = 0; v < WIDTH; ++v)
 #pragma unroll
       for (int j = 0; j < TILE_W; ++j)
-        if (meets_pixel(j, s)) sums[j][v] += values[column_under(j, s)][v % INPUTS] * tap(v, s);
+        if (meets_pixel(j, s)) sums[j][v / SOURCES] += values[column_under(j, s)][v % INPUTS] * tap(v, s);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_nhwc(
     const Element* x, const Element* w, const Element* bias, Element* y, Shape shape, Axis down, Axis across,
-    Divisor slabs, Divisor lanes, Divisor multiplier, int block_tiles) {
+    Divisor slabs, Divisor lanes, Divisor multiplier, int block_tiles AND_RESIDUAL) {
   int block = blockIdx.x, tile = threadIdx.x;
   const int slab_k = slabs.peel(block) * lanes.value * WIDTH, lane = lanes.peel(tile);
   const int k = slab_k + lane * WIDTH;
@@ -52,17 +55,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
     }
   };
 
-  char* out = (char*)(y + (((i64)n * shape.p + p) * shape.q + q) * shape.k + k);
-  const int out_column_bytes = across.spacing.value * shape.k * ELEMENT_BYTES;
-  const int out_row_bytes = down.spacing.value * shape.q * shape.k * ELEMENT_BYTES;
-  float sums[TILE_H][TILE_W][WIDTH];
+  const int out_channels = shape.k / SOURCES, out_channel = k / SOURCES;
+  char* out = (char*)(y + (((i64)n * shape.p + p) * shape.q + q) * out_channels + out_channel);
+  const int out_column_bytes = across.spacing.value * out_channels * ELEMENT_BYTES;
+  const int out_row_bytes = down.spacing.value * shape.q * out_channels * ELEMENT_BYTES;
+  float sums[TILE_H][TILE_W][RESULTS] = {};
   const auto store_row = [&](int i) {
     const bool valid = active & (p + i * down.spacing.value < shape.p);
     char* to = advance(out, i, out_row_bytes);
 #pragma unroll
     for (int j = 0; j < TILE_W; ++j) {
-      const Packed<WIDTH> values = finish<WIDTH>(sums[i][j]);
-      if (valid & (q + j * across.spacing.value < shape.q)) *(Packed<WIDTH>*)advance(to, j, out_column_bytes) = values;
+      const Packed<RESULTS> values = finish<RESULTS>(sums[i][j]);
+      if (valid & (q + j * across.spacing.value < shape.q)) *(Packed<RESULTS>*)advance(to, j, out_column_bytes) = values;
     }
   };
 
@@ -71,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   const int pieces = min(lanes.value, (shape.k - slab_k) / WIDTH) * TAPS - (int)threadIdx.x;
   const Packed<WIDTH>* filters = staged + lane * TAPS;
 
-  // Filters, bias and as much of the window as fits are all in flight at once.
+  // Filters, bias, residual and as much of the window as fits are all in flight at once.
   constexpr int AHEAD = ROLLED ? 1 : rows_ahead(COLUMNS * ceil_div(INPUTS * ELEMENT_BYTES, 4));
   constexpr int ROUNDS = ROLLED ? 1 : ceil_div(MOST_LANES * TAPS, THREADS);
   Packed<INPUTS> window[ROLLED ? 1 : ROWS][COLUMNS];
@@ -80,9 +84,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) passing[i] = load_or_zero<WIDTH>(slab + i * THREADS, i * THREADS < pieces);
-  const Packed<WIDTH> biases = load_or_zero<WIDTH>(bias + k, active & (bias != nullptr));
+  const Packed<RESULTS> biases = load_or_zero<RESULTS>(bias + out_channel, active & (bias != nullptr));
 #pragma unroll
   for (int row = 0; row < AHEAD; ++row) load_row(window[row], row);
+#if RESIDUAL
+#pragma unroll
+  for (int e = 0; e < TILE_H * TILE_W; ++e) {
+    const int i = e / TILE_W, j = e % TILE_W;
+    const bool exists = active & (p + i * down.spacing.value < shape.p) & (q + j * across.spacing.value < shape.q);
+    add_residuals<RESULTS>(sums[i][j], {y, first_residual}, advance(advance(out, i, out_row_bytes), j, out_column_bytes), exists);
+  }
+#endif
   __syncwarp();  // keeps the stores below, which wait for their data, behind the last load
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) staged[threadIdx.x + i * THREADS] = passing[i];
@@ -93,8 +105,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_n
   __syncthreads();
 
 #pragma unroll
-  for (int e = 0; e < TILE_H * TILE_W * WIDTH; ++e)
-    sums[e / WIDTH / TILE_W][e / WIDTH % TILE_W][e % WIDTH] = biases.get(e % WIDTH);
+  for (int e = 0; e < TILE_H * TILE_W * RESULTS; ++e) {
+    float& sum = sums[e / RESULTS / TILE_W][e / RESULTS % TILE_W][e % RESULTS];
+    sum = RESIDUAL ? sum + biases.get(e % RESULTS) : biases.get(e % RESULTS);
+  }
 
   float values[COLUMNS][INPUTS];
 #if ROLLED
