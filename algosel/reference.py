@@ -51,12 +51,6 @@ def errors(result: ArrayLike, expected: ArrayLike) -> Errors:
         )
 
 
-def check_supported(problem: Problem) -> None:
-    """The sums that the GPU's timer checks results against add no residual."""
-    if problem.residual:
-        raise RefusedError(f"cannot check {problem}: the reference has no residual")
-
-
 def compute(problem: Problem, *arrays: ArrayLike) -> tuple[Values, ...]:
     """The operands that the problem writes, from those that it reads: both in the order of `operands`.
 

@@ -98,6 +98,17 @@ def test_a_wrong_gradient_is_caught_and_so_is_that_of_the_bias(gpu, problem):
     assert all(note in result.note for note, result in zip(notes.values(), results, strict=True))
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [replace(SAMPLED, bias=True), Problem(**VOLUME, stride=2, layout="nhwc", direction="input_grad")],
+    ids=str,
+)
+def test_the_check_adds_the_residual_before_the_activation(gpu, problem):
+    problem = replace(problem, residual=True, activation="leaky_relu(0.2)")
+    results = Meter(DEVICE).measure(problem, [scripted(300.0), scripted(301.0, "corner")])
+    assert statuses(results) == ["ok", "wrong"]
+
+
 def test_a_long_sum_is_shared_by_a_block(gpu):
     problem = Problem(n=3, c=1, h=41, w=40, k=2, r=2, s=1, direction="weight_grad", bias=True)
     assert statuses(Meter(DEVICE).measure(problem, [scripted(6000.0)])) == ["ok"]
@@ -113,7 +124,7 @@ def test_operands_are_normal(gpu):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_the_pool_has_room_for_the_operands_of_any_problem(gpu, direction):
+def test_the_pool_has_room_for_the_operands_of_any_problem(direction):
     sizes = {"n": 2, "c": 3, "d": 5, "h": 9, "w": 9, "k": 4, "t": 2, "r": 3, "s": 3}
     problem = Problem(**sizes, direction=direction, bias=True, residual=direction != "weight_grad")
     arena = Arena.of(problem, 0, DEVICE)
@@ -124,9 +135,6 @@ def test_the_pool_has_room_for_the_operands_of_any_problem(gpu, direction):
     }
     assert len(places) == arena.copies * (2 + problem.residual) + 2
     assert all(one[1] <= other[0] for one, other in pairwise([*sorted(places), (arena.workspace, None)]))
-    if problem.residual:
-        (result,) = Meter(DEVICE).measure(problem, [scripted(1.0)])
-        assert "the reference has no residual" in result.note and not gpu.calls
 
 
 def test_a_refused_launch_is_a_result_and_the_rest_goes_on(gpu):

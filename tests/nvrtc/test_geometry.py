@@ -91,6 +91,7 @@ def check_candidate(candidate, problem, device):
         Slot.WEIGHT: problem.weight_bytes,
         Slot.BIAS: problem.k * problem.element_bytes,
         Slot.OUTPUT: problem.output_bytes,
+        Slot.RESIDUAL: problem.residual * problem.operands[-1].size_bytes,
         Slot.SCRATCH: program.scratch_bytes,
         Slot.FILTERS: program.filter_bytes,
     }
@@ -102,6 +103,8 @@ def check_candidate(candidate, problem, device):
 def test_every_launch_is_legal(algorithm):
     checked, problems = 0, PROBLEMS if 2 in algorithm.scope.ranks else with_depth(PROBLEMS)
     for turn, problem in enumerate(in_direction(problems, *algorithm.scope.directions)):
+        if turn % 3 == 0 and algorithm.scope.residual:
+            problem = replace(problem, residual=True)
         for device in {H100, DEVICES[turn % len(DEVICES)]}:
             offered = candidates_of(algorithm, problem, device)
             assert len({each.id for each in offered}) == len(offered), f"ids repeat on {problem}"

@@ -16,7 +16,7 @@ from algosel import reference
 from algosel.algorithms.contract import Candidate, Cost
 from algosel.backends.cpu import storage
 from algosel.backends.cuda import compiler, driver, launcher
-from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program, Slot
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, RESIDUAL, WEIGHT, Kernel, Launch, Program, Slot
 from algosel.device import H100
 from algosel.problem import strides
 from tests.support.emulator import build, machine
@@ -72,7 +72,7 @@ class Scripted:
 
     def plan(self, problem, config, device):
         launch = Launch(
-            Kernel("scripted", "", (problem, config)), (1, 1, 1), 1, (INPUT, WEIGHT, BIAS, OUTPUT)
+            Kernel("scripted", "", (problem, config)), (1, 1, 1), 1, (INPUT, WEIGHT, BIAS, OUTPUT, RESIDUAL)
         )
         return Program(steps=(launch,) if self.loads is None else (_SlowLoad(self.loads), launch))
 
@@ -220,7 +220,7 @@ class FakeDriver:
     def _act(self, launch):
         problem, script = launch.kernel.defines
         addresses = (low | high << 32 for low, high in launch.arguments)
-        at = dict(zip(("input", "weight", "bias", "output"), addresses, strict=True))
+        at = dict(zip(("input", "weight", "bias", "output", "residual"), addresses, strict=True))
         self.calls.append((script, at["input"], at["weight"]))
         self._pass(1000 * script.time_us)
 

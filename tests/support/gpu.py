@@ -66,7 +66,7 @@ class Draw:
 
 def random_operands(problem, rng, positive=False):
     """Those that the problem reads, exact in its precision, and scaled to results where activations bend."""
-    scales = [1.0, 8 / problem.terms if positive else problem.terms**-0.5, 1.0]
+    scales = [1.0, 8 / problem.terms if positive else problem.terms**-0.5, 1.0, 1.0]
     if problem.direction == "weight_grad":  # one operand alone would be too small for fp16
         scales = [scales[1] ** 0.5] * 2
     draw, precision = rng.random if positive else rng.standard_normal, problem.precision
@@ -79,7 +79,7 @@ def draws(problem):
     """Signed and all-positive data for the bounds, and small integers, on which a race shows exactly."""
     rng = np.random.default_rng(0)
     data = {"signed": random_operands(problem, rng), "positive": random_operands(problem, rng, positive=True)}
-    if problem.activation not in ("silu", "gelu"):
+    if problem.activation in (None, "relu", "relu6"):
         data["integers"] = [np.sign(each) for each in data["signed"]]
     return [Draw.of(kind, problem, arrays) for kind, arrays in data.items()]
 

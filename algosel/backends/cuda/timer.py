@@ -56,7 +56,6 @@ class GpuTimer:
         self._api.cuStreamDestroy(self._stream)
 
     def stage(self, problem: Problem, workspace_bytes: int) -> NDArray[np.float64]:
-        reference.check_supported(problem)
         self._arena = arena = Arena.of(problem, workspace_bytes, self._device)
         self._reserve(arena.size_bytes)
         samples, self._samples = {}, 0

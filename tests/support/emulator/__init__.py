@@ -79,7 +79,7 @@ def run(program, problem, *arrays, **how):
 
 
 def operands(problem, rng, positive=False):
-    """The two large arrays that the problem reads, its bias (or None) and any residual, exact in its precision."""
+    """The two large arrays that it reads, the bias (or None) and any residual, exact in its precision."""
 
     def draw(shape, scale=1.0):
         values = scale * (rng.random(shape) if positive else rng.standard_normal(shape))
