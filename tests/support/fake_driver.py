@@ -188,7 +188,7 @@ class FakeDriver:
         is_scripted = kernel.source == "scripted"
         if is_scripted and kernel.defines[1].mistake == "launch":
             return (real.CUresult.CUDA_ERROR_INVALID_VALUE,)
-        sizes = [8, 8, 8, 8, 0] if is_scripted else _library(kernel).parameter_bytes()
+        sizes = [8, 8, 8, 8, 8, 0] if is_scripted else _library(kernel).parameter_bytes()
         words = []
         while size := sizes[len(words)]:
             location = ctypes.c_uint64.from_address(table + 8 * len(words)).value
