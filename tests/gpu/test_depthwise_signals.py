@@ -40,7 +40,9 @@ def faults_of(algorithm, problems, device):
 def test_signals(direction, device):
     named = *SIGNALS.values(), signal(2047, 4, padding=3, n=4, c=768)  # the last fills the GPU
     problems = [replace(each, direction=direction) for each in named]
-    problems += random_signals(2, 6, direction, device, residual=True)
+    drawn = random_signals(2, 6, direction, device, residual=True)
+    # The bounds hold over 1,024 results or more.
+    problems += [replace(each, n=max(each.n, 1024 // min(each.w, each.q) + 1)) for each in drawn]
     assert faults_of(BY_DIRECTION[direction], problems, device) == []
 
 

@@ -23,7 +23,7 @@ from algosel.algorithms.cuda.common import (
     transfer_us,
 )
 from algosel.algorithms.cuda.depthwise.tiling import MOST_UNROLLED_TAPS, THREADS, along_channels, walk_of
-from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Kernel, Launch, Program
+from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Argument, Kernel, Launch, Program
 from algosel.backends.cuda.structs import divisors
 from algosel.device import Device
 from algosel.problem import Problem
@@ -126,9 +126,11 @@ def _cost(problem: Problem, outputs: int, tiling: _Tiling, device: Device) -> Co
     instructions += Fit.value_instructions * tiling.values + problem.s
     instructions += (size == 2) * (tiling.values + problem.s + outputs)
     accesses = tiling.values * _conflicts(tiling.advance * size) + results * _conflicts(outputs * size)
-    accesses += problem.s * (1 + 32 / tiling.row_tiles * min(1, problem.s * size / 128))
+    tap_lines = problem.s * (1 + 32 / tiling.row_tiles * min(1, problem.s * size / 128))
     issue = Fit.issue_cycles * instructions
-    shared_cycles = Fit.access_cycles * (accesses * THREADS / 32 + 2 * tiling.shared_bytes / 128)
+    shared_cycles = Fit.access_cycles * (
+        (accesses + tap_lines) * THREADS / 32 + 2 * tiling.shared_bytes / 128
+    )
 
     resident = resident_blocks(device, THREADS, tiling.shared_bytes, tiling.registers)
     turns, busy_us = ceil_div(blocks, device.processors), overlapped(issue, shared_cycles) / device.clock_mhz
@@ -207,7 +209,7 @@ class DirectDepthwise1d(Algorithm[Span, Program]):
             **divisors(row_tiles=tiling.row_tiles, channels=problem.k),
         )
         read, written = (OUTPUT, INPUT) if is_turned else (INPUT, OUTPUT)
-        arguments = read, WEIGHT, BIAS, written, work, *and_residual(problem)
+        arguments: tuple[Argument, ...] = read, WEIGHT, BIAS, written, work, *and_residual(problem)
         return Program(
             steps=(Launch(kernel, (tiling.blocks, 1, 1), THREADS, arguments, tiling.shared_bytes),)
         )

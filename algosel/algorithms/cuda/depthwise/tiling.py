@@ -138,9 +138,7 @@ def thread_of(problem: Problem, tile: Tile) -> Thread:
         taps = max(taps, min(r * s, 49))
     sums = filters * tile.width * min(tile.height, 2 if up[0] == 1 else r)
     products = filters * tile.height * tile.width * r * s // (up[0] * up[1])
-    if sources > 1 and not along_channels(
-        problem
-    ):  # one after the other, so no sum is complete before the last
+    if sources > 1 and not along_channels(problem):  # no sum is complete before the last source
         products, sums = products * sources, tile.height * tile.width
     if problem.residual:  # which all the sums start from; in NHWC its loads also hold addresses
         sums = filters * tile.height * tile.width + 16 * along_channels(problem)
@@ -189,13 +187,12 @@ def tiles_of(problem: Problem, shapes: Sequence[Sides]) -> list[Tile]:
 def is_worthwhile(problem: Problem, tile: Tile, thread: Thread) -> bool:
     covered = thread.down.tiles * tile.height * thread.across.tiles * tile.width
     unrolled = thread.products // problem.r if is_rolled(problem) else thread.products
-    walk = walk_of(problem)
+    walk, windows = walk_of(problem), 1.1 if taps_of(problem) <= SMALL_FILTER_TAPS else 2
     return (tile.height, tile.width) == walk.up or (
         walk.p * walk.q >= LEAST_FILL * covered
         and max(thread.down.step, thread.across.step) <= 4
         and unrolled <= MOST_UNROLLED_PRODUCTS
-        and thread.window_registers
-        <= (1.1 if taps_of(problem) <= SMALL_FILTER_TAPS else 2) * WINDOW_REGISTERS
+        and thread.window_registers <= windows * WINDOW_REGISTERS
         and thread.registers <= 160
     )
 
