@@ -112,14 +112,6 @@ class Direct(Algorithm[DirectTile, Program]):
         blocks = _blocks(problem, config)
         layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
         tiling = ceil_div(problem.group_k, config.filters), Int64(blocks)
-        arguments = (
-            INPUT,
-            WEIGHT,
-            BIAS,
-            OUTPUT,
-            shape_argument(problem),
-            *layouts,
-            *tiling,
-            *and_residual(problem),
-        )
-        return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), THREADS, arguments),))
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts, *tiling
+        grid = min(blocks, INT32_MAX), 1, 1
+        return Program(steps=(Launch(kernel, grid, THREADS, (*arguments, *and_residual(problem))),))

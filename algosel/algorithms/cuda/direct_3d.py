@@ -44,9 +44,9 @@ class Fallback3d(Algorithm[Plain, Program]):
         defines = cuda_core_defines(problem)
         kernel = Kernel.of("direct_3d", self.name, **defines, THREADS=THREADS, CHANNELS=_CHANNELS)
         layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, volume_argument(problem), *layouts, *and_residual(problem)
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, volume_argument(problem), *layouts
         grid = min(self._blocks(problem), INT32_MAX), 1, 1
-        return Program(steps=(Launch(kernel, grid, THREADS, arguments),))
+        return Program(steps=(Launch(kernel, grid, THREADS, (*arguments, *and_residual(problem))),))
 
 
 class Direct3d(Fallback3d):

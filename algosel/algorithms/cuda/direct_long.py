@@ -214,5 +214,8 @@ class DirectLong(Algorithm[Run, Program]):
         )
         sizes = {"OUTPUTS": config.outputs, "THREADS": _THREADS, "LONG_SUMS": block.stages > _PART_STAGES}
         kernel = Kernel.of(self.name, **cuda_core_defines(problem), **sizes)
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, along, across, work, *and_residual(problem)
-        return Program(steps=(Launch(kernel, (block.blocks, 1, 1), _THREADS, arguments, block.shared_bytes),))
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, along, across, work
+        launch = Launch(
+            kernel, (block.blocks, 1, 1), _THREADS, (*arguments, *and_residual(problem)), block.shared_bytes
+        )
+        return Program(steps=(launch,))

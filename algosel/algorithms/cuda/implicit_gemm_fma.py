@@ -141,10 +141,8 @@ class ImplicitGemmFma(Algorithm[Tile, Program]):
             )
             x = INPUT + first * (problem.input_bytes // problem.n)
             y = OUTPUT + first * (problem.output_bytes // problem.n)
-            tiles, arguments = (
-                gemm.tiles(config.bm, config.bn),
-                (x, WEIGHT, BIAS, y, work, gemm.output_argument(0), *and_residual(problem, y)),
-            )
+            tiles, residual = gemm.tiles(config.bm, config.bn), and_residual(problem, y)
+            arguments = x, WEIGHT, BIAS, y, work, gemm.output_argument(0)
             done = Work(tiles * _tile_flops(problem, config), problem.least_bytes * gemm.n / problem.n)
-            steps.append(Launch(kernel, (tiles, 1, 1), _THREADS, arguments, work=done))
+            steps.append(Launch(kernel, (tiles, 1, 1), _THREADS, (*arguments, *residual), work=done))
         return Program(steps=tuple(steps))

@@ -49,8 +49,9 @@ def plain_cost(problem: Problem, blocks: int, thread_terms: float, device: Devic
 def _program(problem: Problem, entry: str, blocks: int) -> Program:
     kernel = Kernel.of("direct_gradients", entry, **cuda_core_defines(problem), THREADS=THREADS)
     layouts = int(problem.layout == "nhwc"), int(problem.weight_layout == "nhwc")
-    arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts, *and_residual(problem)
-    return Program(steps=(Launch(kernel, (min(blocks, INT32_MAX), 1, 1), THREADS, arguments),))
+    arguments = INPUT, WEIGHT, BIAS, OUTPUT, shape_argument(problem), *layouts
+    grid = min(blocks, INT32_MAX), 1, 1
+    return Program(steps=(Launch(kernel, grid, THREADS, (*arguments, *and_residual(problem))),))
 
 
 class DirectDgrad(Algorithm[Plain, Program]):

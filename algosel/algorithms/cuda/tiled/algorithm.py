@@ -92,7 +92,7 @@ class DirectTiled(Algorithm[Tile, Program]):
         )
         steps = _input_strides(problem), _strides(problem.weight_shape, problem.weight_layout)
         structs = shape_argument(problem), blocks, patch, *steps
-        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *structs, block.rows, block.pass_rows, *and_residual(problem)
-        return Program(
-            steps=(Launch(kernel, (block.blocks, 1, 1), block.threads, arguments, block.shared_bytes),)
-        )
+        arguments = INPUT, WEIGHT, BIAS, OUTPUT, *structs, block.rows, block.pass_rows
+        grid = block.blocks, 1, 1
+        launch = Launch(kernel, grid, block.threads, (*arguments, *and_residual(problem)), block.shared_bytes)
+        return Program(steps=(launch,))
