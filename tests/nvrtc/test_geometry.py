@@ -11,10 +11,11 @@ from algosel.backends.cuda.structs import words
 from algosel.device import H100
 from algosel.model.choice.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES
+from tests.support.depthwise_signals import random_signals
 from tests.support.gpus import OTHER_GPUS, T4, candidates_of, in_direction
 from tests.support.problems import problems_of_any_size, random_problems, with_depth
 
-PROBLEMS = random_problems(11, 220) + problems_of_any_size(12, 440)
+PROBLEMS = random_problems(11, 220) + problems_of_any_size(12, 440) + random_signals(13, 20, "forward", H100)
 DEVICES = H100, *OTHER_GPUS, replace(H100, workspace_limit=4 << 20), replace(H100, workspace_limit=40 << 30)
 MOST_LAUNCHES = 400  # of a plan that is built; longer ones repeat the same chunk
 
@@ -90,6 +91,7 @@ def check_candidate(candidate, problem, device):
         Slot.WEIGHT: problem.weight_bytes,
         Slot.BIAS: problem.k * problem.element_bytes,
         Slot.OUTPUT: problem.output_bytes,
+        Slot.RESIDUAL: problem.residual * problem.operands[-1].size_bytes,
         Slot.SCRATCH: program.scratch_bytes,
         Slot.FILTERS: program.filter_bytes,
     }
@@ -101,6 +103,8 @@ def check_candidate(candidate, problem, device):
 def test_every_launch_is_legal(algorithm):
     checked, problems = 0, PROBLEMS if 2 in algorithm.scope.ranks else with_depth(PROBLEMS)
     for turn, problem in enumerate(in_direction(problems, *algorithm.scope.directions)):
+        if turn % 3 == 0 and algorithm.scope.residual:
+            problem = replace(problem, residual=True)
         for device in {H100, DEVICES[turn % len(DEVICES)]}:
             offered = candidates_of(algorithm, problem, device)
             assert len({each.id for each in offered}) == len(offered), f"ids repeat on {problem}"
