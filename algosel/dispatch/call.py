@@ -47,20 +47,18 @@ class Call:
         self._library, self._filters = library, filters
         self._mode = "wait" if request.x.gpu is None else compile_mode(request.settings.compile)
         self._address, self._doubtful_below = library.address, library.doubtful_below
-        *self._read, self._result = (each for each in request.problem.operands if each.role != "residual")
+        # A process holds many thousand Calls, and the garbage collector skips tuples of plain values.
+        *read, result = (each for each in request.problem.operands if each.role != "residual")
+        self._layouts, self._result_layout = tuple(each.layout for each in read), result.layout
+        self._read_bytes, self._result_bytes = tuple(each.size_bytes for each in read), result.size_bytes
         shape, rank = request.result_shape, request.rank
-        self._new_result = library.allocator(
-            request.x, shape, dense_strides(shape, self._result.layout, rank)
-        )
+        self._new_result = library.allocator(request.x, shape, dense_strides(shape, result.layout, rank))
         self._low_bits = (request.problem.element_bytes if request.x.gpu is None else _GPU_ALIGNMENT) - 1
-        self._dense = [
-            is_dense(view, each.layout, rank) for view, each in zip(request.views, self._read, strict=False)
-        ]
-        *self._read_bytes, self._result_bytes = (each.size_bytes for each in (*self._read, self._result))
-        self._sides = ranks.narrowed(self._read[0].shape, rank)[2:]
+        self._dense = tuple(is_dense(*each, rank) for each in zip(request.views, self._layouts, strict=False))
+        self._sides = ranks.narrowed(read[0].shape, rank)[2:]
         self._is_short = request.x.shape[-rank:] != self._sides
         self._all_dense = all(self._dense) and not self._is_short
-        self._residual_is_dense = request.residual and is_dense(request.residual, self._result.layout, rank)
+        self._residual_is_dense = request.residual and is_dense(request.residual, self._result_layout, rank)
         self._fallbacks: dict[str, runners.Runner | None] = {}  # None if it cannot be loaded
         self.chosen: str | None = None
         self._loaded: runners.Runner = _nothing  # the chosen candidate's
@@ -192,11 +190,11 @@ class Call:
 
     def _staged(self, *arrays: Array | None) -> list[Array]:
         staged, rank = list(arrays), self.request.rank
-        for index, (view, operand) in enumerate(zip(self.request.views, self._read, strict=False)):
+        for index, (view, layout) in enumerate(zip(self.request.views, self._layouts, strict=False)):
             if index == 0 and self._is_short:
-                staged[0] = extended(self._library, arrays[0], self._sides, operand.layout)
+                staged[0] = extended(self._library, arrays[0], self._sides, layout)
             elif not self._dense[index] or self._address(arrays[index]) & self._low_bits:
-                staged[index] = dense_copy(self._library, arrays[index], view.shape, operand.layout, rank)
+                staged[index] = dense_copy(self._library, arrays[index], view.shape, layout, rank)
         return staged
 
     def _staged_residual(self, residual: Array) -> Array:
@@ -205,7 +203,7 @@ class Call:
             self._library.check_memory("residual", residual)
         if self._residual_is_dense and not at & self._low_bits:
             return residual
-        return dense_copy(self._library, residual, request.result_shape, self._result.layout, request.rank)
+        return dense_copy(self._library, residual, request.result_shape, self._result_layout, request.rank)
 
     def _can_write_to(
         self, out: Array, like: Array, addresses: Sequence[int], residual: Array | None
@@ -214,7 +212,7 @@ class Call:
         request, dense = self.request, True
         if out is not residual:  # which has been checked and staged
             view = request.check_out(common_library(**{request.names[0]: like}, out=out), out)
-            dense = is_dense(view, self._result.layout, request.rank)
+            dense = is_dense(view, self._result_layout, request.rank)
         self._library.claim(out)
         start, size_bytes = self._address(out), self._result_bytes
         # A plan reads each value of the residual before it writes that of the result, so the two may be one.

@@ -15,6 +15,7 @@ from algosel.bounded import Bounded
 from algosel.dispatch.request import Request
 
 _STREAMS = 16  # how many keep a copy of one set of transformed filters
+_NO_PLAN = Program(steps=())
 
 # Takes an array to allocate like, then the addresses of the problem's operands.
 Runner = Callable[[Array, Sequence[int]], None]
@@ -36,6 +37,7 @@ def load(
         runner: _GpuRunner = _PreparedRunner(library, plan, request, gpu, by_stream)
     else:
         runner = _GpuRunner(library, plan, request, gpu)
+        runner.drop_plan()
     return nvtx.ranged(f"algosel {candidate.id} {problem}", runner.run)
 
 
@@ -50,6 +52,10 @@ class _GpuRunner:
         self._new_workspace = _allocator(library, request, program.workspace_bytes)
         # Kernels are never unloaded, but a library's plans die with the executable.
         self._owns_plans = not all(isinstance(step, Launch) for step in program.filter_steps + program.steps)
+
+    def drop_plan(self) -> None:
+        """Only prepared steps load later, and the plan is a third of what a remembered call would hold."""
+        self._executable.program = _NO_PLAN
 
     def run(self, like: Array, addresses: Sequence[int]) -> None:
         stream = self._stream(self._gpu)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from importlib import import_module
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Settings(NamedTuple):
             compile,
         )
 
+    @lru_cache(maxsize=256)  # noqa: B019 - few differ, and every remembered call holds two
     def over(self, weaker: "Settings") -> "Settings":
         return weaker._replace(**{name: value for name, value in self._asdict().items() if value is not None})
 

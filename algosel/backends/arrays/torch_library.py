@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from algosel.errors import ArgumentError, ArgumentTypeError
 
 _forward_ad: Any = torch.autograd.forward_ad
 _grad_enabled = torch.is_grad_enabled
-_FLOAT32 = torch.float32
+_FLOAT32, _TENSOR = torch.float32, torch.Tensor
 _MOST_REMEMBERED = 4096
 _MOST_GUARDS = 8  # for tensors of the same counts; each miss costs time
 
@@ -94,19 +95,12 @@ class TorchLibrary(Library):
 
     def allocator(self, view: View, shape: Shape, strides: tuple[int, ...]) -> Allocator:
         """Allocates as compiled code does, without the dispatcher, but only for the current GPU."""
-        general, gpu = super().allocator(view, shape, strides), view.gpu
-        quick = internals.empty_on_cpu if gpu is None else internals.empty_on_gpu
+        quick = internals.empty_on_cpu if view.gpu is None else internals.empty_on_gpu
         if quick is None:
-            return general
-        dtype, plain = getattr(torch, view.dtype), torch.Tensor
-        current = internals.current_gpu if gpu is not None and torch.cuda.device_count() > 1 else None
-
-        def allocate(like: Array) -> Array:
-            if type(like) is plain and (current is None or current() == gpu):
-                return quick(shape, strides, dtype)
-            return general(like)
-
-        return allocate
+            return super().allocator(view, shape, strides)
+        gpu = view.gpu if view.gpu is not None and torch.cuda.device_count() > 1 else None
+        # A closure would be ten more objects for the garbage collector, in each of many thousand calls.
+        return partial(_allocate, quick, shape, strides, getattr(torch, view.dtype), gpu)
 
     def copy(self, target: Array, source: Array) -> None:
         target.copy_(source)
@@ -144,6 +138,12 @@ class TorchLibrary(Library):
             or (bias is not None and bias.requires_grad)
             or (residual is not None and residual.requires_grad)
         )
+
+
+def _allocate(quick: Any, shape: Shape, strides: Shape, dtype: Any, gpu: int | None, like: Array) -> Array:
+    if type(like) is _TENSOR and (gpu is None or internals.current_gpu() == gpu):
+        return quick(shape, strides, dtype)
+    return TorchLibrary.empty(like, shape, strides)
 
 
 def _check_plain(name: str, tensor: Array) -> None:

@@ -67,7 +67,7 @@ class EncodedMap:
     """A descriptor in aligned memory of its own."""
 
     def __init__(self, spec: TensorMap) -> None:
-        self._spec = spec
+        self._spec: TensorMap | None = spec  # until it is encoded
         self._memory = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
         self.location = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
         self._handle = api().CUtensorMap(_ptr=self.location)
@@ -75,8 +75,9 @@ class EncodedMap:
         self.address: int | None = None
 
     def point_at(self, address: int) -> None:
-        if self.address is None:
+        if self._spec is not None:
             _encode(self.location, self._spec, address)
+            self._spec = None
         elif (result := self._replace(self._handle, address))[0]:  # the previous address stays in place
             check(result, "setting a tensor map's address")
         self.address = address
