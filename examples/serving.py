@@ -4,6 +4,7 @@ Needs a GPU and torchvision. The weights are random. Each row is measured in a p
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -82,7 +83,7 @@ def measure(model: nn.Module, shapes: Sequence[Shape], mode: str, device: torch.
     return [*(f"{each:,.1f}" for each in figures), *counts]
 
 
-def serve(name: str, mode: str, requests: int) -> list[str]:
+def serve(name: str, mode: str, requests: int, freeze: bool) -> list[str]:
     from torchvision import models
 
     with tempfile.TemporaryDirectory() as folder:
@@ -90,7 +91,10 @@ def serve(name: str, mode: str, requests: int) -> list[str]:
         os.environ.update(ALGOSEL_CACHE=f"{folder}/algosel", CUDA_CACHE_PATH=f"{folder}/cuda")
         torch.manual_seed(0)
         service, device = SERVICES[name], torch.device("cuda")
-        return measure(service.build(models).eval().to(device), service.shapes(requests), mode, device)
+        model = service.build(models).eval().to(device)
+        if freeze:
+            gc.freeze()
+        return measure(model, service.shapes(requests), mode, device)
 
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -108,6 +112,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=SERVICES, default=list(SERVICES))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--requests", type=int, default=100)
+    parser.add_argument("--freeze", action="store_true", help="call gc.freeze() before the first request")
     given = parser.parse_args()
     if given.requests < 2:
         parser.error("--requests must be at least 2")
@@ -118,7 +123,7 @@ def main() -> None:
     print_row(*["---"] * len(COLUMNS))
     for name in given.models:
         for mode in given.modes:
-            print_row(name, mode, *in_a_new_process(serve, name, mode, given.requests))
+            print_row(name, mode, *in_a_new_process(serve, name, mode, given.requests, given.freeze))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ from algosel.algorithms.contract import Candidate
 from algosel.backends import BY_KIND
 from algosel.backends.cuda import background, compiler, driver
 from algosel.backends.cuda.program import Kernel, Program
+from algosel.bounded import Bounded
 from algosel.dispatch.request import Request
 from algosel.errors import AlgoselError, BackendError
 from algosel.problem import PRECISIONS, Problem
+
+_lacked: Bounded[list[Kernel]] = Bounded(1024)  # by candidate and mode, when it was last passed over
 
 
 class NotCompiledError(BackendError):
@@ -47,16 +50,24 @@ class Search:
         self.failures: list[tuple[Candidate, BackendError]] = []
 
     def __iter__(self) -> Iterator[tuple[Candidate, Program]]:
-        request, device = self._request, self._request.device
+        request, device, problem = self._request, self._request.device, self._request.problem
+        mode = problem.precision, problem.layout, problem.activation, problem.residual, problem.r * problem.s
         sources: tuple[str, ...] | None = None
         for candidate in request.ranking():
-            # A plan takes long to make, and each has a kernel whose source is named after the family.
+            # Planning them all would take several times as long as the choice. Each plan has a kernel whose
+            # source is named after the family. And a stand-in that lacked a kernel for a like problem
+            # most likely needs the same one here.
             if sources is not None and not any(each.startswith(candidate.family) for each in sources):
                 continue
-            plan = candidate.plan(request.problem, device)
+            lacked = _lacked.get((candidate.id, mode), ()) if self.awaited else ()
+            if not all(compiler.is_cached(each, device.arch) for each in lacked):
+                continue
+            plan = candidate.plan(problem, device)
             if not (kernels := missing(request, plan, self._prepared)):
                 yield candidate, plan
-            elif sources is None and (not self._orders or self._order(candidate, kernels)):
+                continue
+            _lacked.put((candidate.id, mode), kernels)
+            if sources is None and (not self._orders or self._order(candidate, kernels)):
                 sources = tuple(compiler.cached_sources())
 
     def _order(self, candidate: Candidate, kernels: list[Kernel]) -> bool:
