@@ -10,7 +10,6 @@ margin for what the search misses.
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from math import log2
 from typing import Any
 
@@ -66,7 +65,9 @@ def _resized(layer: Problem, sizes: Sizes) -> Problem:
     for side in range(-ranks.least_rank(layer), 0):
         name, least = "dhw"[side], layer.span[side] - layer.pad[side] - layer.pad_after[side]
         changes[name] = max(sizes[name], least)
-    return replace(layer, **changes)
+    # On a single plane, a 3-D layer can be a 2-D problem.
+    arguments = layer.to_dict() | changes
+    return Problem(**(ranks.widened(arguments, 3) if layer.rank == 3 else arguments))
 
 
 def _random_sizes(rank: int, rng: random.Random) -> Sizes:

@@ -35,7 +35,7 @@ def integers(*shape):
 
 
 def exact(x, w):
-    return F.conv2d(x.double(), w.double(), padding=1).round().half()
+    return F.conv2d(x.double(), w.double(), padding=1).half()
 
 
 def test_a_training_step_moves_from_pytorch_to_algosel():

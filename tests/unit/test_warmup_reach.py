@@ -70,6 +70,11 @@ def test_the_sizes_of_a_layer_are_searched_once():
     assert len(reach.layers_of([*LAYERS, *others])) == len(LAYERS)
 
 
+def test_a_volume_of_one_plane_is_warmed_as_the_image_that_it_is():
+    volume = Problem(**IMAGE | {"d": 8, "padding": (0, 1, 1)}, c=32, k=32, groups=32, **NHWC)
+    assert needed(Problem(**IMAGE, c=32, k=32, groups=32, **NHWC)) <= reach.kernels_at_any_size(volume, H100)
+
+
 def test_the_choice_without_transforms_is_warmed_too(warmed, tmp_path):
     problem = Problem(n=4, c=16, h=128, w=128, k=16, r=31, s=31)
     (tmp_path / "layers.csv").write_text("n,c,h,w,k,r,s\n4,16,128,128,16,31,31")
