@@ -63,13 +63,32 @@ __device__ inline void stage_filters(float* staged, const Element* filters, cons
   }
 }
 
+// Reads in the runs that `convolve` stores.
+__device__ inline void start_with_residuals(float (&sums)[FILTERS][TILE_W], const Element* residual, const Shape& shape,
+                                            int n, int k, int p, int q, int count) {
+  const i64 plane = (i64)shape.p * shape.q, pixel = (i64)p * shape.q + q;
+  constexpr int LINES = NHWC ? TILE_W : FILTERS, LENGTH = NHWC ? FILTERS : TILE_W;
+  residual += NHWC ? (n * plane + pixel) * shape.k + k : ((i64)n * shape.k + k) * plane + pixel;
+#pragma unroll
+  for (int line = 0; line < LINES; ++line, residual += NHWC ? shape.k : plane)
+#pragma unroll
+    for (int at = 0; at < LENGTH; at += STORE_WIDTH) {
+      const int f = NHWC ? at : line, j = NHWC ? line : at;
+      const auto run = load_or_zero<STORE_WIDTH>(residual + at, (q + j < shape.q) & (f < count));
+#pragma unroll
+      for (int i = 0; i < STORE_WIDTH; ++i) sums[f + NHWC * i][j + !NHWC * i] += run.get(i);
+    }
+}
+
 // One thread's outputs, from (n, k, p, q) on. `corner` is where their windows start in the patch.
 __device__ inline void convolve(const float* corner, const Quad* taps, const Packed<1> (&biases)[FILTERS], Element* y,
-                                const Residual& residual, const Shape& shape, const Patch& patch, int n, int k, int p,
+                                const Element* residual, const Shape& shape, const Patch& patch, int n, int k, int p,
                                 int q, int count) {
   float sums[FILTERS][TILE_W];
 #pragma unroll
   for (int e = 0; e < FILTERS * TILE_W; ++e) sums[e / TILE_W][e % TILE_W] = biases[e / TILE_W].get(0);
+  // Here the loads can land in the registers of the sums; after the loop they would spill.
+  if constexpr (RESIDUAL) start_with_residuals(sums, residual, shape, n, k, p, q, count);
   // Loops that may run zero times would each cost a copy of the sums.
   int channel = 0;
 #pragma unroll 1
@@ -98,16 +117,6 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
   const i64 plane = (i64)shape.p * shape.q, pixel = (i64)p * shape.q + q;
 #if NHWC
   Element* to = y + (n * plane + pixel) * shape.k + k;
-#if RESIDUAL
-#pragma unroll
-  for (int e = 0; e < TILE_W * FILTERS; e += STORE_WIDTH) {
-    const int j = e / FILTERS, f = e % FILTERS;
-    float run[STORE_WIDTH] = {};
-    add_residuals<STORE_WIDTH>(run, residual, to + (i64)j * shape.k + f, (q + j < shape.q) & (f < count));
-#pragma unroll
-    for (int i = 0; i < STORE_WIDTH; ++i) sums[f + i][j] += run[i];
-  }
-#endif
 #pragma unroll
   for (int j = 0; j < TILE_W; ++j, to += shape.k)
 #pragma unroll
@@ -119,13 +128,6 @@ __device__ inline void convolve(const float* corner, const Quad* taps, const Pac
     }
 #else
   Element* to = y + ((i64)n * shape.k + k) * plane + pixel;
-#if RESIDUAL
-#pragma unroll
-  for (int e = 0; e < FILTERS * TILE_W; e += STORE_WIDTH) {
-    const int f = e / TILE_W, j = e % TILE_W;
-    add_residuals<STORE_WIDTH>(&sums[f][j], residual, to + f * plane + j, (q + j < shape.q) & (f < count));
-  }
-#endif
 #pragma unroll
   for (int f = 0; f < FILTERS; ++f, to += plane)
 #pragma unroll
@@ -165,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, BLOCKS_PER_SM) direct
 #pragma unroll 1
   for (; row < last_row; row += pass_rows) {
     convolve(staged_patch + row * shape.stride_h * patch.pitch + column * STRIDE_W, (const Quad*)staged_filters, biases,
-             y, {y, first_residual}, shape, patch, n, k, block_p + row, q, count);
+             y, first_residual, shape, patch, n, k, block_p + row, q, count);
     if (!MANY_PASSES) break;  // the loop costs twenty registers
   }
 }
