@@ -65,9 +65,10 @@ _FORWARD += [
     replace(each, d=9, t=3, stride=(step, *each.stride), padding=(1, *each.pad), dilation=(1, *each.dilation))
     for each, step in itertools.product(_FORWARD[::7], (1, 2))
 ]
-_FORWARD.append(
-    Problem(n=2, c=3, d=8, h=64, w=64, k=96, t=2, r=16, s=16, stride=(2, 16, 16), precision="bf16")
-)
+_FORWARD += [
+    Problem(n=2, c=3, d=8, h=64, w=64, k=96, t=2, r=16, s=16, stride=(2, 16, 16), precision="bf16"),
+    Problem(n=8, c=768, h=1, w=499, k=768, r=1, s=31, padding=(0, 15), groups=768),
+]
 PROBES = [
     *_FORWARD,
     *(replace(each, direction="input_grad") for each in _FORWARD),
