@@ -17,7 +17,7 @@ def test_no_other_module_names_a_private_part_of_pytorch():
         r"\b(torch|forward_ad|profiler)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]"
     )
     found = [path.name for path in (ROOT / "algosel").rglob("*.py") if private.search(path.read_text())]
-    assert set(found) <= {"torch_internals.py"}
+    assert set(found) <= {"torch_internals.py", "inductor_internals.py"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

@@ -3,9 +3,10 @@
 A name that this PyTorch lacks becomes its fallback or, without one, raises a clear error when it is used.
 """
 
+import sys
 from functools import partial
+from importlib import import_module
 from operator import attrgetter, methodcaller
-from sys import intern
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,9 @@ def _find(path: str, fallback: Any = ...) -> Any:
 def _variable(path: str, fallback: Any) -> Any:
     """A function that reads a module's variable."""
     module, _, name = path.rpartition(".")
-    return (lambda: fallback) if _find(path, None) is None else partial(getattr, _find(module), intern(name))
+    return (
+        (lambda: fallback) if _find(path, None) is None else partial(getattr, _find(module), sys.intern(name))
+    )
 
 
 def require(*found: Any) -> None:
@@ -121,6 +124,26 @@ def context_of_backward() -> Any:
 def set_context_of_backward(context: Any) -> None:
     """For this thread. A compiled graph's backward pass runs in that context."""
     _stash("context", context)
+
+
+class _BackendOffer:
+    """An import finder that finds nothing. It waits for Dynamo, which takes seconds to import."""
+
+    def __init__(self, name: str, target: str) -> None:
+        self._waiting = {name: target}
+
+    def find_spec(self, *arguments: Any) -> None:
+        registry = self._waiting and sys.modules.get("torch._dynamo.backends.registry")
+        if (known := getattr(registry, "_BACKENDS", None)) is not None:
+            name, target = self._waiting.popitem()
+            entry_point = import_module("importlib.metadata").EntryPoint
+            known.setdefault(name, entry_point(name, target, "torch_dynamo_backends"))
+
+
+# Does for a checkout what the entry point does for an installed package, and gives way to that.
+_offer = _BackendOffer("algosel", "algosel.torch.compiler:backend")
+_offer.find_spec()
+sys.meta_path.insert(0, _offer)
 
 
 def hide_from_dynamo(function: Any) -> None:
