@@ -1,5 +1,7 @@
 """A pretrained ResNet-18 classifies photographs alike with and without algosel."""
 
+from collections import Counter
+
 import pytest
 
 import algosel
@@ -69,4 +71,18 @@ def test_the_top_classes_are_the_same(resnet18, photographs, layout, no_known_lo
     classes = actual.argmax(1).tolist()
     assert classes == expected.argmax(1).tolist()
     assert set(classes[:8]) == {BELL_COTE} and BELL_COTE not in classes[8:]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+
+
+@torch.no_grad()
+def test_the_compiler_fuses_every_layer_and_keeps_the_top_classes(resnet18, photographs, no_known_losses):
+    from tests.support.compiling import without_code_generation
+
+    images = photographs[::4]
+    expected = resnet18(images)
+    with without_code_generation() as graphs:
+        actual = torch.compile(resnet18, backend="algosel")(images)
+    assert Counter(graphs.epilogues) == {("relu", False): 9, ("relu", True): 8, (None, False): 3}
+    assert not graphs.others.keys() & {"convolution", "add", "mul", "relu"}
+    assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)

@@ -88,7 +88,7 @@ def _call(layer: Layer) -> Node:
         if constant(second) is not None:
             filters = epilogue.filters(layer)
             axes = graphs.axes_of(recipe.layout, filters.ndim)
-            second = graphs.add_constant(graph, DENSE(filters, axes).detach())
+            second = graphs.add_constant(graph, graphs.dense(filters, axes).detach())
             # Under Inductor's CUDA graphs, nothing that a call allocates may outlive it.
             recipe = recipe._replace(keeps_filters=not inductor.config.triton.cudagraphs)
         if (vector := constant(bias)) is not None:

@@ -58,13 +58,13 @@ _by_constant: dict[tuple[int, str], Dispatcher] = {}
 
 
 @cache
-def _recipe_of(text: str) -> Recipe:
+def recipe_of(text: str) -> Recipe:
     return Recipe(*(tuple(each) if isinstance(each, list) else each for each in json.loads(text)))
 
 
 @lru_cache(maxsize=4096)
 def _decoded(text: str, options: Settings, *size: int) -> tuple[tuple[Any, ...], bool]:
-    recipe = _recipe_of(text)
+    recipe = recipe_of(text)
     return recipe.arguments(size, options).bare(), recipe.keeps_filters
 
 
@@ -103,17 +103,11 @@ def _result(
     text: str,
     size: Sequence[int] = (),
 ) -> Any:
-    recipe = _recipe_of(text)
+    recipe = recipe_of(text)
     padding = [] if recipe.padding == "same" else recipe.padding
     form = recipe.function, recipe.rank, size or recipe.output_padding, recipe.layout
     rest = recipe.stride, padding, recipe.dilation, recipe.groups, None, None, None, None, *form
     return direct._result(first, second, None, *rest)
-
-
-def _dense(x: Tensor, axes: Sequence[int]) -> Tensor:
-    if graphs.is_dense(x, axes):
-        return x
-    return x.permute(axes).clone(memory_format=torch.contiguous_format).permute(graphs.inverse(axes))
 
 
 _library: Any = torch.library.Library("algosel", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -135,5 +129,5 @@ IN_PLACE = _define(
     "layer_in_place", f"({_OPERANDS}, Tensor(a!) residual, str recipe) -> ()", _run_in_place, lambda *_: None
 )
 # Never called in compiled code: it tells Inductor how to store `x`, with `axes` from the outermost inwards.
-DENSE = _define("dense", "(Tensor x, int[] axes) -> Tensor", _dense, _dense)
+DENSE = _define("dense", "(Tensor x, int[] axes) -> Tensor", graphs.dense_copy, graphs.dense)
 inductor.lower_to_strides(DENSE, graphs.strides_in)
