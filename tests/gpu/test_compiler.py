@@ -13,7 +13,10 @@ from torch._inductor import config  # noqa: E402
 from algosel.torch.compiler import emitting  # noqa: E402
 from tests.support.compiling import Net, assert_alike, batch_norm, conv  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:algosel leaves")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of PyTorch"),
+    pytest.mark.filterwarnings("error:algosel leaves"),
+]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 import algosel  # noqa: E402
-from algosel.torch.compiler import costs, emitting, layouts  # noqa: E402
+from algosel.torch.compiler import costs, emitting, layouts, rewrite  # noqa: E402
 from tests.support.compiling import TOLERANCES, Net, assert_alike, batch_norm, conv, without_code_generation  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("no_known_losses")
@@ -40,7 +40,9 @@ def check(model, *inputs, freezing=True, dtype=torch.float32):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _same_on_every_machine(monkeypatch):
+    """What is fused must not depend on the times that this CPU's model predicts."""
+    monkeypatch.setattr(rewrite, "_MOST_SLOWDOWN", 1e4)
     torch.manual_seed(0)
 
 
@@ -80,12 +82,11 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_blocks_become_one_call_each(seed, force_layout, monkeypatch):
+def test_random_blocks_become_one_call_each(seed, force_layout):
     rng, rank, dtype = random.Random(seed), seed % 3 + 1, [*TOLERANCES, "autocast"][seed % 4]
     blocks = [Block(rng, rank, 6, name) for name in rng.sample(list(ACTIVATIONS), 4)]
     model, x = nn.Sequential(*blocks).eval(), torch.randn(rng.choice([1, 2]), 6, *[5, 6, 4][:rank])
     force_layout(rng.choice(["nchw", "nhwc"]))
-    monkeypatch.setattr("algosel.torch.compiler.rewrite._MOST_SLOWDOWN", 1e9)
     if dtype == "autocast":
         with torch.autocast("cpu", torch.bfloat16):
             graphs = check(model, x.bfloat16(), dtype=torch.bfloat16)
@@ -241,6 +242,20 @@ def test_training_runs_all_three_directions(dynamic, force_layout):
         3,
     ]
     assert not graphs.others.keys() & {"convolution", "convolution_backward"}
+
+
+@torch.no_grad()
+def test_reading_a_dynamic_size_does_not_keep_a_layer_from_fusing():
+    def function(m, x):
+        n, _, h, w = (y := m.a(x)).shape
+        return m.up(m.norm(y).relu().permute(0, 2, 3, 1)).relu().reshape(n, h * w, -1)
+
+    model = Net(function, a=conv(stride=2), norm=batch_norm(4), up=nn.Linear(4, 6))
+    with without_code_generation() as graphs:
+        compiled = torch.compile(model, backend="algosel", dynamic=True)
+        for x in (torch.randn(2, 4, 9, 7), torch.randn(3, 4, 12, 15)):
+            assert_alike(compiled(x), model(x))
+    assert graphs.epilogues == [("relu", False)] * 2 and "convolution" not in graphs.others
 
 
 def test_refusals_stay_with_pytorch_and_say_why(caplog):

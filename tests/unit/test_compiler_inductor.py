@@ -16,7 +16,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code  # noqa: E402
 
 import algosel  # noqa: E402
 from algosel.torch import compiler  # noqa: E402
-from algosel.torch.compiler import emitting, layouts  # noqa: E402
+from algosel.torch.compiler import emitting, layouts, rewrite  # noqa: E402
 from tests.support.compiling import Net, assert_alike, batch_norm, conv  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[2]
 def _channels_first_and_in_place(monkeypatch, no_known_losses):
     monkeypatch.setattr(layouts, "choose", lambda *arguments: "nchw")
     monkeypatch.setattr(emitting, "_IN_PLACE_SHARE", 0)
+    monkeypatch.setattr(rewrite, "_MOST_SLOWDOWN", 1e4)
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.no_grad():

@@ -133,5 +133,8 @@ def _strict_uses(graph: Graph, is_inference: bool) -> Iterator[tuple[Node, Node]
         results = [results[index] for index in visible]
     yield from ((output, node) for node in results if isinstance(node, Node))
     for user in graph.nodes:
-        if calls(user, *_READ_STRIDES) or getattr(user.target, "namespace", "aten") not in ("aten", "prims"):
+        is_foreign = getattr(user.target, "namespace", "aten") not in ("aten", "prims")
+        # A result whose size depends on the data cannot be pinned itself, but follows its operands.
+        is_unsized = isinstance(value(user), Tensor) and None in shape(user)
+        if is_foreign or is_unsized or calls(user, *_READ_STRIDES):
             yield from ((user, node) for node in user.all_input_nodes)

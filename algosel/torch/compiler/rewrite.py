@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from algosel.backends.arrays import inductor_internals as inductor
 from algosel.errors import warn
-from algosel.torch.compiler import emitting, epilogue, layers, layouts, prologue
+from algosel.torch.compiler import emitting, epilogue, layers, layouts, prologue, sizes
 from algosel.torch.compiler.costs import Costs
 from algosel.torch.compiler.graphs import calls, shape
 from algosel.torch.compiler.layers import BACKWARD, CONVOLUTION, Layer
@@ -55,6 +55,7 @@ def rewrite(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> N
     if nodes:
         # The pins come first: a backward graph's values still have the strides that it was traced with.
         pins = layouts.pin(graph, is_inference)
+        sizes.compute_from_inputs(graph)
         inductor.propagate(module, inputs)
         left |= {node: reason for node in nodes if (reason := _reason(node, costs))}
         with inductor.with_real_tensors(), torch.no_grad():
