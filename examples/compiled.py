@@ -36,6 +36,7 @@ BACKENDS = {  # the arguments of `torch.compile`
     "enable": {},  # Inductor, with `algosel.torch.enable()`
     "max-autotune": {"mode": "max-autotune-no-cudagraphs"},
 }
+MOST_THREADS = 16  # for compiling; a container may count more cores than it can use
 TURN_SECONDS = 0.02
 ANSWER_SECONDS = 30  # that a process may take over a turn or a profile
 
@@ -150,7 +151,7 @@ class Workers:
     """All compile side by side. Whichever fails or is late is left out, with its name in `faults`."""
 
     def __init__(self, jobs: Sequence[Job], wait_seconds: float) -> None:
-        threads = str(max(1, (os.cpu_count() or 1) // len(jobs)))
+        threads = str(max(1, min(os.cpu_count() or 1, MOST_THREADS) // len(jobs)))
         for name in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"):
             os.environ.setdefault(name, threads)
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"

@@ -136,6 +136,12 @@ def test_a_scale_that_overflows_the_filters_stays_apart():
     assert check(model, torch.randn(2, 4, 6, 5).half() / 1000, dtype=torch.float16).others == {"mul": 1}
 
 
+def test_a_layer_that_is_applied_twice_keeps_one_copy_of_its_folded_weights():
+    model = Net(lambda m, x: m.norm(m.a(m.norm(m.a(x)))), a=conv(), norm=batch_norm(4))
+    (module,) = check(model)
+    assert sorted(each.shape for each in module.buffers()) == [(1, 4), (4, 4, 3, 3)]
+
+
 def test_without_freezing_weights_are_read_in_every_call():
     model, x = (
         Net(lambda m, x: F.relu(m.b(m.norm(m.a(x))) + x), a=conv(), norm=batch_norm(4), b=conv()),

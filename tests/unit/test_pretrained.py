@@ -75,10 +75,14 @@ def test_the_top_classes_are_the_same(resnet18, photographs, layout, no_known_lo
 
 
 @torch.no_grad()
-def test_the_compiler_fuses_every_layer_and_keeps_the_top_classes(resnet18, photographs, no_known_losses, monkeypatch):
+def test_the_compiler_fuses_every_layer_and_keeps_the_top_classes(
+    resnet18, photographs, no_known_losses, monkeypatch
+):
     from tests.support.compiling import without_code_generation
 
-    monkeypatch.setattr("algosel.torch.compiler.rewrite._MOST_SLOWDOWN", 1e4)  # whatever this CPU's model says
+    monkeypatch.setattr(
+        "algosel.torch.compiler.rewrite._MOST_SLOWDOWN", 1e4
+    )  # whatever this CPU's model says
     images = photographs[::4]
     expected = resnet18(images)
     with without_code_generation() as graphs:

@@ -11,8 +11,8 @@ try:
     from torch import _TorchCompileInductorWrapper
     from torch._higher_order_ops.auto_functionalize import auto_functionalized
     from torch._inductor import compile_fx as _compiler
-    from torch._inductor import config, ir, lowering
-    from torch._inductor.custom_graph_pass import CustomGraphPass, CustomInferenceAwareGraphPass
+    from torch._inductor import config, custom_graph_pass, ir, lowering
+    from torch._inductor.custom_graph_pass import CustomGraphPass
     from torch._inductor.freezing_utils import enter_freezing, has_frozen_params, maybe_set_is_frozen_param
     from torch._inductor.fx_passes.post_grad import view_to_reshape
     from torch.utils._python_dispatch import _disable_current_modes as with_real_tensors
@@ -24,7 +24,6 @@ except ImportError as error:
 
 __all__ = [
     "CustomGraphPass",
-    "CustomInferenceAwareGraphPass",
     "auto_functionalized",
     "config",
     "has_frozen_params",
@@ -43,6 +42,15 @@ def settings_of(mode: str | None, options: dict[str, Any] | None) -> dict[str, A
 
 def forget_cuda_graphs() -> None:
     _Backend("reduce-overhead", None, None).reset()
+
+
+def run_pass(users_pass: Any, graph: torch.fx.Graph, is_inference: bool) -> None:
+    """As Inductor would after autograd."""
+    is_told = isinstance(users_pass, getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ()))
+    if is_told:
+        users_pass(graph, is_inference=is_inference)
+    else:
+        users_pass(graph)
 
 
 def propagate(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -126,6 +126,14 @@ def set_context_of_backward(context: Any) -> None:
     _stash("context", context)
 
 
+def hide_from_dynamo(function: Any) -> None:
+    """Dynamo would trace a kernel reached from code that it left uncompiled, raw addresses and all.
+
+    `torch.compiler.disable` does the same, but with a wrapper that costs time on every call.
+    """
+    _set_frame_strategy(function.__code__, _FrameStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
 class _BackendOffer:
     """An import finder that finds nothing. It waits for Dynamo, which takes seconds to import."""
 
@@ -144,11 +152,3 @@ class _BackendOffer:
 _offer = _BackendOffer("algosel", "algosel.torch.compiler:backend")
 _offer.find_spec()
 sys.meta_path.insert(0, _offer)
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Dynamo would trace a kernel reached from code that it left uncompiled, raw addresses and all.
-
-    `torch.compiler.disable` does the same, but with a wrapper that costs time on every call.
-    """
-    _set_frame_strategy(function.__code__, _FrameStrategy(_FrameAction.SKIP, _FrameAction.SKIP))

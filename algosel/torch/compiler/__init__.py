@@ -74,11 +74,8 @@ def _compile_graph(module: GraphModule, inputs: Sequence[Any], **keywords: Any) 
     rewrite.release(module)
     for each in _users_passes(_BEFORE_PATTERNS):
         inductor.propagate(module, inputs)
-        extra = (
-            {"is_inference": is_inference} if isinstance(each, inductor.CustomInferenceAwareGraphPass) else {}
-        )
         for part in reversed(modules):
-            each(part.graph, **extra)
+            inductor.run_pass(each, part.graph, is_inference)
             part.recompile()
     rewrite.rewrite(module, inputs, is_inference)
     with inductor.config.patch({_BEFORE_PATTERNS: None}):
@@ -96,7 +93,7 @@ def _digest(inputs: Sequence[Any]) -> str:
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     gpus = {each.get_device() for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda}
-    for gpu in sorted(gpus) or [None]:
+    for gpu in sorted(gpus) if gpus else (None,):
         try:
             for part in _model_in_use(gpu):
                 digest.update(part)

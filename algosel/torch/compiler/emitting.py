@@ -88,12 +88,12 @@ def _call(layer: Layer) -> Node:
         if constant(second) is not None:
             filters = epilogue.filters(layer)
             axes = graphs.axes_of(recipe.layout, filters.ndim)
-            second = graphs.add_constant(graph, graphs.dense(filters, axes).detach())
+            second = graphs.add_constant(graph, filters, axes)
             # Under Inductor's CUDA graphs, nothing that a call allocates may outlive it.
             recipe = recipe._replace(keeps_filters=not inductor.config.triton.cudagraphs)
         if (vector := constant(bias)) is not None:
             # As a row, because Inductor would launch a kernel to write out a short vector in every call.
-            row = graphs.add_constant(graph, vector.to(layer.dtype).contiguous()[None])
+            row = graphs.add_constant(graph, vector.to(layer.dtype)[None], (0, 1))
             bias = graph.call_function(aten.reshape.default, (row, [-1]))
         residual = layer.residual and graphs.permuted(layer.residual, graphs.inverse(layer.residual_order))
         size = [] if layer.like is None else list(_sizes(layer.like))

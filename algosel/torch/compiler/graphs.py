@@ -63,12 +63,26 @@ def constant(operand: Any) -> Tensor | None:
     return found.detach() if type(found) in (Tensor, torch.nn.Parameter) else None
 
 
-def add_constant(graph: Graph, tensor: Tensor) -> Node:
+def add_constant(graph: Graph, tensor: Tensor, axes: Sequence[int]) -> Node:
+    """A copy of the tensor, dense in `axes`. A layer that is applied many times gets one copy for all.
+
+    Inductor merges constants that share memory, but its cache's key would not tell that it did.
+    """
     module: Any = graph.owning_module
-    name = next(name for number in count() if not hasattr(module, name := f"_algosel_constant{number}"))
-    inductor.mark_frozen(tensor)
-    module.register_buffer(name, tensor)
+    copy = dense_copy(tensor, axes)
+    for number in count():
+        name = f"_algosel_constant{number}"
+        if (other := getattr(module, name, None)) is None:
+            inductor.mark_frozen(copy)
+            module.register_buffer(name, copy)
+            break
+        if _outline(other) == _outline(copy) and torch.equal(other, copy):
+            break
     return graph.get_attr(name)
+
+
+def _outline(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def inverse(order: Sequence[int]) -> Order:
@@ -115,4 +129,4 @@ def dense(tensor: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def dense_copy(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    return tensor.permute(axes).clone(memory_format=torch.contiguous_format).permute(inverse(axes))
+    return tensor.permute(*axes).clone(memory_format=torch.contiguous_format).permute(inverse(axes))

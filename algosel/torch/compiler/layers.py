@@ -111,7 +111,7 @@ def read_linear(node: Node) -> Layer | None:
     if not calls(node, aten.addmm.default, aten.mm.default) or node.kwargs:
         return None
     arguments: Any = node.args
-    bias, rows, matrix = (None, *arguments)[-3:]
+    bias, (rows, matrix) = arguments[0] if len(arguments) == 3 else None, arguments[-2:]
     weight, result = constant(matrix), graphs.only_user(node)
     if (
         weight is None

@@ -59,7 +59,7 @@ _by_constant: dict[tuple[int, str], Dispatcher] = {}
 
 @cache
 def recipe_of(text: str) -> Recipe:
-    return Recipe(*(tuple(each) if isinstance(each, list) else each for each in json.loads(text)))
+    return Recipe._make(tuple(each) if isinstance(each, list) else each for each in json.loads(text))
 
 
 @lru_cache(maxsize=4096)

@@ -51,7 +51,7 @@ def upsampled(layer: Layer) -> Layer | None:
     if not (found := _repetition(layer.first, layer.dtype)):
         return None
     x, stride = found
-    sums = weight.float().flip(list(range(2, weight.ndim)))
+    sums: Any = weight.float().flip(list(range(2, weight.ndim)))
     for axis, factor in enumerate(stride, start=2):
         if factor == 2:
             zeros = torch.zeros_like(sums.narrow(axis, 0, 1))

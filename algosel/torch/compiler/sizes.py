@@ -14,7 +14,7 @@ _OPERATORS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.flo
 
 
 def compute_from_inputs(graph: Graph) -> None:
-    """Works each such size out from the sizes that the graph is given, if it is a plain expression of them."""
+    """Works each such size out from those that the graph is given, if it is a plain expression of them."""
     inputs = (node for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt))
     given = {value(node).node.expr: node for node in inputs}
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
@@ -31,8 +31,10 @@ def _computed(graph: Graph, expression: Any, given: Mapping[Any, Node]) -> Node 
         return given[expression]
     if expression.is_Integer:
         return int(expression)
-    function = _OPERATORS.get(type(expression).__name__)
-    terms = [_computed(graph, each, given) for each in expression.args]
+    function, operands = _OPERATORS.get(type(expression).__name__), expression.args
+    if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+        function, operands = operator.mul, [expression.base] * int(expression.exp)
+    terms = [_computed(graph, each, given) for each in operands]
     if function is None or None in terms:
         return None
     return reduce(lambda left, right: graph.call_function(function, (left, right)), terms)
