@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from array import array
 from collections.abc import Sequence
 from functools import cache, cached_property
 from operator import itemgetter
@@ -100,29 +101,30 @@ class _PackedLaunch:
             config.attrs, config.numAttrs = attributes, len(attributes)
         self._stream = 0
 
-        self._pointers: list[tuple[Any, int, int]] = []
-        self._maps: list[tuple[EncodedMap, int, int]] = []
-        self._constants = []
-        locations = []
+        # One array holds all arguments but the maps, and then the table of their locations.
+        pointers, maps, packed, starts = [], [], bytearray(), []
         for argument in launch.arguments:
+            starts.append(len(packed))
             if isinstance(argument, TensorMap):
-                encoded = EncodedMap(argument)
-                self._maps.append((encoded, int(argument.pointer.slot), argument.pointer.offset_bytes))
-                locations.append(encoded.location)
+                maps.append((EncodedMap(argument), int(argument.pointer.slot), argument.pointer.offset_bytes))
             elif isinstance(argument, Pointer):
-                cell = ctypes.c_uint64()
-                self._pointers.append((cell, int(argument.slot), argument.offset_bytes))
-                locations.append(ctypes.addressof(cell))
+                pointers.append((len(packed) // 8, int(argument.slot), argument.offset_bytes))
+                packed += bytes(8)
             else:
-                self._constants.append(_constant(argument))
-                locations.append(ctypes.addressof(self._constants[-1]))
-        self._table = (ctypes.c_uint64 * len(locations))(*locations)
-        self._table_location = ctypes.addressof(self._table)
+                packed += bytes(_constant(argument))
+                packed += bytes(-len(packed) % 8)
+        self._pointers, self._maps, table_at = tuple(pointers), tuple(maps), len(packed) // 8
+        self._words = array("Q", packed + bytes(8 * len(starts)))
+        base, encoded = self._words.buffer_info()[0], (each for each, _, _ in maps)
+        for at, (argument, start) in enumerate(zip(launch.arguments, starts, strict=True), table_at):
+            self._words[at] = next(encoded).location if isinstance(argument, TensorMap) else base + start
+        self._table_location = base + len(packed)
 
     def run(self, addresses: Addresses, stream: int) -> None:
-        for cell, slot, offset in self._pointers:
+        words = self._words
+        for at, slot, offset in self._pointers:
             base = addresses[slot]
-            cell.value = base and base + offset
+            words[at] = base and base + offset
         for encoded, slot, offset in self._maps:
             if (address := addresses[slot] + offset) != encoded.address:
                 encoded.point_at(address)
