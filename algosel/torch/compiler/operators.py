@@ -95,14 +95,7 @@ def _run_in_place(first: Tensor, second: Tensor, bias: Tensor | None, residual: 
     _run(first, second, bias, residual, text, (), residual)
 
 
-def _result(
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    text: str,
-    size: Sequence[int] = (),
-) -> Any:
+def _result(first: Tensor, second: Tensor, bias: Any, residual: Any, text: str, size: Sequence[int]) -> Any:
     recipe = recipe_of(text)
     padding = [] if recipe.padding == "same" else recipe.padding
     form = recipe.function, recipe.rank, size or recipe.output_padding, recipe.layout
