@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from algosel import files
-from algosel.backends.cuda import compiler
+from algosel.backends.cuda.compiler import compilations
 from algosel.dispatch import readiness
 from algosel.dispatch.settings import ACTIVE, compile_mode
 from algosel.errors import ArgumentError, ArgumentTypeError, FileError, warn
@@ -36,13 +36,13 @@ class Routing:
         self._router = router
         self._previous = previous
         self._earlier = self._counts()
-        self._compiled_before = compiler.compilations()
+        self._compiled_before = compilations()
         self._compiled_by_end: int | None = None
 
     @property
     def compilations(self) -> int:
         """How many kernels the process has compiled since `enable`, up to the end of its `with` block."""
-        now = compiler.compilations() if self._compiled_by_end is None else self._compiled_by_end
+        now = compilations() if self._compiled_by_end is None else self._compiled_by_end
         return now - self._compiled_before
 
     @property
@@ -80,7 +80,7 @@ class Routing:
 
     def __exit__(self, exception_type: object, *exception: object) -> None:
         switch.go_back(self._router, self._previous)
-        self._compiled_by_end = compiler.compilations()
+        self._compiled_by_end = compilations()
         counts = self._counts() - self._earlier
         if exception_type is None and None not in counts:
             _warn_of_idleness(tuple(sorted(str(reason) for reason, _ in counts.most_common(_MOST_REASONS))))

@@ -281,3 +281,9 @@ def test_the_cpu_is_pytorchs_unless_an_algorithm_is_named(algorithm, monkeypatch
     with algosel.options(algorithm=algorithm), warning:
         graphs = check(nn.Sequential(nn.ConvTranspose2d(4, 4, 3), batch_norm(4)).eval())
     assert len(graphs.calls) == bool(algorithm)
+
+
+def test_enable_works_once_the_back_end_is_imported():
+    with algosel.torch.enable() as routing, torch.no_grad():
+        conv()(torch.randn(2, 4, 6, 5))
+    assert [route.calls for route in routing.routes] == [1] and routing.compilations == 0
