@@ -130,10 +130,16 @@ def test_batch_norm_in_training_mode_stays_apart():
     assert graphs.epilogues == [(None, False)] and graphs.others["var_mean"] == 1
 
 
-def test_a_scale_that_overflows_the_filters_stays_apart():
-    model = Net(lambda m, x: m.a(x) * 1e4, a=conv(bias=False)).half()
-    model.a.weight.data.mul_(100)
-    assert check(model, torch.randn(2, 4, 6, 5).half() / 1000, dtype=torch.float16).others == {"mul": 1}
+@pytest.mark.parametrize(("data", "weights", "scale"), [(1e-3, 100, 1e4), (1e3, 1, 1e-6)])
+def test_a_scale_that_takes_the_filters_out_of_range_stays_apart(data, weights, scale):
+    model = Net(lambda m, x: m.a(x) * scale, a=conv(bias=False)).half()
+    model.a.weight.data.mul_(weights)
+    assert check(model, torch.randn(2, 4, 6, 5).half() * data, dtype=torch.float16).others == {"mul": 1}
+
+
+def test_a_slope_beyond_float32_stays_apart():
+    model = Net(lambda m, x: torch.where((y := m.a(x)) > 0, y, y * 1e39).clamp_min(-1), a=conv())
+    assert check(model).epilogues == [(None, False)]
 
 
 def test_a_layer_that_is_applied_twice_keeps_one_copy_of_its_folded_weights():
@@ -262,6 +268,37 @@ def test_reading_a_dynamic_size_does_not_keep_a_layer_from_fusing():
         for x in (torch.randn(2, 4, 9, 7), torch.randn(3, 4, 12, 15)):
             assert_alike(compiled(x), model(x))
     assert graphs.epilogues == [("relu", False)] * 2 and "convolution" not in graphs.others
+
+
+BY_CHANCE = {
+    "a linear layer's pixels": (
+        lambda m, x: m.up(m.a(x).permute(0, 2, 3, 1).reshape(-1, 4)).reshape(2, 6, -1, 8).relu(),
+        [[(2, 4, 6, 5)], [(2, 4, 3, 10)]],
+    ),
+    "same padding": (
+        lambda m, x, w: F.conv2d(F.pad(x, (1, 2, 1, 2)), w),
+        [[(2, 3, 9, 8), (5, 3, 4, 4)], [(2, 3, 9, 8), (5, 3, 6, 6)]],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_CHANCE)
+@torch.no_grad()
+def test_dynamic_sizes_that_fit_a_fusion_in_the_first_call_need_not_in_the_next(name):
+    function, calls = BY_CHANCE[name]
+    model = Net(function, a=conv(), up=nn.Linear(4, 8))
+    with without_code_generation():
+        compiled = torch.compile(model, backend="algosel", dynamic=True)
+        for shapes in calls:
+            inputs = [torch.randn(each) for each in shapes]
+            assert_alike(compiled(*inputs), model(*inputs))
+
+
+def test_in_training_views_of_one_array_keep_its_strides(force_layout):
+    force_layout("nhwc")
+    model, x = Net(lambda m, x: ((y := m.a(x))[:, 1:], y.flatten(1)), a=conv()), torch.randn(2, 4, 6, 5)
+    with without_code_generation():
+        assert_alike(torch.compile(model, backend="algosel")(x), model(x))
 
 
 def test_refusals_stay_with_pytorch_and_say_why(caplog):

@@ -77,7 +77,7 @@ class _Match:
     def _fits_number(self, form: Any, number: float) -> bool:
         if form == _SLOPE:
             self.slope = number
-            return math.isfinite(number)
+            return abs(number) <= torch.finfo(torch.float32).max
         return isinstance(form, int | float) and math.isclose(form, number, rel_tol=1e-12)
 
     def _fits_call(self, form: tuple[Any, ...], node: Node) -> bool:

@@ -86,7 +86,7 @@ def _call(layer: Layer) -> Node:
     bias: Any = layer.bias
     with graph.inserting_before(layer.result):
         if constant(second) is not None:
-            filters = epilogue.filters(layer)
+            filters = epilogue.filters(layer).to(layer.dtype)
             axes = graphs.axes_of(recipe.layout, filters.ndim)
             second = graphs.add_constant(graph, filters, axes)
             # Under Inductor's CUDA graphs, nothing that a call allocates may outlive it.

@@ -28,7 +28,7 @@ def versions(layer: Layer, taken: Container[Node]) -> tuple[list[Layer], list[No
 
 
 def filters(layer: Layer) -> Tensor:
-    """The constant weight, times its scale."""
+    """The constant weight, times its scale, and not yet rounded."""
     weight: Any = constant(layer.second)
     if layer.scale is None:
         return weight  # type: ignore[no-any-return]
@@ -36,7 +36,7 @@ def filters(layer: Layer) -> Tensor:
     # A transposed layer has its filters second.
     by_filter = (groups, 1, -1) if layer.recipe.function == "conv_transpose" else (groups, -1, 1)
     scaled = weight.unflatten(0, (groups, -1)).float() * layer.scale.reshape(*by_filter, *[1] * len(sides))
-    return scaled.flatten(0, 1).to(weight.dtype)  # type: ignore[no-any-return]
+    return scaled.flatten(0, 1)  # type: ignore[no-any-return]
 
 
 def _extensions(layer: Layer) -> Iterator[Layer]:
@@ -110,7 +110,10 @@ def _with_residual(layer: Layer, node: Node, other: Any) -> Layer | None:
 
 
 def _is_representable(layer: Layer) -> bool:
-    """A large scale can take float16 filters out of range, though every result is within it."""
-    folded = [] if layer.scale is None else [filters(layer)]
-    folded += [layer.bias.to(layer.dtype)] if isinstance(layer.bias, Tensor) else []
-    return all(each.isfinite().all() for each in folded)
+    """A large or a small scale can take float16 filters out of range, though every result is within it."""
+    if isinstance(layer.bias, Tensor) and not layer.bias.to(layer.dtype).isfinite().all():
+        return False
+    if layer.scale is None:
+        return True
+    exact = filters(layer)
+    return bool((exact.to(layer.dtype) - exact).norm() <= torch.finfo(layer.dtype).eps * exact.norm())

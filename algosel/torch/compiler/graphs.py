@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from algosel.backends.arrays import inductor_internals as inductor
 
@@ -29,6 +30,11 @@ def hints(sizes: Iterable[Any]) -> tuple[Any, ...]:
 
 def shape(operand: Any) -> tuple[int, ...]:
     return hints(value(operand).shape)
+
+
+def always_equal(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    """In every call that the graph will serve. Equal hints may be chance."""
+    return bool(statically_known_true(sym_eq(tuple(sizes), tuple(others))))
 
 
 def calls(node: Any, *targets: Any) -> bool:

@@ -120,10 +120,12 @@ def read_linear(node: Node) -> Layer | None:
     ):
         return None
     images, (channels, filters) = rows.args[0], weight.shape
-    sizes = shape(images)
-    if len(sizes) not in (4, 5) or sizes[-1] != channels or shape(result) != (*sizes[:-1], filters):
+    sizes = value(images).shape
+    if len(sizes) not in (4, 5) or not all(shape(images)) or weight.dtype not in _DTYPES:
         return None
-    if weight.dtype not in _DTYPES or not all(sizes) or (bias is not None and shape(bias) != (filters,)):
+    if not graphs.always_equal((*value(result).shape, sizes[-1]), (*sizes[:-1], filters, channels)):
+        return None
+    if bias is not None and shape(bias) != (filters,):
         return None
     rank, order = len(sizes) - 2, graphs.axes_of("nhwc", len(sizes))
     with node.graph.inserting_before(node):

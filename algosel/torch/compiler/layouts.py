@@ -73,6 +73,8 @@ def pin(graph: Graph, is_inference: bool) -> list[Node]:
         if graphs.is_dense(tensor, axes):
             pins[node] = pins.get(node) or _dense(node, axes)
             user.replace_input_with(node, pins[node])
+            # For autograd a graph also returns the base of its views, and those are taken anew from that.
+            graph.output_node().replace_input_with(node, pins[node])
     return list(pins.values())
 
 

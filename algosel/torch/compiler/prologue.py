@@ -28,9 +28,10 @@ def padded(layer: Layer) -> Layer:
         tuple(own + counts[2 * (rank - 1 - axis) + end] for axis, own in enumerate(recipe.padding))
         for end in (0, 1)
     )
-    reaches = [step * (taps - 1) for step, taps in zip(recipe.dilation, shape(layer.second)[2:], strict=True)]
+    sides = value(layer.second).shape[2:]
+    reaches = [step * (taps - 1) for step, taps in zip(recipe.dilation, sides, strict=True)]
     same = tuple(each // 2 for each in reaches), tuple(each - each // 2 for each in reaches)
-    is_same = (before, after) == same and set(recipe.stride) == {1}
+    is_same = graphs.always_equal((before, after), same) and set(recipe.stride) == {1}
     if any(counts[2 * rank :]) or not all(shape(x)) or not (before == after or is_same):
         return layer
     return replace(layer, first=x, recipe=recipe._replace(padding=before if before == after else "same"))
