@@ -124,15 +124,16 @@ def _layout(x: Array, w: Array, arguments: Arguments) -> str:
     return result_layout(views, arguments.form)
 
 
-def _result(x: Array, w: Array, bias: Array | None, *rest: Any) -> Array:
-    arguments, (stride, padding, dilation, groups) = _decoded(*rest), rest[:4]
+def empty_result(x: Array, w: Array, arguments: Arguments) -> Array:
+    """For a fake kernel, whose sizes may be symbols. `arguments` has a number for each side, or "same"."""
+    stride, padding, dilation, groups = arguments[:4]
     function, _, shape = arguments.form[:3]
     if function == "conv_transpose":
         sides = transposed_sides(x.shape, w.shape, stride, padding, dilation, shape)
         shape = x.shape[0], w.shape[1] * groups, *sides
     elif function == "conv":
         sides = list(x.shape[2:])
-        for axis, pad in enumerate(padding):
+        for axis, pad in enumerate(() if padding == "same" else padding):
             span = dilation[axis] * (w.shape[2 + axis] - 1) + 1
             sides[axis] = (sides[axis] + 2 * pad - span) // stride[axis] + 1
         shape = x.shape[0], w.shape[0], *sides
@@ -150,7 +151,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
 def _define(name: str, arguments: str) -> Any:
     tags, schema = (torch.Tag.needs_exact_strides,), f"({arguments}) -> Tensor"
     operator = torch.library.custom_op(f"algosel::{name}", _run, mutates_args=(), schema=schema, tags=tags)
-    operator.register_fake(_result)
+    operator.register_fake(lambda x, w, bias, *rest: empty_result(x, w, _decoded(*rest)))
     operator.register_autograd(autograd.backward, setup_context=_save)
     return operator
 

@@ -13,6 +13,7 @@ nn, F = torch.nn, torch.nn.functional
 
 import algosel  # noqa: E402
 from algosel.torch.compiler import costs, emitting, layouts, rewrite  # noqa: E402
+from tests.support import fake_compiler  # noqa: E402
 from tests.support.compiling import TOLERANCES, Net, assert_alike, batch_norm, conv, without_code_generation  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("no_known_losses")
@@ -299,6 +300,21 @@ def test_in_training_views_of_one_array_keep_its_strides(force_layout):
     model, x = Net(lambda m, x: ((y := m.a(x))[:, 1:], y.flatten(1)), a=conv()), torch.randn(2, 4, 6, 5)
     with without_code_generation():
         assert_alike(torch.compile(model, backend="algosel")(x), model(x))
+
+
+@pytest.mark.parametrize("mode", ["wait", "never"])
+@torch.no_grad()
+def test_the_pass_compiles_what_the_first_call_launches_unless_that_is_forbidden(mode, monkeypatch, tmp_path):
+    written, before_call = fake_compiler.pose_as_gpu(monkeypatch), []
+    nvrtc, emit = fake_compiler.Compiler(monkeypatch, tmp_path), emitting.emit
+    nvrtc.close()  # so that it holds no thread back
+    monkeypatch.setattr(costs, "_gpu", lambda layer: 0)
+    monkeypatch.setattr(emitting, "emit", lambda *given: before_call.extend(nvrtc.built) or emit(*given))
+    model = nn.Sequential(conv(16, 32), nn.ReLU(), conv(32, 32, groups=32)).half()
+    outcome = nullcontext() if mode == "wait" else pytest.raises(algosel.BackendError, match="never")
+    with without_code_generation(freezing=False), algosel.options(compile=mode), outcome:
+        torch.compile(model, backend="algosel")(torch.randn(2, 16, 9, 9).half())
+    assert before_call == nvrtc.built and bool(before_call) == bool(written) == (mode == "wait")
 
 
 def test_refusals_stay_with_pytorch_and_say_why(caplog):

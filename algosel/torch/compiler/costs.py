@@ -1,17 +1,22 @@
 """What the model predicts for a layer, from the sizes of the call that is being compiled."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from algosel.backends.arrays.library import Array, View
 from algosel.backends.arrays.torch_library import TorchLibrary
+from algosel.backends.cuda.compiler import compile_all
+from algosel.backends.cuda.program import Kernel
 from algosel.decision import Decision
 from algosel.dispatch.request import Request, read_request
-from algosel.dispatch.settings import ACTIVE
+from algosel.dispatch.settings import ACTIVE, compile_mode
+from algosel.dispatch.warmup import kernels_of
 from algosel.errors import AlgoselError, RefusedError
 from algosel.problem import Problem, strides
 from algosel.torch import losses
-from algosel.torch.compiler.graphs import hints, shape, value
+from algosel.torch.compiler.graphs import constant, hints, shape, value
 from algosel.torch.compiler.layers import Layer
 
 _LAUNCH_US = 1.5  # what even the shortest kernel adds to a CUDA graph
@@ -69,12 +74,29 @@ class Costs:
     def reason(self, layer: Layer) -> str | None:
         """Why it stays with PyTorch, if it does. Naming an algorithm asks for algosel, whatever its speed."""
         try:
-            if not self._options.algorithm and (reason := losses.reason(self.request(layer), True)):
+            if not (request := self.request(layer)).has_kernels:
+                return "no fast kernel for the dtype"
+            if not self._options.algorithm and (reason := losses.reason(request, True)):
                 return reason
             self.decide(layer)
         except AlgoselError as error:
             return " ".join(str(error).split())
         return None
+
+    def compile_kernels(self, layers: Sequence[Layer]) -> None:
+        """Side by side, where the first call would take them one by one. It is left to report a failure."""
+        if compile_mode(self._options.compile) != "wait":
+            return
+        by_arch = defaultdict[int, set[Kernel]](set)
+        for layer in layers:
+            if _gpu(layer) is not None:
+                decision, device = self.decide(layer), self.request(layer).device
+                is_frozen = constant(layer.second) is not None
+                by_arch[device.arch] |= kernels_of(
+                    decision.best, decision.problem, device, prepared=is_frozen
+                )
+        for arch, kernels in by_arch.items():
+            list(compile_all(kernels, arch))
 
 
 def is_parameter(layer: Layer) -> bool:

@@ -17,7 +17,6 @@ from algosel.torch.compiler.graphs import Order, aten, calls, constant, shape, v
 from algosel.torch.compiler.operators import Recipe
 
 CONVOLUTION, BACKWARD = aten.convolution.default, aten.convolution_backward.default
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +58,6 @@ def obstacle(node: Node) -> str | None:
     x, w = value(x), value(w)
     if x.device.type not in ("cpu", "cuda") or (x.is_cuda and torch.version.hip):
         return "on a device that algosel does not support"
-    if x.dtype not in _DTYPES:
-        return "no fast kernel for the dtype"
     if x.ndim != w.ndim or x.ndim not in (3, 4, 5):
         return "not a batch with one, two or three sides"
     if not all(graphs.hints((*x.shape, *w.shape))):
@@ -121,7 +118,7 @@ def read_linear(node: Node) -> Layer | None:
         return None
     images, (channels, filters) = rows.args[0], weight.shape
     sizes = value(images).shape
-    if len(sizes) not in (4, 5) or not all(shape(images)) or weight.dtype not in _DTYPES:
+    if len(sizes) not in (4, 5) or not all(shape(images)):
         return None
     if not graphs.always_equal((*value(result).shape, sizes[-1]), (*sizes[:-1], filters, channels)):
         return None

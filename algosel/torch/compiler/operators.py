@@ -14,10 +14,10 @@ from algosel.backends.arrays import inductor_internals as inductor
 from algosel.backends.arrays.torch_internals import any_autocast
 from algosel.dispatch.arguments import Arguments
 from algosel.dispatch.dispatcher import Dispatcher
-from algosel.dispatch.settings import ACTIVE, Settings
+from algosel.dispatch.settings import ACTIVE, UNSET, Settings
 from algosel.selection import WITHOUT_TRANSFORMS
-from algosel.torch import operators as direct
 from algosel.torch.compiler import graphs
+from algosel.torch.operators import empty_result
 
 _CALLS = 64  # kinds of call that are remembered for one constant weight
 
@@ -96,11 +96,7 @@ def _run_in_place(first: Tensor, second: Tensor, bias: Tensor | None, residual: 
 
 
 def _result(first: Tensor, second: Tensor, bias: Any, residual: Any, text: str, size: Sequence[int]) -> Any:
-    recipe = recipe_of(text)
-    padding = [] if recipe.padding == "same" else recipe.padding
-    form = recipe.function, recipe.rank, size or recipe.output_padding, recipe.layout
-    rest = recipe.stride, padding, recipe.dilation, recipe.groups, None, None, None, None, *form
-    return direct._result(first, second, None, *rest)
+    return empty_result(first, second, recipe_of(text).arguments(size, UNSET))
 
 
 _library: Any = torch.library.Library("algosel", "FRAGMENT")  # type: ignore[no-untyped-call]

@@ -98,6 +98,7 @@ def _replace(graph: Graph, nodes: Sequence[Node], costs: Costs) -> list[Node]:
     fused.sort(key=lambda each: places[each.result])
     for decision in map(costs.decide, fused):
         _log.info("%s: %s", decision.problem, decision.chosen)
+    costs.compile_kernels(fused)
     for node in nodes:
         emitting.sum_for_bias(node)
     return emitting.emit(fused, costs)
