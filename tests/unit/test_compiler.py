@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 import algosel  # noqa: E402
-from algosel.torch.compiler import costs, emitting, layouts, rewrite  # noqa: E402
+from algosel.torch.compiler import costs, emitting, layouts, operators, rewrite  # noqa: E402
 from tests.support import fake_compiler  # noqa: E402
 from tests.support.compiling import TOLERANCES, Net, assert_alike, batch_norm, conv, without_code_generation  # noqa: E402
 
@@ -315,6 +315,11 @@ def test_the_pass_compiles_what_the_first_call_launches_unless_that_is_forbidden
     with without_code_generation(freezing=False), algosel.options(compile=mode), outcome:
         torch.compile(model, backend="algosel")(torch.randn(2, 16, 9, 9).half())
     assert before_call == nvrtc.built and bool(before_call) == bool(written) == (mode == "wait")
+
+
+def test_a_recipe_fits_into_a_string_literal_of_the_cpp_wrapper():
+    recipe = operators.Recipe("conv", (1,), "same", (2,), 3, activation="leaky_relu(0.2)", strict=True)
+    assert operators.recipe_of(recipe.text()) == recipe and not set(recipe.text()) & set('"\\')
 
 
 def test_refusals_stay_with_pytorch_and_say_why(caplog):

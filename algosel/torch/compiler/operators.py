@@ -1,6 +1,6 @@
 """The operators that the pass puts into a graph. They come after autograd, and so have no derivatives."""
 
-import json
+from ast import literal_eval
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -41,7 +41,8 @@ class Recipe(NamedTuple):
         return len(self.stride)
 
     def text(self) -> str:
-        return json.dumps(self)
+        """Has no double quotes, which Inductor's C++ wrapper would not escape."""
+        return repr(tuple(self))
 
     def arguments(self, size: Sequence[int], options: Settings) -> Arguments:
         """`size` is the shape of a gradient, or empty."""
@@ -59,7 +60,7 @@ _by_constant: dict[tuple[int, str], Dispatcher] = {}
 
 @cache
 def recipe_of(text: str) -> Recipe:
-    return Recipe._make(tuple(each) if isinstance(each, list) else each for each in json.loads(text))
+    return Recipe._make(literal_eval(text))
 
 
 @lru_cache(maxsize=4096)
