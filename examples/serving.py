@@ -98,8 +98,8 @@ def serve(name: str, mode: str, requests: int, freeze: bool) -> list[str]:
 
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A fork spares it the imports. This process never starts CUDA, so nothing else is inherited."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    """Not a fork: an import may have started CUDA, and copying inherited pages would slow the requests."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -116,9 +116,7 @@ def main() -> None:
     given = parser.parse_args()
     if given.requests < 2:
         parser.error("--requests must be at least 2")
-    import torchvision  # noqa: F401 - once, for all the processes
-
-    in_a_new_process(print_machine)
+    print_machine()
     print_row(*COLUMNS)
     print_row(*["---"] * len(COLUMNS))
     for name in given.models:
