@@ -14,6 +14,7 @@ def _no_settings_of_the_user(tmp_path_factory):
     """For the fixtures that outlive a test."""
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("ALGOSEL_MODEL", raising=False)
+        patch.delenv("ALGOSEL_COMPILE", raising=False)
         patch.delenv("COLUMNS", raising=False)  # parallel workers inherit one, and reports would wrap at it
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield

@@ -1,13 +1,11 @@
 """One kind of call, decided and loaded: brings the arrays into the form that a plan assumes, and runs it."""
 
 from collections.abc import Sequence
-from concurrent.futures import wait
 
 from algosel.algorithms.contract import Candidate
 from algosel.backends.arrays import common_library
 from algosel.backends.arrays.library import Array, Library, Shape
-from algosel.backends.cuda import capture
-from algosel.backends.cuda.background import Job
+from algosel.backends.cuda import background, capture
 from algosel.dispatch import readiness, runners
 from algosel.dispatch.layouts import dense_strides, is_dense
 from algosel.dispatch.request import Request
@@ -63,14 +61,14 @@ class Call:
         self.chosen: str | None = None
         self._loaded: runners.Runner = _nothing  # the chosen candidate's
         self._runner: runners.Runner = _nothing  # the same, unless a choice is due
-        self._awaited: Sequence[Job] = ()  # for a better candidate
+        self._awaited: Sequence[background.Job] = ()  # for a better candidate
         self._workspace_bytes = 0
         if not request.is_empty:
             self._choose()
 
     def is_ready(self) -> bool:
         """Moves on to a candidate that has been compiled meanwhile. If none is there, `run` would wait."""
-        if (awaited := self._awaited) and (all(job.done() for job in awaited) or self._must_wait()):
+        if (awaited := self._awaited) and (all(job.is_done for job in awaited) or self._must_wait()):
             self._choose()
         return self.chosen is not None or not self._awaited
 
@@ -138,17 +136,17 @@ class Call:
             )
         self._awaited, self._runner = search.awaited, self._run_meanwhile
 
-    def _take(self, candidate: Candidate, runner: runners.Runner, awaited: Sequence[Job] = ()) -> None:
-        self._loaded, self.chosen, self._workspace_bytes = (
-            runner,
-            candidate.id,
-            candidate.cost.workspace_bytes,
-        )
+    def _take(
+        self, candidate: Candidate, runner: runners.Runner, awaited: Sequence[background.Job] = ()
+    ) -> None:
+        self._loaded, self._workspace_bytes = runner, candidate.cost.workspace_bytes
+        self.chosen = candidate.id
         self._awaited, self._runner = awaited, self._run_meanwhile if awaited else runner
 
     def _take_best(self) -> None:
         """If it does not load, the next that does stays the choice: another attempt might compile again."""
-        wait(self._awaited)
+        if self._awaited:
+            background.COMPILERS.wait(self._awaited)
         best = self.request.choose()
         try:
             self._take(best, self._load(best))

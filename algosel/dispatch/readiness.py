@@ -72,7 +72,7 @@ class Search:
 
     def _order(self, candidate: Candidate, kernels: list[Kernel]) -> bool:
         jobs = [background.COMPILERS.start(each, self._request.device.arch) for each in kernels]
-        if failure := next((error for job in jobs if job.done() and (error := job.result())), None):
+        if failure := next((job.failure for job in jobs if job.failure), None):
             self.failures.append((candidate, failure))
         else:
             self.awaited = jobs

@@ -24,8 +24,8 @@ def _empty_cache(monkeypatch, tmp_path):
 
 
 def finish_compiling():
-    for job in list(background.COMPILERS._jobs.values()):
-        assert job.result(60) is None
+    background.COMPILERS.wait(list(background.COMPILERS._jobs.values()))
+    assert not background.COMPILERS._jobs  # a failed one would stay
 
 
 def integers(*shape):

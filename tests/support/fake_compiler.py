@@ -27,7 +27,6 @@ class Compiler:
             return executable(program, *rest)
 
         monkeypatch.setenv("ALGOSEL_CACHE", str(folder))
-        monkeypatch.delenv("ALGOSEL_COMPILE", raising=False)
         monkeypatch.setattr(launcher, "Executable", load)
         monkeypatch.setattr(background, "COMPILERS", self.pool)
         monkeypatch.setattr(compiler, "build", self._build)
@@ -45,8 +44,7 @@ class Compiler:
     def finish(self):
         """Everything that has been ordered so far."""
         self.may_finish.set()
-        for job in list(self.pool._jobs.values()):
-            job.result(PATIENCE_S)
+        self.pool.wait(list(self.pool._jobs.values()))
         self.may_finish.clear()
 
     def close(self):

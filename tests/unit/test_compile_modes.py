@@ -180,13 +180,16 @@ def cubin(kernel, arch):
 compiler.cubin = cubin
 jobs = [background.COMPILERS.start(Kernel.of("any", NUMBER=number), 90) for number in range(400)]
 started.wait()
+waiting = threading.Thread(target=background.COMPILERS.wait, args=[jobs[8:9]])
+waiting.start()
 if not os.fork():
     os.write(1, b"child")
-    assert all(job.done() for job in jobs)
-    assert background.COMPILERS.start(Kernel.of("own"), 90).result(30) is None
-    raise SystemExit
+    assert all(job.is_done for job in jobs)
+    background.COMPILERS.wait([own := background.COMPILERS.start(Kernel.of("own"), 90)])
+    raise SystemExit(own.failure)
 assert os.wait()[1] == 0
-assert jobs[8].result(30) is None
+waiting.join()
+assert jobs[8] == background.Job(is_done=True, failure=None)
 """
 
 

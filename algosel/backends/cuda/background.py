@@ -9,7 +9,8 @@ import atexit
 import os
 import threading
 from collections import deque
-from concurrent.futures import Future
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
@@ -17,7 +18,13 @@ from algosel.errors import BackendError
 
 _MOST_THREADS = 8
 
-Job = Future[BackendError | None]  # its result is why the kernel could not be compiled
+
+@dataclass(slots=True)
+class Job:
+    """Calls keep looking at it. A `Future` would take a lock for that, which a fork could inherit taken."""
+
+    is_done: bool = False
+    failure: BackendError | None = None
 
 
 class Compilers:
@@ -33,10 +40,14 @@ class Compilers:
         """A kernel that has failed is not tried again."""
         with self._changed:
             if (job := self._jobs.get((kernel, arch))) is None:
-                job = self._jobs[kernel, arch] = Future()
+                job = self._jobs[kernel, arch] = Job()
                 self._queue.append((kernel, arch))
                 self._hire()
             return job
+
+    def wait(self, jobs: Sequence[Job]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: all(job.is_done for job in jobs))
 
     def hold(self) -> None:
         """Returns once nothing is being compiled. Until `resume`, nothing starts."""
@@ -52,7 +63,8 @@ class Compilers:
     def resume_in_child(self) -> None:
         """The queue is the parent's to work off."""
         self._changed, self._holds = threading.Condition(), 0
-        self._drop_queue()
+        with self._changed:
+            self._drop_queue()
 
     def close(self) -> None:
         self.hold()
@@ -71,18 +83,21 @@ class Compilers:
                 self._drop_queue()
 
     def _unfinished(self) -> int:
-        return sum(not job.done() for job in self._jobs.values())
+        return sum(not job.is_done for job in self._jobs.values())
 
     def _drop_queue(self) -> None:
         """Whoever waits for these finds them missing from the cache, as if it had been emptied."""
         while self._queue:
-            self._jobs.pop(self._queue.popleft()).set_result(None)
+            self._jobs.pop(self._queue.popleft()).is_done = True
+        self._changed.notify_all()
 
     def _work(self) -> None:
         while key := self._next():
             failure = compiler.attempt(*key)
             with self._changed:
-                (self._jobs[key] if failure else self._jobs.pop(key)).set_result(failure)
+                job = self._jobs[key] if failure else self._jobs.pop(key)
+                job.failure, job.is_done = failure, True
+                self._changed.notify_all()
 
     def _next(self) -> tuple[Kernel, int] | None:
         with self._changed:
