@@ -47,6 +47,9 @@ def add(reading: Reading, line: int, cells: Sequence[Cell], context: Sequence[Ce
             # CUTLASS calls the input "Activation".
             if field is None or (field == "activation" and words.stated(cell)):
                 others.append((name, cell))
+            elif field == "residual" and str(cell).lower() not in (*words.TRUE, *words.FALSE):
+                # It is as often an error of a fit, or the name of a block.
+                reading.remark(place, f"{name!r} is neither true nor false, and is ignored")
             else:
                 given[field] = cell
         if "n" in named and "n" not in given:  # as under a merged cell, where the default would be a misread

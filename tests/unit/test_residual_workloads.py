@@ -2,7 +2,7 @@
 
 import pytest
 
-from algosel import FileError, Problem, measurements
+from algosel import Problem, measurements
 from algosel.workloads import grid
 
 ROW = {"c": 4, "h": 8, "w": 8, "k": 4, "r": 3, "s": 3}
@@ -25,10 +25,14 @@ def test_a_row_states_its_residual_and_activation(load, written, activation):
     assert layer.problem == Problem(n=1, **ROW, residual=True, activation=activation)
 
 
-def test_a_residual_is_true_or_false_and_a_similar_name_is_ignored(load):
+def test_a_similar_name_is_ignored(load):
     assert not load(ROW | {"residuals": 3}).problem.residual
-    with pytest.raises(FileError, match="residual must be true or false"):
-        load(ROW | {"residual": "maybe"})
+
+
+@pytest.mark.parametrize(("name", "cell"), [("residual", "block 2"), ("Residual (ms)", 0.25)])
+def test_a_residual_that_is_neither_true_nor_false_does_not_cost_its_row(load, name, cell):
+    with pytest.warns(RuntimeWarning, match="neither true nor false, and is ignored"):
+        assert load(ROW | {name: cell}).problem == Problem(n=1, **ROW)
 
 
 @pytest.mark.parametrize("direction", ["input_grad", "weight_grad"])
