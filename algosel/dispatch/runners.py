@@ -10,7 +10,7 @@ from algosel import backends
 from algosel.algorithms.contract import Candidate, ceil_div
 from algosel.backends.arrays.library import Allocator, Array, Library
 from algosel.backends.cuda import capture, driver, launcher, nvtx
-from algosel.backends.cuda.program import Launch, Program
+from algosel.backends.cuda.program import Program
 from algosel.bounded import Bounded
 from algosel.dispatch.request import Request
 
@@ -42,7 +42,10 @@ def load(
 
 
 class _GpuRunner:
-    """Workspace is freed once the work is queued: both libraries' allocators reuse it in stream order."""
+    """Workspace is freed once the work is queued: both libraries' allocators reuse it in stream order.
+
+    A graph may outlive it: a capture copies the arguments, and neither kernels nor cuFFT's plans ever go.
+    """
 
     def __init__(self, library: Library, program: Program, request: Request, gpu: int) -> None:
         self._executable = _executable(library, program, request, gpu)
@@ -50,8 +53,6 @@ class _GpuRunner:
         self._gpu = gpu
         self._address, self._stream = library.address, library.stream
         self._new_workspace = _allocator(library, request, program.workspace_bytes)
-        # Kernels are never unloaded, but a library's plans die with the executable.
-        self._owns_plans = not all(isinstance(step, Launch) for step in program.filter_steps + program.steps)
 
     def drop_plan(self) -> None:
         """Only prepared steps load later, and the plan is a third of what a remembered call would hold."""
@@ -59,8 +60,6 @@ class _GpuRunner:
 
     def run(self, like: Array, addresses: Sequence[int]) -> None:
         stream = self._stream(self._gpu)
-        if self._owns_plans:
-            capture.keep(stream, self._executable)
         if self._new_workspace is None:
             self._run_whole(addresses, 0, stream)
         else:
@@ -94,7 +93,7 @@ class _PreparedRunner(_GpuRunner):
             super().run(like, addresses)
             return
         filters = ready.get(queue_of(stream), next(iter(ready.values())))
-        capture.keep(stream, (self._executable, filters))
+        capture.keep(stream, filters)
         with capture.relaxed():  # the prepared steps load on first use
             self._launch(like, addresses, stream, filters)
 

@@ -150,17 +150,14 @@ def test_calls_follow_a_choice_that_explain_finds_changed(gpu, monkeypatch):
     assert gpu.launches[-1].id == chosen == "direct:plain"
 
 
-def test_plans_are_bounded_but_a_graph_keeps_the_library_plans_it_captured(gpu):
+def test_plans_are_bounded_even_if_a_graph_captured_one(gpu):
     gpu.streams[0] = 5
     gpu.driver.capturing = {5}
     algosel.conv2d(*operands(gpu), algorithm="fft")
     gpu.driver.capturing = set()
     for height in range(7, 30):
         algosel.conv2d(gpu.array(1, 2, height, 6), gpu.array(4, 2, 3, 3), algorithm="fft")
-    assert len(dispatch._shared.calls) == 8 and len(gpu.executables) == 9
-    gpu.driver.destroy_graphs()
-    algosel.conv2d(*operands(gpu), algorithm="fft")
-    assert len(gpu.executables) == 8
+    assert len(dispatch._shared.calls) == 8 and len(gpu.executables) == 8
 
 
 def test_prepare_transforms_once_for_each_stream_whatever_the_image_size(gpu):

@@ -100,7 +100,7 @@ def _release_finished() -> None:
     with suppress(IndexError):
         while (entry := _kept.popleft())[0].value:
             _libc().free(ctypes.byref(entry[0]))
-            with relaxed():  # destroying an FFT plan frees memory
+            with relaxed():  # it may be memory that goes back to the driver
                 del entry
         _kept.append(entry)
 
