@@ -10,7 +10,7 @@ import pytest
 
 import algosel
 from algosel.algorithms.registry import candidates
-from algosel.backends.cuda import compiler
+from algosel.backends.cuda import background, compiler
 from algosel.device import H100
 from tests.support import fake_compiler, fake_dispatch
 
@@ -198,6 +198,16 @@ def test_a_fork_and_an_exit_wait_for_running_compilations_and_no_others():
     done = subprocess.run([sys.executable, "-c", _BUSY_PROGRAM], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     assert "child" in done.stdout and 8 < done.stdout.count("(") == done.stdout.count(")") < 400
+
+
+@pytest.mark.parametrize(
+    ("quota", "threads"), [("max 100000", 32), ("400000 100000", 2), ("50000 100000", 1)]
+)
+def test_half_of_a_containers_cores_compile(monkeypatch, tmp_path, quota, threads):
+    (tmp_path / "cpu.max").write_text(f"{quota}\n")
+    monkeypatch.setattr(background, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
+    assert background._spare_cores() == threads
 
 
 def test_compilations_are_counted_when_they_happen(ran):

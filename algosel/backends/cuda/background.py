@@ -10,13 +10,16 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from algosel.backends.cuda import compiler
 from algosel.backends.cuda.program import Kernel
 from algosel.errors import BackendError
 
 _MOST_THREADS = 8
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's time per period, and the period
 
 
 @dataclass(slots=True)
@@ -109,7 +112,11 @@ class Compilers:
 
 
 def _spare_cores() -> int:
+    """Using up a quota would stop the requests too. joblib knows of it, but a call does without joblib."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # there is none
+        allowed_us, period_us = map(int, _QUOTA.read_text().split())
+        cores = min(cores, allowed_us // period_us)
     return max(1, cores // 2)
 
 
