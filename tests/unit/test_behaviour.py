@@ -58,7 +58,7 @@ def test_comments_layout_and_code_that_no_algorithm_runs_trip_nothing(path, old,
         (ELEMENT, "T at[COUNT]", "T at[COUNT + 1]", GPU),
         ("kernels/fft.cu", "int height, width;", "int width, height;", {"cuda/fft"}),
         (
-            "kernels/implicit_gemm_wgmma.cu",
+            "kernels/common/wgmma_steps.cuh",
             "BARRIER_BYTES = 256",
             "BARRIER_BYTES = 512",
             {"cuda/implicit_gemm_wgmma", "cuda/unroll_gemm", "cuda/winograd"},

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from algosel.dispatch.call import WeightGradientCall
+from algosel.dispatch.call import Call
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -33,6 +33,10 @@ def test_it_prints_a_row_for_each_setting(run, capsys):
 
 
 def test_it_notices_wrong_gradients(run, monkeypatch):
-    right = WeightGradientCall.run
-    monkeypatch.setattr(WeightGradientCall, "run", lambda *arguments: right(*arguments) * 1.1)
+    right = Call.run
+
+    def wrong(call, *arguments):
+        return right(call, *arguments) * (1.1 if call.request.problem.direction == "weight_grad" else 1)
+
+    monkeypatch.setattr(Call, "run", wrong)
     assert len(run()) == 2
