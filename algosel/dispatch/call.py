@@ -124,16 +124,16 @@ class Call:
             try:
                 runner = runners.load(self._library, self.request, self._filters, candidate, plan)
             except BackendError as error:
-                search.failures.append((candidate, error))
+                search.failures.append((candidate, str(error)))
                 continue
             if search.failures and not search.awaited:
                 _warn_of_replacement(*search.failures[0], candidate)
             self._take(candidate, runner, search.awaited)
             return
         if not search.awaited:
-            raise (
-                search.failures[0][1] if search.failures else readiness.NotCompiledError(self.request.problem)
-            )
+            if search.failures:
+                raise BackendError(search.failures[0][1])
+            raise readiness.NotCompiledError(self.request.problem)
         self._awaited, self._runner = search.awaited, self._run_meanwhile
 
     def _take(
@@ -153,7 +153,7 @@ class Call:
         except BackendError as error:
             for each in self.request.ranking():
                 if each.id != best.id and (runner := self._fallback(each)):
-                    _warn_of_replacement(best, error, each)
+                    _warn_of_replacement(best, str(error), each)
                     self._take(each, runner)
                     return
             raise
@@ -267,8 +267,8 @@ class WeightGradientCall(Call):
         return dw if sums is None else (dw, sums)
 
 
-def _warn_of_replacement(failed: Candidate, error: BackendError, other: Candidate) -> None:
-    warn(f"{failed.id} could not be loaded, so {other.id} runs instead: {error}")
+def _warn_of_replacement(failed: Candidate, reason: str, other: Candidate) -> None:
+    warn(f"{failed.id} could not be loaded, so {other.id} runs instead: {reason}")
 
 
 def _nothing(like: Array, addresses: Sequence[int]) -> None:

@@ -47,7 +47,8 @@ class Search:
     def __init__(self, request: Request, prepared: bool, orders: bool) -> None:
         self._request, self._prepared, self._orders = request, prepared, orders
         self.awaited: list[background.Job] = []
-        self.failures: list[tuple[Candidate, BackendError]] = []
+        # Only the messages: a job's error, raised again, would hold each caller's arrays in its traceback.
+        self.failures: list[tuple[Candidate, str]] = []
 
     def __iter__(self) -> Iterator[tuple[Candidate, Program]]:
         request, device, problem = self._request, self._request.device, self._request.problem
@@ -73,7 +74,7 @@ class Search:
     def _order(self, candidate: Candidate, kernels: list[Kernel]) -> bool:
         jobs = [background.COMPILERS.start(each, self._request.device.arch) for each in kernels]
         if failure := next((job.failure for job in jobs if job.failure), None):
-            self.failures.append((candidate, failure))
+            self.failures.append((candidate, str(failure)))
         else:
             self.awaited = jobs
         return not failure

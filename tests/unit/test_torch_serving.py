@@ -91,6 +91,19 @@ def test_pytorch_goes_on_serving_if_nothing_compiles(written, nvrtc):
     assert counts(routing).total() == 12 and counts(routing)["NVRTC could not compile direct"]
 
 
+def test_a_failed_compilation_keeps_no_tensor_alive(written, nvrtc):
+    layer, inputs = nn.Conv2d(16, 16, 3).requires_grad_(False), []
+    algosel.torch.enable(compile="background")
+    nvrtc.broken.add("direct")
+    with algosel.options(algorithm="direct"), pytest.warns(RuntimeWarning, match="PyTorch runs"):
+        for side in (*[9] * 12, 10, 11):
+            layer(x := torch.randn(2, 16, side, side))
+            inputs.append(weakref.ref(x))
+            nvrtc.finish()
+    del x
+    assert not any(each() is not None for each in inputs)
+
+
 def test_never_leaves_a_call_to_pytorch_and_saves_it_for_warmup(written, nvrtc, shell, tmp_path, monkeypatch):
     layer, x = nn.Conv2d(16, 16, 3), torch.randn(2, 16, 9, 9, requires_grad=True)
     monkeypatch.setenv("ALGOSEL_COMPILE", "never")
