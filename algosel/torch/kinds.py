@@ -127,7 +127,8 @@ class _Layer:
             named = named and not (request.problem.rank == 3 and request.x.gpu is not None)
             if not named and (reason := losses.reason(request, in_onednn)):
                 return Kind(f"{request.problem} on {x.device}", stock, request.problem, reason=reason)
-            if not (self._backend.name.startswith("Cudnn") or options.precision) and _rounds_to_tf32(request):
+            may_round = self._backend.name.startswith("Cudnn") or options.precision
+            if not may_round and _rounds_to_tf32(request, options.over(self._defaults).compile):
                 arguments = arguments._replace(precision="fp32")  # as in PyTorch's own depthwise kernel
             call = dispatch.find_call(LIBRARY, x, w, bias, arguments, defaults=self._defaults)
         except NotCompiledError as error:
@@ -248,6 +249,9 @@ def _backward_obstacle(
     return None
 
 
-def _rounds_to_tf32(request: Request) -> bool:
-    """The `direct` family computes in float32 whatever is allowed."""
-    return request.problem.precision == "tf32" and request.choose().family != "direct"
+def _rounds_to_tf32(request: Request, mode: str | None) -> bool:
+    """The `direct` family computes in float32 whatever is allowed. Without waiting, any candidate may run."""
+    if request.problem.precision != "tf32":
+        return False
+    possible = [request.choose()] if mode == "wait" else request.ranking()
+    return any(each.family != "direct" for each in possible)

@@ -104,6 +104,18 @@ def test_a_failed_compilation_keeps_no_tensor_alive(written, nvrtc):
     assert not any(each() is not None for each in inputs)
 
 
+@pytest.mark.parametrize("mode", ["background", "never"])
+def test_a_stand_in_does_not_round_to_tf32_where_pytorch_would_not(written, nvrtc, mode):
+    layer, x = nn.Conv2d(64, 64, 3, groups=64, bias=False), torch.randn(8, 64, 56, 56)
+    arguments = x, layer.weight.shape, torch.ones_like(layer(x))
+    algosel.grad.conv2d_weight(*arguments, groups=64, precision="tf32", algorithm="implicit_gemm")
+    with algosel.torch.enable(compile=mode) as routing:
+        layer(x).backward(arguments[2])
+    gradient = routing.routes[-1]
+    assert gradient.problem.direction == "weight_grad"
+    assert gradient.problem.precision == "fp32" or not gradient.chosen
+
+
 def test_never_leaves_a_call_to_pytorch_and_saves_it_for_warmup(written, nvrtc, shell, tmp_path, monkeypatch):
     layer, x = nn.Conv2d(16, 16, 3), torch.randn(2, 16, 9, 9, requires_grad=True)
     monkeypatch.setenv("ALGOSEL_COMPILE", "never")
