@@ -10,6 +10,7 @@ CUDA ?= $(or $(GPU_EXTRA),none)
 # The tests compile every kernel, which takes NVRTC but no GPU, and compare with PyTorch.
 TEST_CUDA := $(subst none,cuda13,$(CUDA))
 TORCH ?= $(if $(filter cuda12,$(CUDA)),torch==2.10.0,torch==2.13.0)
+PINS ?=  # further requirements for the tests' environment
 
 # In a recipe: the extra for the CUDA of the environment's PyTorch, or else $(1). A process can use only one.
 extra = $$($(BIN)/python -c 'import torch; print("cuda" + torch.version.cuda[:2])' 2>/dev/null || echo $(1))
@@ -42,5 +43,5 @@ $(RUN_ENV): pyproject.toml | $(BIN)/python
 
 $(DEV_ENV): pyproject.toml | $(BIN)/python
 	$(if $(TORCH),$(BIN)/python -m pip install --quiet $(TORCH))
-	$(BIN)/python -m pip install --quiet -e ".[dev,$(call extra,$(TEST_CUDA))]" $(TORCH)
+	$(BIN)/python -m pip install --quiet -e ".[dev,$(call extra,$(TEST_CUDA))]" $(TORCH) $(PINS)
 	touch $@

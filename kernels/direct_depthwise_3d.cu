@@ -116,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
   const int first_plane = SLIDING ? o + t - (TAPS_D - 1) : o;
   Element* out = y + (((out_volume * depth.outputs + first_plane) * shape.p + p) * shape.q + q) * out_pixel;
   float sums[SLOTS][TILE_H][TILE_W * FILTERS];
-  const auto each_result = [&](bool is_kept, auto visit) {
+  enum Action { add_residual, store };  // NVRTC 13.0 takes a generic lambda for host code
+  const auto each_result = [&](bool is_kept, Action action) {
     Element* line = out;
 #pragma unroll
     for (int i = 0; i < TILE_H; ++i, line = displace(line, down.spacing.value * shape.q * out_pixel)) {
@@ -124,15 +125,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) direct_depthwise_3
       Element* to = line;
 #pragma unroll
       for (int j = 0; j < TILE_W; j += STORE_WIDTH / FILTERS) {
-        visit(&sums[0][i][j * FILTERS], to, valid & (q + j * spacing_w < shape.q));
+        float* run = &sums[0][i][j * FILTERS];
+        const bool exists = valid & (q + j * spacing_w < shape.q);
+        if (action == add_residual) {
+          add_residuals<STORE_WIDTH>(run, residual, to, exists);
+        } else {
+          const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(run);
+          if (exists) *(Packed<STORE_WIDTH>*)to = values;
+        }
         to = CHANNELS_LAST ? displace(to, spacing_w * out_pixel) : to + STORE_WIDTH * spacing_w;
       }
     }
-  };
-  const auto add_residual = [&](float* run, Element* to, bool exists) { add_residuals<STORE_WIDTH>(run, residual, to, exists); };
-  const auto store = [&](float* run, Element* to, bool exists) {
-    const Packed<STORE_WIDTH> values = finish<STORE_WIDTH>(run);
-    if (exists) *(Packed<STORE_WIDTH>*)to = values;
   };
 
   if (never(corner, w, out)) return;

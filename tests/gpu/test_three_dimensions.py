@@ -58,7 +58,8 @@ def test_a_direct_call_and_its_gradients(layer, arrange):
     dy = torch.randn(expected.shape).to(x.dtype)
 
     def results():
-        y = getattr(algosel, name)(*arrays, **window)
+        with algosel.options(precision="fp32"):  # PyTorch's default allows TF32
+            y = getattr(algosel, name)(*arrays, **window)
         return y, *torch.autograd.grad(y, arrays, dy.to(DEVICE))
 
     found, wanted = results(), (expected, *torch.autograd.grad(expected, exact, dy.double()))
