@@ -11,6 +11,8 @@ import pytest
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
+from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core  # noqa: E402
+
 import algosel  # noqa: E402
 from algosel.torch.compiler import costs, emitting, layouts, operators, rewrite  # noqa: E402
 from tests.support import fake_compiler  # noqa: E402
@@ -226,6 +228,18 @@ def test_the_predicted_layout_is_chosen_and_results_keep_their_strides_and_alias
 
     monkeypatch.setattr(costs.Costs, "time_us", lambda self, layer: 1 + 1e6 * (layer.recipe.layout != faster))
     assert {recipe.layout for recipe, _ in check(Net(function, a=conv(), b=conv())).calls} == {faster}
+
+
+def test_inductor_does_not_update_in_place_what_a_layer_has_yet_to_read(force_layout):
+    def function(m, x, rows):
+        z = m.a(y := x.exp())
+        y[rows] = 0.0
+        return z + y  # moves the layer to after the update
+
+    force_layout("nhwc")
+    graphs = check(Net(function, a=conv()), torch.randn(2, 4, 6, 5), torch.tensor([1]))
+    reinplace_inplaceable_ops_core(graphs[0].graph)
+    assert graphs.epilogues == [(None, True)] and "index_put" in graphs.others
 
 
 def test_a_fusion_that_only_a_slow_kernel_takes_is_not_made(monkeypatch):

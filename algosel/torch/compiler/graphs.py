@@ -130,9 +130,5 @@ def is_dense(tensor: Tensor, axes: Sequence[int]) -> bool:
     return all(size == 1 or stride == dense for size, stride, dense in steps)
 
 
-def dense(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    return tensor if is_dense(tensor, axes) else dense_copy(tensor, axes)
-
-
 def dense_copy(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return tensor.permute(*axes).clone(memory_format=torch.contiguous_format).permute(inverse(axes))

@@ -100,6 +100,18 @@ def _result(first: Tensor, second: Tensor, bias: Any, residual: Any, text: str, 
     return empty_result(first, second, recipe_of(text).arguments(size, UNSET))
 
 
+def _stored(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A fake that shares `x`'s memory, since Inductor may store `x` itself like that, whatever its strides.
+
+    If it took the two for copies, it would update one in place while the other is still needed.
+    """
+    if graphs.is_dense(x, axes):
+        return x
+    if 0 in graphs.hints(x.stride()):  # has too little memory to share
+        return graphs.dense_copy(x, axes)
+    return x.as_strided(x.shape, graphs.strides_in(x.shape, axes), 0)
+
+
 _library: Any = torch.library.Library("algosel", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
@@ -119,5 +131,5 @@ IN_PLACE = _define(
     "layer_in_place", f"({_OPERANDS}, Tensor(a!) residual, str recipe) -> ()", _run_in_place, lambda *_: None
 )
 # Never called in compiled code: it tells Inductor how to store `x`, with `axes` from the outermost inwards.
-DENSE = _define("dense", "(Tensor x, int[] axes) -> Tensor", graphs.dense_copy, graphs.dense)
+DENSE = _define("dense", "(Tensor x, int[] axes) -> Tensor", graphs.dense_copy, _stored)
 inductor.lower_to_strides(DENSE, graphs.strides_in)
