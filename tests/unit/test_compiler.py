@@ -242,6 +242,13 @@ def test_inductor_does_not_update_in_place_what_a_layer_has_yet_to_read(force_la
     assert graphs.epilogues == [(None, True)] and "index_put" in graphs.others
 
 
+def test_strides_stay_pinned_where_a_layer_has_the_same_array_stored_its_own_way(force_layout):
+    force_layout("nhwc")
+    (module,) = check(Net(lambda m, x: (m.a((y := x.exp())[:1]), y.view(torch.int32)), a=conv()))
+    (view,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+    assert view.args[0].target is operators.DENSE
+
+
 def test_a_fusion_that_only_a_slow_kernel_takes_is_not_made(monkeypatch):
     monkeypatch.setattr(costs.Costs, "time_us", lambda self, layer: 1e6 if layer.recipe.activation else 1)
     assert check(Net(lambda m, x: F.relu(m.a(x) + x), a=conv())).epilogues == [(None, True)]

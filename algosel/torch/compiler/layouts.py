@@ -79,10 +79,21 @@ def pin(graph: Graph, is_inference: bool) -> list[Node]:
 
 
 def drop_idle_pins(graph: Graph, pins: Sequence[Node]) -> None:
-    """Those whose operand has kept its strides. The graph's values must be up to date."""
+    """Those whose operand has kept its strides. The graph's values must be up to date.
+
+    Those values do not show that Inductor may store an array the way that a layer wants it.
+    """
+    moved = set()
+    for node in graph.find_nodes(op="call_function", target=DENSE):
+        source, axes = node.args
+        if not graphs.is_dense(value(source), axes):
+            while graphs.is_view(source):
+                source = source.all_input_nodes[0]
+            if source.op == "call_function":
+                moved.add(source)
     for node in pins:
         source, axes = node.args
-        if graphs.is_dense(value(source), axes):  # type: ignore[arg-type]
+        if source not in moved and graphs.is_dense(value(source), axes):  # type: ignore[arg-type]
             node.replace_all_uses_with(source)  # type: ignore[arg-type]
             graph.erase_node(node)
 
