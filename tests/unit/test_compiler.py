@@ -140,8 +140,9 @@ def test_a_scale_that_takes_the_filters_out_of_range_stays_apart(data, weights, 
     assert check(model, torch.randn(2, 4, 6, 5).half() * data, dtype=torch.float16).others == {"mul": 1}
 
 
-def test_a_slope_beyond_float32_stays_apart():
-    model = Net(lambda m, x: torch.where((y := m.a(x)) > 0, y, y * 1e39).clamp_min(-1), a=conv())
+@pytest.mark.parametrize("step", [lambda y: torch.where(y > 0, y, y * 1e39), lambda y: y - 1e39])
+def test_a_number_beyond_float32_stays_apart(step):
+    model = Net(lambda m, x: step(m.a(x)).clamp_min(-1), a=conv())
     assert check(model).epilogues == [(None, False)]
 
 

@@ -74,7 +74,9 @@ def _for_each_filter(layer: Layer, operand: Any) -> Tensor | None:
     """The operand as a vector, if it is a constant that varies with the channel alone."""
     count, device = layer.result_shape[1], value(layer.first).device
     if type(operand) in (int, float):
-        return torch.full((count,), operand, dtype=torch.float32, device=device)
+        operand = torch.tensor(
+            operand, dtype=torch.float32
+        )  # infinite if too large, where `full` would raise
     if (tensor := constant(operand)) is None:
         return None
     sizes = zip(tensor.shape[::-1], layer.axes[::-1], strict=False)
