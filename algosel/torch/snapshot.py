@@ -55,9 +55,13 @@ class Snapshot:
         self._containers = [
             (each, _contents(each)) for each in distinct if isinstance(each, dict | list | deque)
         ]
+        # A model may turn gradients on and call `backward` itself, as for guidance.
+        self._gradients = [
+            (each, each.grad) for each in distinct if type(each) in PLAIN_TYPES and each.is_leaf
+        ]
         self._tensors = [
-            (each, each.data, each.data.to("cpu", copy=True))
-            for each in distinct
+            (each, each.data, _unexpanded(each.data).to("cpu", copy=True))
+            for each in (*distinct, *(gradient for _, gradient in self._gradients))
             if type(each) in PLAIN_TYPES and each.layout == torch.strided and not each.is_nested
         ]
 
@@ -67,7 +71,7 @@ class Snapshot:
             if len(now := _contents(container)) != len(contents) or not all(map(is_, now, contents)):
                 _refill(container, contents)
         for tensor, data, _ in self._tensors:
-            if (tensor.data_ptr(), tensor.shape) != (data.data_ptr(), data.shape):
+            if _place(tensor) != _place(data):
                 tensor.data = data
 
     def restore(self) -> None:
@@ -75,8 +79,23 @@ class Snapshot:
         self.rewind()
         with torch.inference_mode():  # the one mode in which inference tensors can
             for _, data, saved in self._tensors:
-                if not torch.equal(data.cpu(), saved):
-                    data.copy_(saved)
+                if not torch.equal(_unexpanded(data).cpu(), saved):
+                    _unexpanded(data).copy_(saved)
+        for tensor, gradient in self._gradients:
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor cannot be written to."""
+    for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        if size > 1 and not stride:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
 
 
 def _contents(container: Any) -> list[Any]:

@@ -182,6 +182,18 @@ def test_everything_is_left_as_it_was(no_known_losses, switched_on, fails):
     pending.backward()  # raises if a tensor that it saved has a new version
 
 
+def test_strides_expanded_tensors_and_a_models_own_gradients_are_left_as_they_were():
+    def forward(self, x, expanded):
+        with torch.enable_grad():
+            self.body(x.transpose_(2, 3)).sum().backward()
+        return self.count.add_(1)
+
+    count, layer, x = torch.zeros(1), nn.Conv2d(4, 4, 3), torch.randn(2, 4, 5, 5)
+    layer.weight.grad, strides = torch.zeros_like(layer.weight), x.stride()
+    compare(Wrapped(forward, body=layer, count=count), x, count.expand(3))
+    assert x.stride() == strides and not count and layer.bias.grad is None and not layer.weight.grad.any()
+
+
 def test_the_arguments_of_an_enclosing_block_are_followed(no_known_losses):
     with algosel.torch.enable(devices="cuda"):
         assert compare(small(), images()).rows[0].reason == "`devices` leaves out cpu"
