@@ -11,6 +11,8 @@ import pytest
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
+from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core  # noqa: E402
+
 import algosel  # noqa: E402
 from algosel.torch.compiler import costs, emitting, layouts, operators, rewrite  # noqa: E402
 from tests.support import fake_compiler  # noqa: E402
@@ -138,8 +140,9 @@ def test_a_scale_that_takes_the_filters_out_of_range_stays_apart(data, weights, 
     assert check(model, torch.randn(2, 4, 6, 5).half() * data, dtype=torch.float16).others == {"mul": 1}
 
 
-def test_a_slope_beyond_float32_stays_apart():
-    model = Net(lambda m, x: torch.where((y := m.a(x)) > 0, y, y * 1e39).clamp_min(-1), a=conv())
+@pytest.mark.parametrize("step", [lambda y: torch.where(y > 0, y, y * 1e39), lambda y: y - 1e39])
+def test_a_number_beyond_float32_stays_apart(step):
+    model = Net(lambda m, x: step(m.a(x)).clamp_min(-1), a=conv())
     assert check(model).epilogues == [(None, False)]
 
 
@@ -226,6 +229,25 @@ def test_the_predicted_layout_is_chosen_and_results_keep_their_strides_and_alias
 
     monkeypatch.setattr(costs.Costs, "time_us", lambda self, layer: 1 + 1e6 * (layer.recipe.layout != faster))
     assert {recipe.layout for recipe, _ in check(Net(function, a=conv(), b=conv())).calls} == {faster}
+
+
+def test_inductor_does_not_update_in_place_what_a_layer_has_yet_to_read(force_layout):
+    def function(m, x, rows):
+        z = m.a(y := x.exp())
+        y[rows] = 0.0
+        return z + y  # moves the layer to after the update
+
+    force_layout("nhwc")
+    graphs = check(Net(function, a=conv()), torch.randn(2, 4, 6, 5), torch.tensor([1]))
+    reinplace_inplaceable_ops_core(graphs[0].graph)
+    assert graphs.epilogues == [(None, True)] and "index_put" in graphs.others
+
+
+def test_strides_stay_pinned_where_a_layer_has_the_same_array_stored_its_own_way(force_layout):
+    force_layout("nhwc")
+    (module,) = check(Net(lambda m, x: (m.a((y := x.exp())[:1]), y.view(torch.int32)), a=conv()))
+    (view,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+    assert view.args[0].target is operators.DENSE
 
 
 def test_a_fusion_that_only_a_slow_kernel_takes_is_not_made(monkeypatch):
