@@ -38,15 +38,15 @@ _Work = namedtuple("_Work", "inputs outputs pad last_tile window_room row_tiles 
 
 class Fit:
     # A thread's instructions.
-    fixed_instructions: float = 190
-    value_instructions: float = 4  # of its window, before any conversion
-    output_instructions: float = 3.5
-    issue_cycles: float = 1.15  # an instruction; each of a block's four warps has a scheduler
-    access_cycles: float = 1.1  # a warp's 128 bytes of shared memory or L1
-    wait_us: float = 0.8  # for a block's loads
-    transfer: float = 1.0
-    launch_us: float = 0.3
-    exposed_blocks: float = 0.7  # whose time nothing hides
+    fixed_instructions: float = 69.1
+    value_instructions: float = 2.22  # of its window, before any conversion
+    output_instructions: float = 0.772
+    issue_cycles: float = 1.56  # an instruction; each of a block's four warps has a scheduler
+    access_cycles: float = 0.757  # a warp's 128 bytes of shared memory or L1
+    wait_us: float = 0.233  # for a block's loads
+    transfer: float = 0.984
+    launch_us: float = 0.599
+    exposed_blocks: float = 1.24  # whose time nothing hides
 
 
 @dataclass(frozen=True, slots=True)
