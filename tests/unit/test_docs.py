@@ -185,10 +185,10 @@ def gradient_lines():
                 yield f"| {title}, {kind} | {own} | {lowest(rows)} | {mean(others)} | {lowest(others)} |"
 
 
-def rank_lines():
+def rank_lines(name, *families):
     """A row's direction is its problem's, and a transposed layer is an input gradient."""
-    for family in ("1d", "1d-depthwise", "transposed", "transposed-depthwise"):
-        rows, first = rows_of("ranks.csv", {family}), ["forward", "input_grad"]
+    for family in families:
+        rows, first = rows_of(name, {family}), ["forward", "input_grad"]
         directions = *first[:: -1 if family.startswith("transposed") else 1], "weight_grad"
         parts = (facing(rows, direction) for direction in directions)
         means = " | ".join(f"{mean(each)} ({len(each)})" if each else "-" for each in parts)
@@ -196,8 +196,14 @@ def rank_lines():
 
 
 def test_the_figures_of_gradients_and_other_ranks_follow_from_the_saved_rows():
-    lines = [*gradient_lines(), *rank_lines()]
-    assert len(lines) == 11 and missing(PERFORMANCE, lines) == []
+    transposed = "transposed", "transposed-depthwise"
+    lines = [
+        *gradient_lines(),
+        *rank_lines("ranks.csv", "1d", "1d-depthwise", *transposed),
+        *rank_lines("volumes.csv", "3d", "3d-depthwise", "transposed-3d", "transposed-3d-depthwise"),
+        *rank_lines("other-ranks.csv", "1d", "3d", "3d-depthwise", *transposed),
+    ]
+    assert len(lines) == 20 and missing(PERFORMANCE, lines) == []
 
 
 def test_the_figures_of_long_sums_and_large_filters_follow_from_the_saved_rows():

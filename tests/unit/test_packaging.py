@@ -81,6 +81,9 @@ print(*sys.modules)
     assert not imported & {"lightgbm", "sklearn", "pandas", "typer", "torch"}
 
 
-def test_the_readme_example_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert python("-c", example, cwd=tmp_path).startswith("(8, 64, 56, 56)\n")
+def test_the_readme_examples_run(tmp_path):
+    """NumPy stands in for CuPy."""
+    first, filtering = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    filtering = filtering.replace("import cupy", "import numpy as cupy")
+    printed = python("-c", f"{first}{filtering}print(blurred.shape, f'{{blurred.mean():.2f}}')", cwd=tmp_path)
+    assert printed.startswith("(8, 64, 56, 56)\n") and printed.endswith("(4096, 4096) 0.50\n")
