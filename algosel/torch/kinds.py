@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import cycle
-from operator import ge
 from typing import Any, NamedTuple
 
 import torch
@@ -243,10 +241,8 @@ def _backward_obstacle(
     if gradient.ndim != x.ndim:
         return "invalid"
     if not (mask[0] or mask[1]):
-        return "neither the input's gradient nor the weight's is wanted"
-    if transposed and any(map(ge, output_padding, cycle(stride))):
-        return "output_padding is a stride or more"
-    return None
+        return steps.NONE_WANTED
+    return steps.obstacle(stride, transposed, output_padding)
 
 
 def _rounds_to_tf32(request: Request, mode: str | None) -> bool:

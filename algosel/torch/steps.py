@@ -5,6 +5,9 @@ whichever one a call computed, put the incoming gradient in its place: the gradi
 then the call that computes that one.
 """
 
+from collections.abc import Sequence
+from itertools import cycle
+from operator import ge
 from typing import NamedTuple
 
 import torch
@@ -16,6 +19,8 @@ from algosel.problem.geometry import FLOWS
 # The roles that each function reads, and the one that it computes.
 ROLES = {name: FLOWS[each.direction] for name, each in FUNCTIONS.items()}
 _COMPUTING = {"output": "conv", "input": "conv_input", "weight": "conv_weight"}
+
+NONE_WANTED = "neither the input's gradient nor the weight's is wanted"
 
 
 class Step(NamedTuple):
@@ -31,6 +36,13 @@ def step(role: str, shape: Shape, arguments: Arguments, layout: str, sums_bias: 
     function = _COMPUTING[role]
     form = function, arguments.form.rank, None if role == "output" else tuple(shape), layout, sums_bias
     return Step(*ROLES[function][:2], arguments._replace(activation=None, form_fields=form))
+
+
+def obstacle(stride: Sequence[int], transposed: bool, output_padding: Sequence[int]) -> str | None:
+    """Why steps cannot state the backward pass of PyTorch's operator with these arguments."""
+    if transposed and any(map(ge, output_padding, cycle(stride))):
+        return "output_padding is a stride or more"
+    return None
 
 
 def dense(batch: Array, layout: str) -> Array:

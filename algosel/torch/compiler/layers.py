@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle
-from operator import ge, getitem
+from operator import getitem
 from typing import Any
 
 import torch
@@ -64,9 +63,7 @@ def obstacle(node: Node) -> str | None:
         return "empty, or of a size that depends on the data"
     if any(isinstance(each, Node) for each in (*stride, *geometry[1], *geometry[2], *output_padding, groups)):
         return "its stride, padding, dilation or groups are dynamic"
-    if node.target is BACKWARD and transposed and any(map(ge, output_padding, cycle(stride))):
-        return "output_padding is a stride or more"
-    return None
+    return steps.obstacle(stride, transposed, output_padding) if node.target is BACKWARD else None
 
 
 def describe(node: Node) -> str:

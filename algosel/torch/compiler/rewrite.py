@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from algosel.backends.arrays import inductor_internals as inductor
 from algosel.errors import warn
+from algosel.torch import steps
 from algosel.torch.compiler import emitting, epilogue, layers, layouts, prologue, sizes
 from algosel.torch.compiler.costs import Costs
 from algosel.torch.compiler.graphs import calls, shape
@@ -74,7 +75,7 @@ def _reason(node: Node, costs: Costs) -> str | None:
     if obstacle := layers.obstacle(node):
         return obstacle
     if not (found := layers.read(node)):
-        return "neither the input's gradient nor the weight's is wanted"
+        return steps.NONE_WANTED
     return next(filter(None, map(costs.reason, found)), None)
 
 
