@@ -12,23 +12,18 @@ from torch._inductor.fx_passes import freezing_patterns, joint_graph
 import algosel.torch  # noqa: F401
 from algosel.backends.arrays import inductor_internals
 from algosel.torch.compiler import operators
+from tests.support.wrapped import Wrapped
 
 _UNSEEN = {"dense", "permute", "reshape", "getitem", "sym_size"}  # these move no data, or only if they must
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-class Net(nn.Module):
-    """`function` takes the module itself, which has the `parts` as attributes."""
+class Net(Wrapped):
+    """In evaluation mode."""
 
     def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
+        super().__init__(function, **parts)
         self.eval()
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def conv(c=4, k=4, **options):

@@ -22,6 +22,7 @@ nn, F = torch.nn, torch.nn.functional
 
 from algosel.bench import gpu_timer, turns  # noqa: E402
 from algosel.torch import compare, survey, switch  # noqa: E402
+from tests.support.wrapped import Wrapped  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -32,19 +33,6 @@ def quick(monkeypatch):
     monkeypatch.setattr("algosel.torch.comparison._TIMING_S", 0)
     monkeypatch.setattr("algosel.torch.comparison._TURN_S", 1e-9)
     torch.manual_seed(0)
-
-
-class Wrapped(nn.Module):
-    """Its forward pass is `function(self, *inputs)`."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def small():
