@@ -13,6 +13,7 @@ from algosel.algorithms.cpu import implicit_gemm as cpu_implicit_gemm
 from algosel.algorithms.cpu import unroll_gemm as cpu_unroll_gemm
 from algosel.algorithms.cpu import winograd as cpu_winograd
 from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwise, DirectDepthwiseDgrad
+from algosel.algorithms.cuda.depthwise.signals import DirectDepthwise1d, DirectDepthwise1dDgrad
 from algosel.algorithms.cuda.depthwise.volumes import DirectDepthwise3d, DirectDepthwise3dDgrad
 from algosel.algorithms.cuda.depthwise.weight_gradient import DirectDepthwise3dWgrad, DirectDepthwiseWgrad
 from algosel.algorithms.cuda.direct import Direct
@@ -48,6 +49,7 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         Direct(),
         Fft(),
         DirectDepthwise(),
+        DirectDepthwise1d(),
         DirectTiled(),
         DirectLong(),
         UnrollGemm(),
@@ -58,6 +60,7 @@ ALGORITHMS: dict[str, tuple[Algorithm[Any, Any], ...]] = {
         Winograd(),
         DirectDgrad(),
         DirectDepthwiseDgrad(),
+        DirectDepthwise1dDgrad(),
         PhasedDgrad(),
         Turned(Fft()),
         Turned(DirectTiled()),

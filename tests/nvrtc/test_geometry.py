@@ -11,10 +11,11 @@ from algosel.backends.cuda.structs import words
 from algosel.device import H100
 from algosel.model.choice.features import DETAIL_SLOTS
 from algosel.problem import ELEMENT_BYTES, Problem
+from tests.support.depthwise_signals import random_signals
 from tests.support.gpus import OTHER_GPUS, T4, candidates_of, in_direction
 from tests.support.problems import problems_of_any_size, random_problems, with_depth
 
-PROBLEMS = random_problems(11, 220) + problems_of_any_size(12, 440)
+PROBLEMS = random_problems(11, 220) + problems_of_any_size(12, 440) + random_signals(13, 20, "forward", H100)
 PROBLEMS.append(Problem(n=9000, c=2, h=500, w=500, k=3, r=3, s=3, padding=1, precision="fp16"))
 DEVICES = H100, *OTHER_GPUS, replace(H100, workspace_limit=4 << 20), replace(H100, workspace_limit=40 << 30)
 MOST_LAUNCHES = 400  # of a plan that is built; longer ones repeat the same chunk

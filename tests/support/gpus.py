@@ -5,6 +5,7 @@ from functools import cache
 
 from algosel.backends.cuda.hardware import device_of
 from algosel.device import H100
+from tests.support.depthwise_signals import random_signals
 from tests.support.problems import random_problems, with_depth
 
 # Name, arch, multiprocessors, their threads and shared KiB, cache MiB, MHz, the memory's MHz and bus bits.
@@ -68,7 +69,8 @@ def in_direction(problems, direction):
 def _pool(direction, rank):
     if rank == 3:
         return in_direction(with_depth(random_problems(seed=2, count=200, most_flops=1e6)), direction)
-    return in_direction(random_problems(seed=2, count=2000, most_flops=8e6), direction)
+    signals = random_signals(2, 30, "forward", H100)  # which the random images hardly ever are
+    return in_direction([*random_problems(seed=2, count=2000, most_flops=8e6), *signals], direction)
 
 
 @cache

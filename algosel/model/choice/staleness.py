@@ -44,6 +44,7 @@ _GRADIENT_PROBES = tuple(
     )
     for direction in DIRECTIONS[1:]
 )
+_SIGNAL_PROBE = Problem(n=8, c=768, h=1, w=499, k=768, r=1, s=7, padding=(0, 3), groups=768)
 
 
 def _variant(problem: Problem) -> str:
@@ -91,7 +92,8 @@ def _estimates(kind: str, algorithms: _Algorithms, directions: tuple[str, ...]) 
     volumes.append(replace(volumes[3], stride=(3, 7, 7), padding=(0, 0, 0)))  # patches
     directed = (replace(each, direction=to) for each in (*_PROBES, *volumes) for to in directions)
     strided = (each for each in _GRADIENT_PROBES if each.direction in directions)
-    return totals | _totals(strided, kind) | _totals(directed, kind)
+    signals = (replace(_SIGNAL_PROBE, direction=to) for to in directions)
+    return totals | _totals(signals, kind) | _totals(strided, kind) | _totals(directed, kind)
 
 
 def _totals(problems: Iterable[Problem], kind: str) -> dict[str, float]:
