@@ -52,7 +52,7 @@
 
 struct Work {
   int stages, tiles, steps;  // PHASED: the steps of one tap
-  int pointwise;     // x is a plain matrix, which TMA reads faster than it unrolls
+  int sides;         // that x's map unrolls; 0 for a plain matrix, which TMA reads faster
   int groups_first;  // neighbouring tiles differ in their group, not their rows
   int short_box;     // the filters that a block loads at once for a tile of fewer than BN
   int tap_channels;  // from one tap to the next if the weights' maps run them together, or else 0
@@ -222,13 +222,14 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& whole_w, con
           load_tile(ring.data() + i * ROW_BYTES, x, ring.full(), pixel, x_channel, image);
 #endif
         }
-      } else if (work.pointwise) {
+      } else if (work.sides == 0) {
         load_tile(ring.data(), x, ring.full(), x_channel, tile.row, 0);
       } else {
 #if VOLUME
         load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, front, n, at.across, at.down, at.deep);
 #else
-        load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, at.across, at.down);
+        if (work.sides == 1) load_unrolled(ring.data(), x, ring.full(), x_channel, left, n, at.across);
+        else load_unrolled(ring.data(), x, ring.full(), x_channel, left, top, n, at.across, at.down);
 #endif
       }
 #pragma unroll

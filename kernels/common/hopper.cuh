@@ -87,6 +87,13 @@ __device__ inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, 
                : "memory");
 }
 
+// The same of a signal, where corners and a tap's offset have 16 bits.
+__device__ inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int n, u16 tap_w) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5}], [%2], {%6};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(n), "h"(tap_w) : "memory");
+}
+
 // The same of a volume, where corners are from -16 to 15 and a tap's offsets under 32.
 __device__ inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n,
                                      u16 tap_w, u16 tap_h, u16 tap_d) {

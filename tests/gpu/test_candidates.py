@@ -26,10 +26,7 @@ def plans_of(problem, **changes):
 
 
 def faults_of(problems, **changes):
-    plans = [plans_of(problem, **changes) for problem in problems]
-    gpu.compile_all(program for each in plans for _, program in each)
-    draws = gpu.in_parallel(gpu.draws, problems)
-    return [fault for case in zip(problems, plans, draws, strict=True) for fault in gpu.faults(*case)]
+    return gpu.faults_of(gpu.cases_of(problems, **changes))
 
 
 def seeded_problems():

@@ -35,20 +35,11 @@ def products(problem, device):
     return [each for each in candidates(problem, device)[0] if each.family != "direct"]
 
 
-def faults_of(cases):
-    """Each case is a problem, a device and candidates."""
-    plans = [[(each, each.plan(problem, device)) for each in found] for problem, device, found in cases]
-    gpu.compile_all(program for each in plans for _, program in each)
-    problems = [problem for problem, _, _ in cases]
-    checks = zip(problems, plans, gpu.in_parallel(gpu.draws, problems), strict=True)
-    return [fault for problem, each, draws in checks if each for fault in gpu.faults(problem, each, draws)]
-
-
 def faults_of_all(problems):
     device = driver.describe(0)
     cases = [(problem, device, products(problem, device)) for problem in problems]
     assert device.arch < 80 or any(found for _, _, found in cases)
-    return faults_of(cases)
+    return gpu.faults_of([case for case in cases if case[-1]])
 
 
 def hopper():
@@ -62,7 +53,7 @@ def test_tma_unrolls_a_volume_as_the_emulator_does(name):
     """On one small tile. The layers are repeated, since the bounds hold over 1,024 outputs or more."""
     device, candidate = hopper(), Candidate(BY_NAME[name], Tile(64, 16, 64, 1, 1), None)
     problems = [problem_for(name, sizes | {"n": 16}, "bf16", "nhwc") for sizes in LAYERS.values()]
-    assert faults_of([(problem, device, [candidate]) for problem in problems]) == []
+    assert gpu.faults_of([(problem, device, [candidate]) for problem in problems]) == []
 
 
 @on_hopper
@@ -71,7 +62,7 @@ def test_clusters_which_the_emulator_lacks(name):
     pairs = [Tile(128, 128, 64, 1, 1, taps=taps, team=2) for taps in (1, 3)]
     problem = problem_for(name, layer(2, 160, (3, 9, 14), 136, (3, 3, 3), padding=1), "bf16", "nchw")
     found = [Candidate(BY_NAME[name], tile, None) for tile in (*splits, *pairs)]
-    assert faults_of([(problem, hopper(), found)]) == []
+    assert gpu.faults_of([(problem, hopper(), found)]) == []
 
 
 @each_direction
@@ -109,7 +100,7 @@ def test_bands_of_planes_and_of_rows(planes, direction):
             device = limited(algorithm, problem, hopper(), planes)
             cases.append((problem, device, products(problem, device)))
     assert all(any(each.algorithm is algorithm for each in found) for _, _, found in cases)
-    assert faults_of(cases) == []
+    assert gpu.faults_of(cases) == []
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -29,11 +29,7 @@ def device():
 
 
 def faults_of(algorithm, problems, device):
-    plans = [[(each, each.plan(p, device)) for each in candidates_of(algorithm, p, device)] for p in problems]
-    assert all(plans)
-    gpu.compile_all(program for each in plans for _, program in each)
-    cases = zip(problems, plans, gpu.in_parallel(gpu.draws, problems), strict=True)
-    return [fault for case in cases for fault in gpu.faults(*case)]
+    return gpu.faults_of([(each, device, candidates_of(algorithm, each, device)) for each in problems])
 
 
 @pytest.mark.parametrize("direction", BY_DIRECTION)

@@ -15,13 +15,7 @@ each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 
 def faults_of(problems, **changes):
     device = replace(driver.describe(0), **changes)
-    plans = [
-        [(each, each.plan(p, device)) for each in BY_DIRECTION[p.direction].candidates(p, device)]
-        for p in problems
-    ]
-    gpu.compile_all(program for each in plans for _, program in each)
-    cases = zip(problems, plans, gpu.in_parallel(gpu.draws, problems), strict=True)
-    return [fault for case in cases for fault in gpu.faults(*case)]
+    return gpu.faults_of([(p, device, BY_DIRECTION[p.direction].candidates(p, device)) for p in problems])
 
 
 @each_direction

@@ -9,7 +9,7 @@ from algosel.algorithms.contract import Candidate
 from algosel.algorithms.cuda.wgmma.table import RaggedTile, Tile
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
-from tests.gpu.test_dense_volumes_candidates import faults_of, hopper
+from tests.gpu.test_dense_volumes_candidates import hopper
 from tests.support import gpu, ragged_planes
 from tests.support.gpus import accepted_problems, candidates_of
 from tests.support.residuals import FINISHING, WGMMA_CASES
@@ -20,7 +20,7 @@ MANY_TILES = 256  # images, so that the ring comes round many times
 
 def faults_of_tiles(cases):
     device = hopper()
-    return faults_of([(problem, device, [Candidate(each, tile, None)]) for each, problem, tile in cases])
+    return gpu.faults_of([(problem, device, [Candidate(each, tile, None)]) for each, problem, tile in cases])
 
 
 def test_every_algorithm_adds_a_residual():
@@ -31,7 +31,7 @@ def test_every_algorithm_adds_a_residual():
             activation = ("relu", "hardswish", "leaky_relu(0.2)")[turn % 3]
             problem = replace(problem, n=images, residual=True, activation=activation)
             cases.append((problem, device, candidates_of(algorithm, problem, device)[:1]))
-    assert faults_of(cases) == []
+    assert gpu.faults_of(cases) == []
 
 
 @pytest.mark.parametrize("cases", [WGMMA_CASES, ragged_planes.CASES], ids=["residual", "ragged"])

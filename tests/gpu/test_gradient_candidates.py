@@ -33,17 +33,8 @@ LONG_SUMS = {
 each_gradient = pytest.mark.parametrize("direction", DIRECTIONS[1:])
 
 
-def compiled_plans(problems, **changes):
-    device = replace(driver.describe(0), **changes)
-    plans = [[(each, each.plan(p, device)) for each in candidates(p, device)[0]] for p in problems]
-    assert all(plans), "some candidate must take every problem"
-    gpu.compile_all(program for each in plans for _, program in each)
-    return plans
-
-
 def faults_of(problems, **changes):
-    cases = problems, compiled_plans(problems, **changes), gpu.in_parallel(gpu.draws, problems)
-    return [fault for case in zip(*cases, strict=True) for fault in gpu.faults(*case)]
+    return gpu.faults_of(gpu.cases_of(problems, **changes))
 
 
 def seeded_problems(direction):
@@ -95,7 +86,7 @@ def test_layers_that_fill_the_gpu(direction, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_call_gives_the_same_bits(direction, kind):
     problems = in_every_mode(n=12, h=44, w=40, bias=True, direction=direction, **KINDS[kind])
-    for problem, plans in zip(problems, compiled_plans(problems), strict=True):
+    for problem, plans in zip(problems, gpu.compiled_plans(gpu.cases_of(problems)), strict=True):
         inputs = gpu.upload(problem, *gpu.random_operands(problem, np.random.default_rng(0)))
         for candidate, program in plans:
             executable = Executable(program, 0, problem.operands)
@@ -111,7 +102,7 @@ def test_all_positive_sums_of_millions_of_terms(kind, precision):
     problems = [replace(shape, precision=precision, layout=each, weight_layout=each) for each in LAYOUTS]
     read = gpu.random_operands(problems[0], np.random.default_rng(0), positive=True)
     draw = gpu.Draw.of("positive", problems[0], read)
-    for problem, plans in zip(problems, compiled_plans(problems), strict=True):
+    for problem, plans in zip(problems, gpu.compiled_plans(gpu.cases_of(problems)), strict=True):
         assert gpu.faults(problem, plans, [draw]) == []
 
 
@@ -121,7 +112,7 @@ def test_a_float16_gradient_that_overflows_is_infinite(direction, kind):
     """Each product fits float32 with ease, and no single one fits float16."""
     sizes = {"n": 4, "h": 24, "w": 24, "bias": direction == "weight_grad", **KINDS[kind]}
     problems = [Problem(**sizes, precision="fp16", layout=each, direction=direction) for each in LAYOUTS]
-    for problem, plans in zip(problems, compiled_plans(problems), strict=True):
+    for problem, plans in zip(problems, gpu.compiled_plans(gpu.cases_of(problems)), strict=True):
         for sign in (1, -1):
             values = {"input": 300.0, "weight": 300.0, "output": 300.0 * sign}
             inputs = gpu.upload(

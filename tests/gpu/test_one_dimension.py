@@ -1,8 +1,12 @@
 """1-D layers on CUDA tensors, beside float64 on the CPU. Few shapes, as each compiles kernels."""
 
+from dataclasses import replace
+
 import pytest
 
 import algosel
+from tests.support import gpu
+from tests.support.far_signals import BY_DIRECTION, FAR_SIGNALS
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -52,6 +56,12 @@ def test_a_direct_call_and_its_gradients(layer):
     gradients = torch.autograd.grad(y, arrays, dy.cuda())
     wanted = [each.contiguous() for each in torch.autograd.grad(expected, exact, dy.double())]
     assert_close(gradients, wanted, BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("direction", BY_DIRECTION)
+def test_filters_that_reach_far(direction):
+    problems = [replace(each, n=32, direction=direction) for each in FAR_SIGNALS.values()]
+    assert gpu.faults_of(gpu.cases_of(problems, lambda each: each.family == "implicit_gemm")) == []
 
 
 def test_a_routed_step_and_a_new_length():

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from algosel.algorithms.registry import candidates
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
@@ -42,24 +41,14 @@ def in_modes(problem, precisions=("bf16", "tf32")):
     ]
 
 
-def compiled_plans(problems, **changes):
-    device = replace(driver.describe(0), **changes)
-    if device.arch < 80:
+def cases_of(problems, **changes):
+    if driver.describe(0).arch < 80:
         pytest.skip("needs tensor cores")
-    offered = [
-        [each for each in candidates(p, device)[0] if each.family == "implicit_gemm"] for p in problems
-    ]
-    plans = [
-        [(each, each.plan(p, device)) for each in found] for p, found in zip(problems, offered, strict=True)
-    ]
-    assert all(plans)
-    gpu.compile_all(program for each in plans for _, program in each)
-    return plans
+    return gpu.cases_of(problems, lambda each: each.family == "implicit_gemm", **changes)
 
 
 def faults_of(problems, **changes):
-    cases = problems, compiled_plans(problems, **changes), gpu.in_parallel(gpu.draws, problems)
-    return [fault for case in zip(*cases, strict=True) for fault in gpu.faults(*case)]
+    return gpu.faults_of(cases_of(problems, **changes))
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -80,7 +69,7 @@ def test_volumes_that_go_in_bands():
 
 def test_the_same_call_gives_the_same_bits():
     problems = in_modes(LAYERS["32 channels"])
-    for problem, plans in zip(problems, compiled_plans(problems), strict=True):
+    for problem, plans in zip(problems, gpu.compiled_plans(cases_of(problems)), strict=True):
         inputs = gpu.upload(problem, *gpu.random_operands(problem, np.random.default_rng(0)))
         for candidate, program in plans:
             executable = Executable(program, 0, problem.operands)
@@ -95,5 +84,5 @@ def test_all_positive_sums_of_four_million_terms(precision):
     problems = in_modes(layer(2, 2, (128, 128, 128), 4, (3, 1, 3), padding=(1, 0, 1)), [precision])
     read = gpu.random_operands(problems[0], np.random.default_rng(0), positive=True)
     draw = gpu.Draw.of("positive", problems[0], read)
-    for problem, plans in zip(problems, compiled_plans(problems), strict=True):
+    for problem, plans in zip(problems, gpu.compiled_plans(cases_of(problems)), strict=True):
         assert gpu.faults(problem, plans, [draw]) == []

@@ -39,8 +39,8 @@ def check_tensor_map(spec, buffers):
     row_bytes = spec.box[0] * element_bytes
     assert row_bytes % 16 == 0 and row_bytes <= (spec.swizzle_bytes or row_bytes)
     if spec.corners:
-        assert rank in (4, 5) and 0 < spec.box[0] <= 256 and 0 < spec.box[1] <= 1024
-        reach = 128 if rank == 4 else 16
+        assert rank in (3, 4, 5) and 0 < spec.box[0] <= 256 and 0 < spec.box[1] <= 1024
+        reach = {3: 32768, 4: 128, 5: 16}[rank]
         assert all(-reach <= offset < reach for corner in spec.corners for offset in corner)
     else:
         assert len(spec.box) == rank and all(0 < size <= 256 for size in spec.box)

@@ -2,11 +2,12 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from algosel import reference
+from algosel.algorithms.registry import candidates
 from algosel.backends.cpu import storage
 from algosel.backends.cuda import compiler, driver
 from algosel.backends.cuda.launcher import Executable
@@ -152,3 +153,23 @@ def _scales(problem, expected):
         return norm, largest
     # Among so few, one cancelling sum would decide. So only the peak counts, against a usual value at least.
     return np.inf, max(largest, problem.terms**0.25 if expected.ndim == 1 else 1.0)
+
+
+def compiled_plans(cases):
+    """A case is a problem, a device and candidates. For each, pairs of a candidate and its program."""
+    plans = [[(each, each.plan(problem, device)) for each in found] for problem, device, found in cases]
+    compile_all(program for each in plans for _, program in each)
+    return plans
+
+
+def faults_of(cases):
+    assert all(found for _, _, found in cases), "every problem needs a candidate"
+    problems = [problem for problem, _, _ in cases]
+    checks = zip(problems, compiled_plans(cases), in_parallel(draws, problems), strict=True)
+    return [fault for check in checks for fault in faults(*check)]
+
+
+def cases_of(problems, wanted=lambda candidate: True, **changes):
+    """The problems with their `wanted` candidates, on this GPU with these changes to its description."""
+    device = replace(driver.describe(0), **changes)
+    return [(each, device, list(filter(wanted, candidates(each, device)[0]))) for each in problems]

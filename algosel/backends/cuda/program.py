@@ -16,7 +16,7 @@ from algosel.problem import ELEMENT_BYTES, Sides
 SCRATCH_ALIGNMENT = 256
 # By the number of sides. In im2col mode the sides share 16 bits for each corner, which is signed, and
 # 16 for a tap's offset. Past that the copy engine reads the wrong pixels, and says nothing.
-UNROLLING_BITS = {2: 8, 3: 5}
+UNROLLING_BITS = {1: 16, 2: 8, 3: 5}
 
 
 class Slot(IntEnum):

@@ -116,6 +116,12 @@ class Gemm:
         return plain and not any(self.pad + self.pad_after)
 
     @property
+    def sides(self) -> int:
+        """Along which windows move. A signal has one, which lets TMA reach much further."""
+        is_signal = not self.is_volume and self.h == self.p == self.reach[0] == 1 and self.pad[0] == 0
+        return 1 if is_signal else len(self.stride)
+
+    @property
     def span(self) -> Sides:
         taps = (self.t, self.r, self.s)[-len(self.dilation) :]
         return tuple([(count - 1) * step + 1 for count, step in zip(taps, self.dilation, strict=True)])

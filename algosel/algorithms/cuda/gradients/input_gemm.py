@@ -61,7 +61,7 @@ from algosel.problem import Problem
 _TERM_BYTES_PER_STORED = 700  # whose products take twice as long as the stores to a byte of a sector
 
 # By the number of sides: how far TMA's corners, to which a halo may add, and its windows reach.
-_MOST_CORNER, _MOST_REACH = {2: 116, 3: 15}, {2: 255, 3: 31}
+_MOST_CORNER, _MOST_REACH = {1: 32000, 2: 116, 3: 15}, {1: 32000, 2: 255, 3: 31}
 
 _Axis = namedtuple("_Axis", "taps dilation skip stride jump")
 _Phases = namedtuple("_Phases", "down across fewer_columns")
@@ -318,8 +318,8 @@ class ImplicitGemmWgmmaDgrad(_InputGemm[Tile]):
             return NEEDS_HOPPER
         problem = _simplest(problem)
         gemm = _gemm(problem)
-        (lower, upper), most = gemm.corners, _MOST_CORNER[problem.rank]
-        if max(map(abs, lower + upper)) > most or max(gemm.reach) > _MOST_REACH[problem.rank]:
+        (lower, upper), most = gemm.corners, _MOST_CORNER[gemm.sides]
+        if max(map(abs, lower + upper)) > most or max(gemm.reach) > _MOST_REACH[gemm.sides]:
             return f"TMA unrolls filters that reach at most {most} pixels past their padding"
         return _size_refusal(problem) or tile_refusal(problem)
 

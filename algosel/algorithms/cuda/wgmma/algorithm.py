@@ -13,6 +13,7 @@ from algosel.algorithms.cuda.gemm.job import (
     SLAB_ROWS,
     Gemm,
     Operands,
+    gemm_of,
     input_pixels,
     tensor_core_refusal,
 )
@@ -24,13 +25,13 @@ from algosel.backends.cuda.structs import Struct, divisors, extended
 from algosel.device import Device
 from algosel.problem import Problem
 
-LONGEST_SPANS = {2: 256, 3: 31}  # of a filter that TMA unrolls, by the number of sides
+LONGEST_SPANS = {1: 32768, 2: 256, 3: 31}  # of a filter that TMA unrolls, by the number of sides
 _SHORTLIST = 12
 _NO_MAP = (0,) * 32  # in the place of a map that no tile reads
 
 _Work = namedtuple(
     "_Work",
-    "stages tiles steps pointwise groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
+    "stages tiles steps sides groups_first short_box tap_channels group_c stride_h stride_w pad_h pad_w "
     "dilation_h dilation_w split filter_tiles middle_tiles taps s q p",
 )
 
@@ -64,8 +65,9 @@ def _input_map(gemm: Gemm, tile: Tile, x: Pointer) -> TensorMap:
     if tile.taps > 1:
         right += gemm.line_rows - gemm.q
         rows += HALO_BYTES // tile.row_bytes
-    image, corners = (channels, *gemm.inputs[::-1], gemm.n), (lower, (right, *others))
-    return TensorMap.unrolling(x, gemm.precision, image, (row, rows), corners, gemm.stride)
+    sides = gemm.sides
+    image, corners = (channels, *gemm.inputs[::-1][:sides], gemm.n), (lower[:sides], (right, *others)[:sides])
+    return TensorMap.unrolling(x, gemm.precision, image, (row, rows), corners, gemm.stride[-sides:])
 
 
 def _tap_channels(gemm: Gemm) -> int:
@@ -131,14 +133,14 @@ def _residual_argument(gemm: Gemm, tile: Tile, y: Pointer) -> tuple[Pointer | Te
     return (TensorMap(pointers[0], stored, dims, strides, (box, tile.bm, 1), box * size),)
 
 
-def unrolling_refusal(problem: Problem, device: Device) -> str | None:
+def unrolling_refusal(problem: Problem, sides: int, device: Device) -> str | None:
     if not device.uses_wgmma:
         return NEEDS_HOPPER
     if max(problem.stride) > 8:
         return "TMA unrolls with strides up to 8"
-    back = 1 << UNROLLING_BITS[problem.rank] - 1
+    back = 1 << UNROLLING_BITS[sides] - 1
     uppers = [after - span + 1 for after, span in zip(problem.pad_after, problem.span, strict=True)]
-    if max(problem.span) > LONGEST_SPANS[problem.rank] or max(problem.pad) >= back or min(uppers) < -back:
+    if max(problem.span) > LONGEST_SPANS[sides] or max(problem.pad) >= back or min(uppers) < -back:
         return (
             f"TMA unrolls filters that reach at most {back} pixels past their padding of at most {back - 1}"
         )
@@ -153,7 +155,8 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         problem = flattened(problem)
-        return unrolling_refusal(problem, device) or tensor_core_refusal(problem, device)
+        sides = gemm_of(problem, 1, problem.group_c).sides
+        return unrolling_refusal(problem, sides, device) or tensor_core_refusal(problem, device)
 
     def readings(self, problem: Problem) -> tuple[Reading, ...]:
         """Ragged planes cost the copy engine more, so they compete with a packed copy."""
@@ -215,7 +218,7 @@ class ImplicitGemmWgmma(ImplicitGemm[Tile]):
             stages=int(schedule.stages[0]),
             tiles=tiles,
             steps=steps,
-            pointwise=gemm.pointwise,
+            sides=0 if gemm.pointwise else gemm.sides,
             short_box=_short_box(gemm, tile),
             tap_channels=_tap_channels(gemm),
             **divisors(split=tile.split, taps=gemm.filter_taps),

@@ -106,7 +106,7 @@ class ImplicitGemmWgmmaWgrad(WeightGemm[Tile]):
     detail_names = "passes_share", *estimate.DETAILS
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if reason := unrolling_refusal(problem, device):
+        if reason := unrolling_refusal(problem, problem.rank, device):
             return reason
         if problem.precision == "fp32":
             return "strict float32 needs both operands split in registers, which only mma.sync allows"

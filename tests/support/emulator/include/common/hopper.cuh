@@ -25,6 +25,11 @@ inline void load_tile(u32 to, const TensorMap& map, u32 barrier, int x, int y, i
   emulator::load_box(to, &map, barrier, corner, nullptr, 0);
 }
 
+inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int n, u16 tap_w) {
+  const int corner[5] = {c, w, n}, tap[3] = {tap_w};
+  emulator::load_box(to, &map, barrier, corner, tap, 1);
+}
+
 inline void load_unrolled(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int n, u16 tap_w, u16 tap_h) {
   const int corner[5] = {c, w, h, n}, tap[3] = {tap_w, tap_h};
   emulator::load_box(to, &map, barrier, corner, tap, 2);
