@@ -1,6 +1,7 @@
-"""Requests of random sizes to a model, from an empty kernel cache: in stock PyTorch, and in two modes.
+"""Requests of random sizes to a model, in stock PyTorch and in algosel's compile modes.
 
-Needs a GPU and torchvision. The weights are random. Each row is measured in a process of its own.
+Needs a GPU and torchvision. The weights are random. Each row is measured in a process of its own, from an
+empty kernel cache. Only "cached" is different: it is "wait", with the cache that the row before it left.
 """
 
 import argparse
@@ -22,8 +23,8 @@ from torch import nn
 
 import algosel.torch
 
-MODES = ("stock", "wait", "background")
-REPEATED = 15  # requests that are made again, for the speed afterwards
+MODES = ("stock", "wait", "background", "cached")
+REPEATED, PASSES = 15, 10  # requests that are made again, and how often, for the speed afterwards
 COLUMNS = (
     *("Model", "Mode", "`enable`, ms", "First, ms", "Median, ms", "99th percentile, ms", "Slowest, ms"),
     *("Afterwards, ms", "Kernels compiled", "Calls left to PyTorch"),
@@ -64,7 +65,7 @@ def request_ms(model: nn.Module, shape: Shape, device: torch.device) -> float:
 def measure(model: nn.Module, shapes: Sequence[Shape], mode: str, device: torch.device) -> list[str]:
     """The cells of one row."""
     start = time.perf_counter()
-    routing = None if mode == "stock" else algosel.torch.enable(compile=mode)
+    routing = None if mode == "stock" else algosel.torch.enable(compile=mode.replace("cached", "wait"))
     enable_ms = 1e3 * (time.perf_counter() - start)
     times_ms = [request_ms(model, shape, device) for shape in shapes]
     left = sum(route.calls for route in routing.routes if route.reason) if routing else None
@@ -73,7 +74,9 @@ def measure(model: nn.Module, shapes: Sequence[Shape], mode: str, device: torch.
         if thread.name == "algosel-compiler":
             thread.join()
     # The first pass loads what has been compiled, and fills the allocator.
-    _, *passes = ([request_ms(model, shape, device) for shape in shapes[:REPEATED]] for _ in range(3))
+    _, *passes = (
+        [request_ms(model, shape, device) for shape in shapes[:REPEATED]] for _ in range(1 + PASSES)
+    )
     afterwards_ms = min(map(statistics.mean, passes))
     algosel.torch.disable()
 
@@ -83,18 +86,17 @@ def measure(model: nn.Module, shapes: Sequence[Shape], mode: str, device: torch.
     return [*(f"{each:,.1f}" for each in figures), *counts]
 
 
-def serve(name: str, mode: str, requests: int, freeze: bool) -> list[str]:
+def serve(name: str, mode: str, requests: int, freeze: bool, folder: str) -> list[str]:
     from torchvision import models
 
-    with tempfile.TemporaryDirectory() as folder:
-        # NVRTC and the driver keep a cache too.
-        os.environ.update(ALGOSEL_CACHE=f"{folder}/algosel", CUDA_CACHE_PATH=f"{folder}/cuda")
-        torch.manual_seed(0)
-        service, device = SERVICES[name], torch.device("cuda")
-        model = service.build(models).eval().to(device)
-        if freeze:
-            gc.freeze()
-        return measure(model, service.shapes(requests), mode, device)
+    # NVRTC and the driver keep a cache too.
+    os.environ.update(ALGOSEL_CACHE=f"{folder}/algosel", CUDA_CACHE_PATH=f"{folder}/cuda")
+    torch.manual_seed(0)
+    service, device = SERVICES[name], torch.device("cuda")
+    model = service.build(models).eval().to(device)
+    if freeze:
+        gc.freeze()
+    return measure(model, service.shapes(requests), mode, device)
 
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -116,12 +118,18 @@ def main() -> None:
     given = parser.parse_args()
     if given.requests < 2:
         parser.error("--requests must be at least 2")
+    if given.modes[0] == "cached":
+        parser.error('--modes: "cached" must follow a mode that fills the cache')
     print_machine()
     print_row(*COLUMNS)
     print_row(*["---"] * len(COLUMNS))
     for name in given.models:
-        for mode in given.modes:
-            print_row(name, mode, *in_a_new_process(serve, name, mode, given.requests, given.freeze))
+        with tempfile.TemporaryDirectory() as folder:
+            for mode in given.modes:
+                if mode != "cached":
+                    cache = tempfile.mkdtemp(dir=folder)
+                cells = in_a_new_process(serve, name, mode, given.requests, given.freeze, cache)
+                print_row(name, mode, *cells)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem
 from tests.support import gpu
+from tests.support.depthwise_signals import and_a_signal
 from tests.support.emulator import operands
-from tests.support.problems import LONG_FILTERS, random_problems
+from tests.support.problems import LONG_FILTERS
 
 COUNT, BATCH = 330, 33
 
@@ -31,9 +32,7 @@ def faults_of(problems, **changes):
 
 def seeded_problems():
     # Activations are compiled in, so only a few problems keep theirs.
-    return [
-        p if i % 10 == 0 else replace(p, activation=None) for i, p in enumerate(random_problems(7, COUNT))
-    ]
+    return [p if i % 10 == 0 else replace(p, activation=None) for i, p in enumerate(and_a_signal(7, COUNT))]
 
 
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))

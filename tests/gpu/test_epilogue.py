@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from algosel.algorithms.contract import Candidate
-from algosel.algorithms.cuda.wgmma.table import RaggedTile, Tile
 from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from tests.gpu.test_dense_volumes_candidates import hopper
@@ -40,15 +39,12 @@ def test_what_the_emulator_runs(cases):
     assert faults_of_tiles(larger) == []
 
 
-def test_clusters():
-    kinds = [(WGMMA_CASES[name], Tile) for name in ("ring", "planes")]
-    kinds += [(ragged_planes.CASES[name], RaggedTile) for name in ("channels", "planes-1-over")]
-    cases = [
-        (algorithm, replace(problem, n=MANY_TILES, c=problem.c + 256, k=200), kind(*fields))
-        for (algorithm, problem, _), kind in kinds
-        for fields in CLUSTERS
-    ]
-    assert faults_of_tiles(cases) == []
+@pytest.mark.parametrize("name", ["ring", "planes", "channels", "planes-1-over"])
+def test_clusters(name):
+    algorithm, problem, tile = WGMMA_CASES.get(name) or ragged_planes.CASES[name]
+    problem = replace(problem, n=MANY_TILES, c=problem.c + 256, k=200)
+    found = [Candidate(algorithm, type(tile)(*fields), None) for fields in CLUSTERS]
+    assert gpu.faults_of([(problem, hopper(), found)]) == []
 
 
 @pytest.mark.parametrize("name", WGMMA_CASES)

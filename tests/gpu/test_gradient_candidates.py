@@ -10,7 +10,7 @@ from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from algosel.problem import DIRECTIONS, LAYOUTS, PRECISIONS, Problem
 from tests.support import gpu
-from tests.support.problems import random_problems
+from tests.support.depthwise_signals import and_a_signal
 
 COUNT, BATCH = 220, 22
 KINDS = {
@@ -42,7 +42,7 @@ def seeded_problems(direction):
     kept = range(0, COUNT, 10) if direction == "input_grad" else ()
     return [
         replace(each, direction=direction, activation=each.activation if index in kept else None)
-        for index, each in enumerate(random_problems(11, COUNT))
+        for index, each in enumerate(and_a_signal(11, COUNT))
     ]
 
 

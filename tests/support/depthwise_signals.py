@@ -6,6 +6,7 @@ from algosel.algorithms.cuda.depthwise.algorithm import DirectDepthwiseDgrad
 from algosel.algorithms.cuda.depthwise.signals import DirectDepthwise1d, DirectDepthwise1dDgrad
 from algosel.errors import ArgumentError
 from algosel.problem import LAYOUTS, PRECISIONS, Problem
+from tests.support.problems import random_problems
 
 BY_DIRECTION = {"forward": DirectDepthwise1d(), "input_grad": DirectDepthwise1dDgrad()}
 MULTIPLIED = DirectDepthwiseDgrad()
@@ -81,3 +82,8 @@ def random_multiplied(seed, count, device):
         )
 
     return _drawn(draw, MULTIPLIED, seed, count, device)
+
+
+def and_a_signal(seed, count):
+    """Random images, which hardly ever are depthwise signals, and last one that is."""
+    return [*random_problems(seed, count)[:-1], signal(499, 4, padding=3, n=2, c=64)]
