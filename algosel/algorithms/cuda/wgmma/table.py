@@ -26,8 +26,8 @@ SHIFTED_PIXELS = 68  # that are loaded for a slab: see kernels/common/shifted_pl
 _WIDTHS = {  # bn, by bm
     64: (16, 32, 64, 128),
     128: (16, 32, 64, 96, 128, 160, 192, 256),
-    192: (64, 96, 128, 144, 192),
-    256: (16, 32, 64, 96, 128),
+    192: (64, 128, 144, 192),
+    256: (128,),
 }
 _SPLIT_SHAPES = {(64, 16), (64, 32), (64, 64), (64, 128), (128, 64), (128, 96), (128, 128)}
 # A cluster lies within one of the chip's partitions. This share of the multiprocessors can be filled.
