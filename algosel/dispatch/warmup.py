@@ -28,9 +28,11 @@ def as_called(problem: Problem) -> Iterator[Problem]:
 
 def needed_by(problem: Problem, device: Device, model: Folder | None, *, everything: bool) -> set[Kernel]:
     """Of every candidate, or of a direct call's choice and that of `enable`, which leaves out transforms."""
-    ranked = selection.ranking(problem, device, model=model)
-    if not everything:
-        ranked = ranked[:1] + [each for each in ranked if each.family in selection.WITHOUT_TRANSFORMS][:1]
+    if everything:
+        ranked = selection.ranking(problem, device, model=model)
+    else:  # fewer rivals can change the order of the rest
+        rivals = None, selection.WITHOUT_TRANSFORMS
+        ranked = [selection.choose(problem, device, algorithm=each, model=model) for each in rivals]
     return set().union(*(kernels_of(each, problem, device, prepared=True) for each in ranked))
 
 
