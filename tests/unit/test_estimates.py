@@ -35,7 +35,8 @@ def fastest(problem):
 
 @cache
 def shipped(kind):
-    return measurements.read(data_folder("datasets") / {"cuda": "h100-unseen", "cpu": "cpu"}[kind])
+    names = {"cuda": ("h100-unseen", "h100-targeted"), "cpu": ("cpu",)}[kind]
+    return measurements.read([data_folder("datasets") / name for name in names])
 
 
 @pytest.mark.parametrize(

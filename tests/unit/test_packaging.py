@@ -57,7 +57,8 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
         wheel.extractall(site)
     assert {path.name for path in site.iterdir()} == {"algosel", f"algosel-{algosel.__version__}.dist-info"}
     assert (site / "algosel" / "py.typed").exists()
-    sweeps = {Path("datasets", name) for name in ("h100", "h100-gradient-sample", "h100-portable", "h200")}
+    names = "h100", "h100-gradient-sample", "h100-portable", "h100-targeted", "h200", "h200-targeted"
+    sweeps = {Path("datasets", name) for name in names}
     assert data_files(site / "algosel" / "data") == {
         each for each in data_files(ROOT) if each.parent not in sweeps
     }

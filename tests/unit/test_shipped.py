@@ -1,5 +1,7 @@
 """The datasets and models that ship."""
 
+from pathlib import Path
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,6 +18,8 @@ from algosel.problem.fields import COLUMNS, problem_of
 from algosel.resources import data_folder
 
 DATASETS, MODELS = data_folder("datasets"), data_folder("models")
+RESULTS = Path(__file__).parents[2] / "docs" / "results"
+NOT_TIMED_ON_THE_H100 = {"direct_depthwise_3d", "direct_depthwise_3d_dgrad", "direct_3d_wgrad"}
 
 each_device = pytest.mark.parametrize("key", ["h100", "h200", "cpu"])
 each_model = pytest.mark.parametrize("key", ["h100", "h100-portable", "h200", "cpu"])
@@ -25,7 +29,9 @@ def channels(problem):
     return problem.c << 32 | problem.k
 
 
-@pytest.mark.parametrize("key", ["h100", "h100-gradient-sample", "h100-portable", "h200", "cpu"])
+@pytest.mark.parametrize(
+    "key", ["h100", "h100-gradient-sample", "h100-portable", "h100-targeted", "h200", "h200-targeted", "cpu"]
+)
 def test_the_dataset_holds_no_fault_and_no_layer_of_the_scoreboard(key):
     scoreboard = workloads.load("scoreboard")
     suspects = pa.array({channels(each.problem) for each in scoreboard})
@@ -47,7 +53,9 @@ def test_the_model_knows_every_algorithm_of_its_directions_as_it_is_today(key):
     assert trained.directions == (("forward",) if key == "cpu" else DIRECTIONS)
     for direction in trained.directions:
         learned = {each.name for each in trained.of_direction(direction)}
-        assert learned == {each.name for each in in_direction(device.kind, direction)}
+        ranks = (2,) if key == "cpu" else (2, 3)
+        known = {each.name for rank in ranks for each in in_direction(device.kind, direction, rank)}
+        assert learned == known - (NOT_TIMED_ON_THE_H100 if device.key == "h100" else set())
     assert staleness.changed(trained, device) == ()
 
 
@@ -59,7 +67,7 @@ def test_the_shipped_model_chooses_by_default(key):
 
 
 @pytest.mark.parametrize(
-    ("key", "name", "count"), [("h100", "h100-unseen", 2970), ("h200", "h200-scoreboard", 890)]
+    ("key", "name", "count"), [("h100", "h100-unseen", 2969), ("h200", "h200-scoreboard", 890)]
 )
 def test_the_model_keeps_its_share_on_layers_that_it_never_saw(key, name, count):
     model, samples = store.load(MODELS / key), collect(measurements.read(DATASETS / name)).samples
@@ -78,7 +86,17 @@ def test_the_model_keeps_its_share_on_gradients_that_it_never_saw(direction):
     assert score.problems == len(samples) > 200 and score.mean >= 0.98
 
 
-@pytest.mark.parametrize("name", ["gradients", "ranks"])
-def test_the_model_has_seen_no_layer_of_a_benchmark(name):
-    model = store.load(MODELS / "h100")
+def test_the_model_keeps_its_share_on_signals_and_volumes_that_it_never_saw():
+    model, samples = store.load(MODELS / "h200"), collect(measurements.read(DATASETS / "h200-ranks")).samples
+    assert not any(model.has_seen(each.problem) or each.outdated for each in samples)
+    score = evaluation.score(model, samples).groups["all"].model
+    assert score.problems == len(samples) > 300 and score.mean >= 0.98
+
+
+@pytest.mark.parametrize("key", ["h100", "h200"])
+@pytest.mark.parametrize(
+    "name", ["gradients", "ranks", RESULTS / "other-ranks.csv", RESULTS / "further-layers.csv"]
+)
+def test_the_model_has_seen_no_layer_of_a_benchmark(name, key):
+    model = store.load(MODELS / key)
     assert not [each.name for each in workloads.load(name) if model.has_seen(each.problem)]

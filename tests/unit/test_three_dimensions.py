@@ -127,9 +127,17 @@ def test_a_repeated_call_is_one_lookup(monkeypatch):
     assert algosel.conv3d(X, W).shape == DY.shape
 
 
-@pytest.mark.parametrize("device", ["cpu", "h100", "h200"])
+@pytest.mark.parametrize("device", ["h100", "h200"])
 @pytest.mark.parametrize("direction", DIRECTIONS)
-def test_a_model_of_images_neither_chooses_for_volumes_nor_misses_their_algorithms(device, direction):
+def test_the_gpus_models_choose_for_volumes(device, direction):
+    volume = Problem(n=2, c=32, d=16, h=32, w=32, k=32, t=3, r=3, s=3, precision="bf16", direction=direction)
+    decision = algosel.explain(volume, device=device)
+    assert (decision.source, decision.cautions) == ("model", ()) and "_3d" in decision.chosen
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_model_of_images_neither_chooses_for_volumes_nor_misses_their_algorithms(direction):
+    device = "cpu"
     decision = algosel.explain(replace(VOLUME, direction=direction), device=device, workspace_limit=0)
     assert (decision.source, decision.cautions) == ("estimate", ()) and "_3d" in decision.chosen
     image = algosel.explain(

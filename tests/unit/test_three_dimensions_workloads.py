@@ -125,7 +125,7 @@ def test_a_video_model(size, shape):
 
 def test_explain_and_profile(shell, tmp_path):
     explained = shell(f"explain {FLAGS} --device h100 --json")
-    assert Problem(**explained["problem"]) == VOLUME and explained["source"] == "estimate"
+    assert Problem(**explained["problem"]) == VOLUME and explained["source"] == "model"
     assert "direct_3d:plain" in shell(f"explain {FLAGS} --device h100 --all --html {tmp_path / 'page.html'}")
     assert "direct_3d_wgrad" in shell(f"explain {FLAGS} --direction weight_grad --device cpu --measure")
     (layer,) = shell(f"profile {FLAGS} --device cpu --json")["layers"]
