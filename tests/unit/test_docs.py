@@ -149,9 +149,11 @@ def test_the_readmes_other_figures_are_those_of_the_performance_page():
         )
     )
     default, mixed = cells("Speed-up, default"), cells("Speed-up, bf16 channels-last")
+    _, _, fused_1, _, _, fused_64 = cells("Geometric mean of the four")
     phrases = [
+        f"{fused_1} times as fast as Inductor's at batch 1, and {fused_64} at batch 64",
         f"{default[1]} times as fast in PyTorch's default settings, and {mixed[1]} in bf16",
-        f"steps in eager mode | {default[2]} and {mixed[2]} |",
+        f"In eager mode, {default[2]} and {mixed[2]}.",
         f"CUDA graphs | {graph_1} times as fast at batch 1, and {graph_64} at batch 64 |",
         f"eager mode | {eager_1} and {eager_64} |",
         f"{compiling_ms:.0f} ms if it must compile and {cached_ms} ms from the disk cache",
@@ -196,14 +198,33 @@ def rank_lines(name, *families):
 
 
 def test_the_figures_of_gradients_and_other_ranks_follow_from_the_saved_rows():
-    transposed = "transposed", "transposed-depthwise"
+    both = "1d", "1d-depthwise", "3d", "3d-depthwise", "transposed", "transposed-depthwise"
     lines = [
         *gradient_lines(),
-        *rank_lines("ranks.csv", "1d", "1d-depthwise", *transposed),
-        *rank_lines("volumes.csv", "3d", "3d-depthwise", "transposed-3d", "transposed-3d-depthwise"),
-        *rank_lines("other-ranks.csv", "1d", "3d", "3d-depthwise", *transposed),
+        *rank_lines("ranks.csv", *both, "transposed-3d", "transposed-3d-depthwise"),
+        *rank_lines("other-ranks.csv", *both),
     ]
-    assert len(lines) == 20 and missing(PERFORMANCE, lines) == []
+    assert len(lines) == 21 and missing(PERFORMANCE, lines) == []
+
+
+def other_forward_lines():
+    grouped, planes = (rows_of("other-forward.csv", {kind}) for kind in ("grouped", "pointwise"))
+    large = [
+        row for row in grouped if (row["precision"], row["layout"]) == MODES[0] and row["n"] in ("32", "48")
+    ]
+    groups = {"grouped": grouped, "those in fp16 NHWC at batch 32 or 48": large}
+    groups |= {
+        f"1x1 on ragged planes, {each}": [row for row in planes if row["precision"] == each]
+        for each in ("tf32", "fp16")
+    }
+    return [
+        f"| {title} | {mean(rows)} | {losses(rows)} of {len(rows)} | {lowest(rows)} |"
+        for title, rows in groups.items()
+    ]
+
+
+def test_the_figures_of_other_networks_layers_follow_from_the_saved_rows():
+    assert missing(PERFORMANCE, other_forward_lines()) == []
 
 
 def test_the_figures_of_long_sums_and_large_filters_follow_from_the_saved_rows():
