@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import gc
 from functools import partial
 from itertools import product
 
@@ -123,6 +124,9 @@ def test_distributed_data_parallel(model, x, tmp_path, monkeypatch):
         with algosel.torch.enable() as routing:
             for _ in range(2):
                 torch.testing.assert_close(gradients(parallel, x), expected, rtol=1e-4, atol=1e-4)
+        # As the group's last owner, the wrapper could deadlock with gloo's threads when it is freed.
+        del parallel
+        gc.collect()
     finally:
         distributed.destroy_process_group()
     assert len(directions(routing)) == 3
