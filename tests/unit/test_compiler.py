@@ -5,7 +5,6 @@ import logging
 import random
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
 
 import pytest
 
@@ -32,9 +31,6 @@ ACTIVATIONS = {
     "leaky_relu(0.2)": partial(F.leaky_relu, negative_slope=0.2),
     "leaky_relu(-1.5)": partial(F.leaky_relu, negative_slope=-1.5),
 }
-
-# This is cached, and wrongly false if first asked inside a compiled graph. Later tests need the guards.
-import_module("algosel.backends.arrays.torch_guards").guards_work()
 
 
 @torch.no_grad()

@@ -278,6 +278,29 @@ def test_another_librarys_method_is_neither_skipped_nor_removed(layer, x, monkey
     assert [route.calls for each in (routing, later) for route in each.routes] == [1, 1]
 
 
+def in_a_compiled_graph(function):
+    @torch.library.custom_op("algosel_tests::ask", mutates_args=())
+    def ask(x: torch.Tensor) -> torch.Tensor:
+        return function(x)
+
+    ask.register_fake(lambda x: x.new_empty(()))
+    return torch.compile(lambda x: ask(x), backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    "inside", [torch.vmap, torch.func.grad, torch.inference_mode(), make_fx, in_a_compiled_graph]
+)
+def test_the_guards_are_trusted_wherever_they_are_first_tried(inside):
+    answers = []
+
+    def ask(x):
+        answers.append(torch_guards.guards_work.__wrapped__())
+        return x.sum()
+
+    inside(ask)(torch.ones(2))
+    assert answers == [True]
+
+
 def test_with_blind_guards_calls_go_through_the_dispatcher(dispatched, layer, x, monkeypatch):
     monkeypatch.setattr("algosel.torch.switch._shortcuts", [shortcut.Shortcut(2)])
     uncached = torch_guards.guards_work.__wrapped__

@@ -1,6 +1,7 @@
 """Recognises tensors that were seen before in one call, with the guards of PyTorch's compiler."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
@@ -25,15 +26,19 @@ def guard_of(*tensors: Array) -> Guard | None:
 def guards_work() -> bool:
     """Whether this PyTorch's guards notice what they are relied on to notice."""
     try:
-        with internals.without_function_modes(), internals.without_dispatch_modes():
-            x = torch.empty((2, 2), dtype=torch.float32, device="cpu")
-            guard = _guard(x)
-            with internals.including_key(internals.DispatchKey.FuncTorchDynamicLayerFrontMode):
-                missed = _goes_straight_to_a_kernel(x) or guard(x)
-            others = x.t(), x[:1], x.int(), x.clone().requires_grad_()
-            return guard(x) and not missed and not any(map(guard, others))
+        with ThreadPoolExecutor(1) as fresh:  # no mode, transform or compiled graph is active there
+            return fresh.submit(_notice_every_change).result()
     except (AttributeError, RuntimeError, TypeError):  # a private name has gone or changed
         return False
+
+
+def _notice_every_change() -> bool:
+    x = torch.empty((2, 2), dtype=torch.float32, device="cpu")
+    guard = _guard(x)
+    with internals.including_key(internals.DispatchKey.FuncTorchDynamicLayerFrontMode):
+        missed = _goes_straight_to_a_kernel(x) or guard(x)
+    others = x.t(), x[:1], x.int(), x.clone().requires_grad_()
+    return guard(x) and not missed and not any(map(guard, others))
 
 
 def _guard(*tensors: Array) -> Guard:

@@ -92,8 +92,6 @@ keys_of = _find("_C._dispatch_keys")
 included_keys = _find("_C._dispatch_tls_local_include_set")
 excluded_keys = _find("_C._dispatch_tls_local_exclude_set")
 including_key = _find("_C._IncludeDispatchKeyGuard")
-without_function_modes = _find("_C.DisableTorchFunction")
-without_dispatch_modes = _find("_C._DisableTorchDispatch")
 
 # For `options`, which follow a forward pass into its backward pass.
 PythonNode = _find("autograd.function.BackwardCFunction")  # the base of every `autograd.Function`'s `ctx`
