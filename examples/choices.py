@@ -11,24 +11,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas
+import torch
 from measuring import print_machine
 
 from algosel import Problem, selection, workloads
 from algosel.bench import calls
-from algosel.bench.gpu_timer import GpuTimer
+from algosel.bench.gpu_timer import GpuTimer, Graphs
 from algosel.bench.operands import Operands
-from algosel.bench.timer import ALGOSEL
 from algosel.device import Device
 from algosel.dispatch import warmup
 from algosel.problem import fields
 
-HOPELESS = 3  # times the least estimate
+REACH = 3  # a contender's estimate, over the least
 
 
 def contenders(problem: Problem, device: Device) -> dict[str, Any]:
     """By their ids, with the model's choice first."""
     chosen, *others = selection.ranking(problem, device)
-    limit_us = HOPELESS * min(each.cost.time_us for each in (chosen, *others))
+    limit_us = REACH * min(each.cost.time_us for each in (chosen, *others))
     return {each.id: each for each in (chosen, *others) if each is chosen or each.cost.time_us <= limit_us}
 
 
@@ -38,18 +38,20 @@ def measure(problems: Sequence[Problem], device: Device) -> Iterator[dict[str, f
     pairs = [(each, problem) for problem, found in offered.items() for each in found.values()]
     kernels = set().union(*(warmup.kernels_of(*pair, device, prepared=False) for pair in pairs))
     list(warmup.fill_cache(kernels, device))
-    timer, operands = GpuTimer(), Operands(device.kind)
+    torch.cuda.set_stream(stream := torch.cuda.Stream())
+    graphs, operands = Graphs(stream), Operands(device.kind)
     for problem in problems:
         least_us = min(each.cost.time_us for each in offered[problem].values())
-        copies = operands.copies(problem)[: max(2, math.ceil(timer.sample_us / least_us))]
+        copies = operands.copies(problem)[: max(2, math.ceil(GpuTimer.sample_us / least_us))]
         arguments = calls.geometry(problem) | {"precision": problem.precision}
         bound = {
             name: [calls.own(problem, tensors, **arguments, algorithm=name) for tensors in copies]
             for name in offered[problem]
         }
         for first, *_ in bound.values():
-            timer.run(ALGOSEL, problem.precision, first)
-        yield timer.times_us(problem.precision, bound)
+            first()
+        replay_us = graphs.replay_us({name: graphs.capture(each) for name, each in bound.items()})
+        yield {name: time_us / len(copies) for name, time_us in replay_us.items()}
 
 
 def row_of(layer: workloads.Layer, times_us: Mapping[str, float], device: Device) -> dict[str, Any]:

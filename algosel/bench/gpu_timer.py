@@ -127,12 +127,9 @@ class GpuTimer:
         return self.run(variant, precision, work)
 
     def times_us(self, precision: str, calls: Mapping[str, Sequence[Call]]) -> dict[str, float]:
-        """Calls that are not named for a variant are algosel's."""
         self._trim()
         graphs = {
-            name: self.run(
-                name if name in self._threads else ALGOSEL, precision, partial(self._graphs.capture, each)
-            )
+            name: self.run(name, precision, partial(self._graphs.capture, each))
             for name, each in calls.items()
         }
         replay_us = self._graphs.replay_us(graphs)
