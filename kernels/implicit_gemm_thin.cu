@@ -14,6 +14,9 @@
 // which share one wider window. That, and a chunk that holds several pixels, multiplies inputs by zeros:
 // a NaN or an infinity can then reach up to six neighbouring outputs, within its group and sample.
 //
+// BUNDLED: what `shape` calls a group is a bundle of the layer's narrow groups, and one product wide. Its filters
+// are staged with zeros for each other's channels, so a NaN or an infinity reaches the whole bundle.
+//
 // In a VOLUME a tile's `images` are neighbouring planes of one image, which share their halo. `shape` is that of
 // a plane, but its `r` counts the rows of all the filter's planes.
 //
@@ -103,7 +106,7 @@ template <int COUNT>
 __device__ inline void stage_slots(int first, const Element* w, const Shape& shape, const Blocks& blocks,
                                    const Share& share, const Halo& halo, const Window& window, const Places& at) {
   constexpr int WORD_ELEMENTS = 4 / ELEMENT_BYTES;
-  const int terms = shape.group_c * shape.r * shape.s;
+  const int terms = window.terms_of(shape);
   u32 values[COUNT][16] = {};
   int to[COUNT];
 #pragma unroll
@@ -114,13 +117,15 @@ __device__ inline void stage_slots(int first, const Element* w, const Shape& sha
     const int channel = window.channels.peel(row), column = window.columns.peel(row);
     const int filter = blocks.slices.peel(group) * WARP_FILTERS + (u32)product % M_TILES * TILE_FILTERS;
     const int filters = row < shape.r && channel < shape.group_c ? share.group_filters - filter : 0;
-    const int from = (group * shape.group_k + filter) * terms + channel * window.weight_channel_stride;
+    int member = channel;
+    const int from = (group * shape.group_k + filter) * terms + window.peel_own(member) * window.weight_channel_stride;
 #pragma unroll
     for (int j = 0; j < 16; ++j) {
       const int tap = column - shift_of(j) * halo.stride_w;
       const Element* weight = displace(w, (u32)(from + (row * shape.s + tap) * window.weight_tap_stride));
       weight = displace(weight, (u32)(filter_of(j) * terms));
-      if (filter_of(j) < (inside(tap, shape.s) ? filters : 0)) values[i][j] = load_element(weight);
+      if (filter_of(j) < (inside(tap, shape.s) ? filters : 0) && window.owns(member, filter_of(j)))
+        values[i][j] = load_element(weight);
     }
     // The two words of a chunk belong to the two halves of its step.
     const u32 word = (u32)slot / WORD_ELEMENTS;
@@ -140,7 +145,7 @@ __device__ inline void stage_filters(const Element* w, const Element* bias, cons
   const bool has_bias = bias && (int)threadIdx.x < share.groups * share.group_filters;
   const Element own_bias = has_bias ? bias[share.first_filter + threadIdx.x] : Element(0);
   const int count = share.groups * blocks.slices.value * M_TILES * window.slots.value;
-  w += (i64)share.first_filter * (shape.group_c * shape.r * shape.s);
+  w += (i64)share.first_filter * window.terms_of(shape);
   int first = threadIdx.x;
 #pragma unroll 1
   for (; (first | 31) + (int)blockDim.x < count; first += 2 * blockDim.x)

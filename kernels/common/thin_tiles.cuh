@@ -49,6 +49,20 @@ struct Window {
 #if VOLUME
   Radix rows;  // of one of the filter's planes
 #endif
+
+  // A bundle's members are the layer's groups. `peel_own` splits its channel into a member's own and that member.
+#if BUNDLED
+  Radix member_c;
+  int member_k;
+
+  __device__ int terms_of(const Shape& shape) const { return member_c.value * shape.r * shape.s; }
+  __device__ int peel_own(int& channel) const { return member_c.peel(channel); }
+  __device__ bool owns(int member, int filter) const { return inside(filter - member * member_k, member_k); }
+#else
+  __device__ int terms_of(const Shape& shape) const { return shape.group_c * shape.r * shape.s; }
+  __device__ int peel_own(int& channel) const { return channel; }
+  __device__ bool owns(int, int) const { return true; }
+#endif
 };
 
 // Byte offsets into shared memory, which starts with the halo.

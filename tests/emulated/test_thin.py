@@ -8,10 +8,11 @@ import pytest
 from algosel import reference
 from algosel.algorithms.contract import Candidate
 from algosel.algorithms.cuda.thin.algorithm import ImplicitGemmThin
-from algosel.algorithms.cuda.thin.tiling import ThinConfig
+from algosel.algorithms.cuda.thin.tiling import BundledConfig, ThinConfig
 from algosel.device import H100
 from algosel.problem import Problem
 from tests.support import emulator
+from tests.support.bundles import NARROW_GROUPS, bundles_of
 
 THIN = ImplicitGemmThin()
 ONE_PROCESSOR = replace(H100, processors=1)  # so that a block walks over several tiles
@@ -67,3 +68,19 @@ def test_groups_that_share_a_block_keep_their_nan():
     x[:, 4:8] = np.nan
     result = emulator.run(THIN.plan(problem, ThinConfig(*config), H100), problem, x, w, bias)
     assert np.flatnonzero(np.isnan(result).any(axis=(0, 2, 3))).tolist() == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("problem", NARROW_GROUPS, ids=str)
+def test_bundled_groups_keep_to_their_own_channels(problem):
+    first, *_, last = bundles_of(problem, ONE_PROCESSOR)
+    for candidate in (first, last):
+        emulator.check(problem, candidate, ONE_PROCESSOR)
+
+
+def test_a_nan_stays_in_its_bundle_and_window():
+    problem = layer(2, 32, 9, 9, 32, 3, "fp16", "nhwc", padding=1, groups=8)
+    x, w, bias = emulator.operands(problem, np.random.default_rng(0))
+    x[1, 21, 4, 4] = np.nan
+    result = emulator.run(THIN.plan(problem, BundledConfig(64, 32, 1, 4), H100), problem, x, w, bias)
+    assert np.isnan(result[1, 16:, 3:6, 3:6]).all()
+    assert np.isnan(result).sum() == 16 * 9

@@ -14,6 +14,7 @@ from algosel.backends.cuda import driver
 from algosel.backends.cuda.launcher import Executable
 from algosel.problem import ACTIVATIONS, LAYOUTS, PRECISIONS, Problem
 from tests.support import gpu
+from tests.support.bundles import NARROW_GROUPS
 from tests.support.depthwise_signals import and_a_signal
 from tests.support.emulator import operands
 from tests.support.problems import LONG_FILTERS
@@ -106,6 +107,11 @@ def test_blocks_that_take_many_tiles():
     spatial = in_every_mode(n=24, c=40, h=50, w=52, k=136, r=3, s=3, padding=1, bias=True)
     pointwise = in_every_mode(n=40, c=136, h=28, w=30, k=264, r=1, s=1)
     assert faults_of(spatial + pointwise) == []
+
+
+def test_narrow_groups_in_bundles():
+    problems = [replace(each, n=n) for each in NARROW_GROUPS for n in (1, 150)]
+    assert gpu.faults_of(gpu.cases_of(problems, lambda each: each.id.endswith("-bundled"))) == []
 
 
 def test_outputs_of_one_pixel():

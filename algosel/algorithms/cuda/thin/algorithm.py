@@ -1,7 +1,8 @@
 """Few channels, few filters or narrow groups on tensor cores, from a halo in shared memory."""
 
 from collections import namedtuple
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 from itertools import accumulate
 from math import gcd
 
@@ -20,9 +21,12 @@ from algosel.algorithms.cuda.thin.tiling import (
     MOST_FILTERS,
     SHARED_PARTS,
     STEP_BYTES,
+    BundledConfig,
     Share,
     ThinConfig,
     Tiling,
+    Window,
+    bundled,
     is_huge,
     is_one_row,
     padded_sides,
@@ -32,7 +36,7 @@ from algosel.algorithms.cuda.thin.tiling import (
     window_of,
 )
 from algosel.backends.cuda.program import BIAS, INPUT, OUTPUT, WEIGHT, Argument, Kernel, Launch, Program
-from algosel.backends.cuda.structs import divisors, extended, shape_argument, sides
+from algosel.backends.cuda.structs import Struct, divisors, extended, shape_argument, sides
 from algosel.device import Device
 from algosel.problem import Problem
 
@@ -104,8 +108,8 @@ def _fits(tiling: Tiling, device: Device) -> bool:
     return countable and tiling.shared_bytes <= device.shared_bytes
 
 
-def _first_choices(problem: Problem, device: Device) -> list[ThinConfig]:
-    best, *others = _shifts(problem, device)
+def _first_choices(problem: Problem, all_shifts: Sequence[int], device: Device) -> list[ThinConfig]:
+    best, *others = all_shifts
     widths = _block_filters(problem, device)
     plans = [
         (widths[0], best),
@@ -137,9 +141,9 @@ def _first_choices(problem: Problem, device: Device) -> list[ThinConfig]:
     return found or [SMALLEST]
 
 
-def _shortlist(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]]:
+def _shortlist(problem: Problem, shifts: Sequence[int], device: Device) -> list[tuple[ThinConfig, Cost]]:
     """Tiles of powers of two, and the best of them half as large again if that looks as good."""
-    tilings = {config: tiling_of(problem, config) for config in _first_choices(problem, device)}
+    tilings = {config: tiling_of(problem, config) for config in _first_choices(problem, shifts, device)}
     costed = [(config, cost_of(problem, config, tiling, device)) for config, tiling in tilings.items()]
     best, least = min(costed, key=lambda pair: pair[1].time_us)
     if best.pixels >= 32:
@@ -150,6 +154,18 @@ def _shortlist(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]
             if cost.time_us < _CLOSE_TIME * least.time_us:
                 costed.append((larger, cost))
     return costed
+
+
+def _bundles(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]]:
+    """In NCHW a narrow group's accesses are wide as they are."""
+    view = bundled(problem) if problem.layout == "nhwc" else problem
+    if view.groups == problem.groups or not _fits(tiling_of(view, SMALLEST), device):
+        return []
+    useful = view.groups / problem.groups
+    return [
+        (BundledConfig(*astuple(config)), replace(cost, fill=useful * cost.fill))
+        for config, cost in _shortlist(view, [1], device)
+    ]
 
 
 class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
@@ -175,10 +191,13 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
         return None
 
     def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
-        return [Candidate(self, config, cost) for config, cost in _shortlist(flattened(problem), device)]
+        problem = flattened(problem)
+        costed = _shortlist(problem, _shifts(problem, device), device) + _bundles(problem, device)
+        return [Candidate(self, config, cost) for config, cost in costed]
 
     def plan(self, problem: Problem, config: ThinConfig, device: Device) -> Program:
-        problem = flattened(problem)
+        layer, is_bundled = flattened(problem), isinstance(config, BundledConfig)
+        problem = bundled(layer) if is_bundled else layer
         tiling = tiling_of(problem, config)
         share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
         walkers, _ = walkers_of(config, tiling, device)
@@ -197,13 +216,14 @@ class ImplicitGemmThin(Algorithm[ThinConfig, Program]):
             ONLY_CHANNELS=problem.group_c if only_unit else 0,
             RAGGED=not only_unit and gcd(problem.c, share.groups * problem.group_c) % share.unit_elements > 0,
             **({"VOLUME": 1} if problem.rank == 3 else {}),
+            **({"BUNDLED": 1} if is_bundled else {}),
         )
         arguments = (
             INPUT,
             WEIGHT,
             BIAS,
             OUTPUT,
-            *_structs(problem, config, tiling, walkers),
+            *_structs(problem, layer, config, tiling, walkers),
             *and_residual(problem),
         )
         grid = walkers * share.per_group * share.per_tile, 1, 1
@@ -215,7 +235,9 @@ class ImplicitGemmThin3d(ImplicitGemmThin):
     scope = FORWARD_3D
 
 
-def _structs(problem: Problem, config: ThinConfig, tiling: Tiling, walkers: int) -> tuple[Argument, ...]:
+def _structs(
+    problem: Problem, layer: Problem, config: ThinConfig, tiling: Tiling, walkers: int
+) -> tuple[Argument, ...]:
     share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
     (p, q), pixels = plane_of(problem), tiling.images * tiling.rows * tiling.width
     shape = shape_argument(replace(problem, h=p, w=q) if is_one_row(problem) else problem)
@@ -246,13 +268,7 @@ def _structs(problem: Problem, config: ThinConfig, tiling: Tiling, walkers: int)
         **sides(skip=(down.skip, across.skip), stride=(down.stride, across.stride)),
         **sides(dilation=(down.dilation, across.dilation)),
     )
-    krsc, slots = problem.weight_layout == "nhwc", window.steps * STEP_BYTES // problem.element_bytes
-    reduction = _Window(
-        **_radices(columns=window.columns, channels=window.channels, slots=slots),
-        steps=window.steps,
-        weight_channel_stride=1 if krsc else filter_taps(problem),
-        weight_tap_stride=problem.group_c if krsc else 1,
-    )
+    reduction = _reduction(problem, layer, window)
     starts = dict(zip(SHARED_PARTS[1:], accumulate(tiling.sizes_bytes[:-1]), strict=True))
     places = _Places(**starts, filter_pitch=share.filter_pitch_bytes, result_pitch=tiling.result_pitch_bytes)
     if problem.rank == 2:
@@ -266,9 +282,25 @@ def _structs(problem: Problem, config: ThinConfig, tiling: Tiling, walkers: int)
         blocks,
         extended(tile, o=o, **divisors(deep=ceil_div(o, tiling.images))),
         extended(halo, **depth, d=problem.d, pad_d=problem.pad[0]),
-        extended(reduction, **_radices(rows=problem.r)),
+        reduction,
         places,
     )
+
+
+def _reduction(problem: Problem, layer: Problem, window: Window) -> Struct:
+    """`problem` is the layer, or its view in bundles."""
+    krsc, slots = layer.weight_layout == "nhwc", window.steps * STEP_BYTES // layer.element_bytes
+    fields: Struct = _Window(
+        **_radices(columns=window.columns, channels=window.channels, slots=slots),
+        steps=window.steps,
+        weight_channel_stride=1 if krsc else filter_taps(layer),
+        weight_tap_stride=layer.group_c if krsc else 1,
+    )
+    if layer.rank == 3:
+        fields = extended(fields, **_radices(rows=layer.r))
+    if problem.groups < layer.groups:
+        fields = extended(fields, **_radices(member_c=layer.group_c), member_k=layer.group_k)
+    return fields
 
 
 def _radices(**values: int) -> dict[str, _Radix]:

@@ -4,7 +4,7 @@ These are named tuples because several are built for every new problem, and a fr
 this size takes longer to fill than to compute.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
@@ -18,6 +18,7 @@ CHUNK_BYTES = 8
 STEP_BYTES = 32
 LONGEST = 2**30  # of a side, of a count of tiles, and of a sample whose offsets take 32 bits
 MOST_FILTERS = 128  # of a block: each takes a thread to load its bias
+_WIDEST_MEMBER = 8  # of a bundle, in channels
 SHARED_PARTS = "halo", "zeros", "filters", "results", "chunks", "windows", "bias"  # of shared memory
 
 
@@ -31,6 +32,16 @@ class ThinConfig:
     @property
     def id(self) -> str:
         return f"{self.pixels}x{self.filters}s{self.shifts}w{self.warps}"
+
+
+class BundledConfig(ThinConfig):
+    """Of the problem as `bundled` sees it."""
+
+    __slots__ = ()
+
+    @property
+    def id(self) -> str:
+        return f"{super().id}-bundled"
 
 
 class Axis(NamedTuple):
@@ -104,6 +115,13 @@ def _axis(taps: int, stride: int, dilation: int) -> Axis:
 def _odd_multiple(size: int, unit: int) -> int:
     """Rows of such a pitch start in different banks."""
     return (ceil_div(size, unit) | 1) * unit
+
+
+def bundled(problem: Problem) -> Problem:
+    """With as many narrow groups taken as one as fill the 16 rows of a product."""
+    if problem.groups == 1 or 16 % problem.group_k or problem.group_c > _WIDEST_MEMBER:
+        return problem
+    return replace(problem, groups=problem.groups // gcd(problem.groups, 16 // problem.group_k))
 
 
 @lru_cache(maxsize=64)
