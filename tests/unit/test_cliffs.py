@@ -21,7 +21,6 @@ def weights(problem):
 # The limits that jump by more, each with its figure in docs/algorithms.md.
 KNOWN = {
     "huge weights": (45, lambda limit: weights(limit.before) < 1 << 30 <= weights(limit.after)),
-    "a second channel": (8, lambda limit: (limit.before.group_c, limit.after.group_c) == (1, 2)),
     "too many taps for direct_tiled": (
         4,
         lambda limit: limit.algorithms == {"direct_tiled"} and limit.after.group_c > limit.before.group_c,
