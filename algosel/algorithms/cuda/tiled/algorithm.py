@@ -22,7 +22,7 @@ from algosel.problem import Problem, strides
 MOST_CHANNELS = 8
 MOST_FILTERS = 16  # of a group; beyond this only strict float32 is slower on tensor cores
 MOST_FP32_FILTERS = 64
-LEAST_DEPTHWISE_TAPS = 81
+LEAST_DEPTHWISE_TAPS = 64
 MOST_TERMS = 8192  # one float32 sum keeps the error bound
 
 _Blocks = namedtuple("_Blocks", "chunks groups across down")
