@@ -19,7 +19,6 @@ from algosel.resources import data_folder
 
 DATASETS, MODELS = data_folder("datasets"), data_folder("models")
 RESULTS = Path(__file__).parents[2] / "docs" / "results"
-NOT_TIMED_ON_THE_H100 = {"direct_depthwise_3d", "direct_depthwise_3d_dgrad", "direct_3d_wgrad"}
 
 each_device = pytest.mark.parametrize("key", ["h100", "h200", "cpu"])
 each_model = pytest.mark.parametrize("key", ["h100", "h100-portable", "h200", "cpu"])
@@ -55,7 +54,7 @@ def test_the_model_knows_every_algorithm_of_its_directions_as_it_is_today(key):
         learned = {each.name for each in trained.of_direction(direction)}
         ranks = (2,) if key == "cpu" else (2, 3)
         known = {each.name for rank in ranks for each in in_direction(device.kind, direction, rank)}
-        assert learned == known - (NOT_TIMED_ON_THE_H100 if device.key == "h100" else set())
+        assert learned == known
     assert staleness.changed(trained, device) == ()
 
 
@@ -86,8 +85,9 @@ def test_the_model_keeps_its_share_on_gradients_that_it_never_saw(direction):
     assert score.problems == len(samples) > 200 and score.mean >= 0.98
 
 
-def test_the_model_keeps_its_share_on_signals_and_volumes_that_it_never_saw():
-    model, samples = store.load(MODELS / "h200"), collect(measurements.read(DATASETS / "h200-ranks")).samples
+@pytest.mark.parametrize("key", ["h100", "h200"])
+def test_the_model_keeps_its_share_on_signals_and_volumes_that_it_never_saw(key):
+    model, samples = store.load(MODELS / key), collect(measurements.read(DATASETS / f"{key}-ranks")).samples
     assert not any(model.has_seen(each.problem) or each.outdated for each in samples)
     score = evaluation.score(model, samples).groups["all"].model
     assert score.problems == len(samples) > 300 and score.mean >= 0.98
