@@ -157,8 +157,7 @@ def _shortlist(problem: Problem, shifts: Sequence[int], device: Device) -> list[
 
 
 def _bundles(problem: Problem, device: Device) -> list[tuple[ThinConfig, Cost]]:
-    """In NCHW a narrow group's accesses are wide as they are."""
-    view = bundled(problem) if problem.layout == "nhwc" else problem
+    view = bundled(problem)
     if view.groups == problem.groups or not _fits(tiling_of(view, SMALLEST), device):
         return []
     useful = view.groups / problem.groups
@@ -238,6 +237,7 @@ class ImplicitGemmThin3d(ImplicitGemmThin):
 def _structs(
     problem: Problem, layer: Problem, config: ThinConfig, tiling: Tiling, walkers: int
 ) -> tuple[Argument, ...]:
+    """`problem` is the layer, or its view in bundles."""
     share, window, nhwc = tiling.share, tiling.share.window, problem.layout == "nhwc"
     (p, q), pixels = plane_of(problem), tiling.images * tiling.rows * tiling.width
     shape = shape_argument(replace(problem, h=p, w=q) if is_one_row(problem) else problem)
@@ -268,7 +268,7 @@ def _structs(
         **sides(skip=(down.skip, across.skip), stride=(down.stride, across.stride)),
         **sides(dilation=(down.dilation, across.dilation)),
     )
-    reduction = _reduction(problem, layer, window)
+    reduction = _reduction(layer, config, window)
     starts = dict(zip(SHARED_PARTS[1:], accumulate(tiling.sizes_bytes[:-1]), strict=True))
     places = _Places(**starts, filter_pitch=share.filter_pitch_bytes, result_pitch=tiling.result_pitch_bytes)
     if problem.rank == 2:
@@ -287,8 +287,7 @@ def _structs(
     )
 
 
-def _reduction(problem: Problem, layer: Problem, window: Window) -> Struct:
-    """`problem` is the layer, or its view in bundles."""
+def _reduction(layer: Problem, config: ThinConfig, window: Window) -> Struct:
     krsc, slots = layer.weight_layout == "nhwc", window.steps * STEP_BYTES // layer.element_bytes
     fields: Struct = _Window(
         **_radices(columns=window.columns, channels=window.channels, slots=slots),
@@ -298,7 +297,7 @@ def _reduction(problem: Problem, layer: Problem, window: Window) -> Struct:
     )
     if layer.rank == 3:
         fields = extended(fields, **_radices(rows=layer.r))
-    if problem.groups < layer.groups:
+    if isinstance(config, BundledConfig):
         fields = extended(fields, **_radices(member_c=layer.group_c), member_k=layer.group_k)
     return fields
 

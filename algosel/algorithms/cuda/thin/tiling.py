@@ -118,8 +118,12 @@ def _odd_multiple(size: int, unit: int) -> int:
 
 
 def bundled(problem: Problem) -> Problem:
-    """With as many narrow groups taken as one as fill the 16 rows of a product."""
-    if problem.groups == 1 or 16 % problem.group_k or problem.group_c > _WIDEST_MEMBER:
+    """With as many narrow groups taken as one as fill the 16 rows of a product.
+
+    Only in NHWC: in NCHW a narrow group's accesses are wide as they are.
+    """
+    is_narrow = 16 % problem.group_k == 0 and problem.group_c <= _WIDEST_MEMBER
+    if problem.layout != "nhwc" or not is_narrow:
         return problem
     return replace(problem, groups=problem.groups // gcd(problem.groups, 16 // problem.group_k))
 
