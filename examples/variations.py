@@ -25,16 +25,20 @@ VARIATIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def main() -> None:
-    device = selection.resolve_device("cuda")
-    dense = [each.problem for each in workloads.load("scoreboard") if each.family in ("pointwise", "spatial")]
-    cases = [
+def varied_problems() -> list[tuple[str, Problem, Problem]]:
+    """The variation's name, the plain problem and the varied one."""
+    dense = [each.problem for each in workloads.load("scoreboard") if each.kind in ("pointwise", "spatial")]
+    return [
         (name, plain, replace(plain, **changes))
         for plain in dense
         for name, changes in VARIATIONS.items()
         if name != "bf16" or plain.precision == "fp16"
     ]
-    problems = {*dense, *(varied for _, _, varied in cases)}
+
+
+def main() -> None:
+    device, cases = selection.resolve_device("cuda"), varied_problems()
+    problems = {problem for _, *pair in cases for problem in pair}
     chosen = {problem: selection.decide(problem, device).best for problem in problems}
     kernels = set().union(*(each.plan(problem, device).kernels for problem, each in chosen.items()))
     print(f"compiling what the cache lacks of {len(kernels):,} kernels", file=sys.stderr)
