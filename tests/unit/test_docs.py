@@ -4,7 +4,7 @@ import csv
 import re
 import shlex
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean, quantiles
 
 import pytest
 import typer
@@ -225,6 +225,17 @@ def other_forward_lines():
 
 def test_the_figures_of_other_networks_layers_follow_from_the_saved_rows():
     assert missing(PERFORMANCE, other_forward_lines()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [("further-layers.csv", "all"), ("further-layers-h200.csv", "all, on an H200 with its model")],
+)
+def test_the_shares_on_real_layers_follow_from_the_saved_rows(name, title):
+    shares = [float(row["fastest_us"]) / float(row["chosen_us"]) for row in rows_of(name)]
+    tenth = quantiles(shares, n=10, method="inclusive")[0]
+    line = f"| {title} | {len(shares)} | {fmean(shares):.3f} | {tenth:.3f} | {min(shares):.3f} |"
+    assert missing(PERFORMANCE, [line]) == []
 
 
 def test_the_figures_of_long_sums_and_large_filters_follow_from_the_saved_rows():
