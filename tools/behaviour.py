@@ -92,6 +92,11 @@ def tokens(text: str) -> Iterator[str]:
             yield "\n"
 
 
+@cache
+def _token_list(text: str) -> list[str]:
+    return list(tokens(text))
+
+
 def _plain(value: Any) -> Any:
     """A step as the GPU sees it: without the names of fields, and without its counted work."""
     if isinstance(value, Kernel):
@@ -172,7 +177,7 @@ def _of_cpu(algorithm: Algorithm[Any, Any], read: Reader) -> str:
 
 def _of_gpu(algorithm: Algorithm[Any, Any], read: Reader) -> str:
     plans, files = _launched(algorithm)
-    return _digest((plans, [list(tokens(read(f"kernels/{name}"))) for name in sorted(files)]))
+    return _digest((plans, [_token_list(read(f"kernels/{name}")) for name in sorted(files)]))
 
 
 def current(read: Reader = read_text) -> Record:

@@ -57,7 +57,7 @@ def _headers():
 @cache
 def runtime():
     text = "".join((HERE / name).read_text() for name in ("runtime.cpp", "hopper.cpp"))
-    library = _library("runtime", text, ("-O2", "-U_FORTIFY_SOURCE"))
+    library = _library("runtime", text, ("-O3", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE"))
     library.run_grid.restype = ctypes.c_bool
     return library
 

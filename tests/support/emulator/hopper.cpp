@@ -48,11 +48,11 @@ void load_row(const void* caller, const Map& map, unsigned to, const int* at) {
 void read_operand(float* values, emulator::Operands operands, uint64_t descriptor, bool turned, int index) {
   const int size = operands == emulator::TF32_OPERANDS ? 4 : 2, swizzle = 256 >> (descriptor >> 62), across = swizzle / size;
   const unsigned start = (descriptor & 0x3FFF) << 4, next = (descriptor >> 16 & 0x3FFF) << 4, group = (descriptor >> 32 & 0x3FFF) << 4;
-  for (int k = 0; k < 32 / size; ++k) {
-    const int row = turned ? k : index, place = turned ? index % across * size + index / across * next : k * size;
-    unsigned bits = 0;
-    memcpy(&bits, shared_pointer(nullptr, swizzled(start + row / 8 * group + row % 8 * swizzle + place, swizzle), size, false), size);
-    values[k] = operand_value(operands, bits);
+  const unsigned turned_place = index % across * size + index / across * next;
+  for (unsigned k = 0, terms = 32 / size; k < terms; ++k) {
+    const unsigned row = turned ? k : index, place = turned ? turned_place : k * size;
+    const char* term = shared_pointer(nullptr, swizzled(start + row / 8 * group + row % 8 * swizzle + place, swizzle), size, false);
+    values[k] = operand_value(operands, size == 4 ? *(const unsigned*)term : *(const unsigned short*)term);
   }
 }
 
