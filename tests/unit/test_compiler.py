@@ -339,6 +339,16 @@ def test_the_pass_compiles_what_the_first_call_launches_unless_that_is_forbidden
     assert before_call == nvrtc.built and bool(before_call) == bool(written) == (mode == "wait")
 
 
+def test_a_frozen_layer_remembers_a_thousand_sizes(monkeypatch):
+    w, recipe = torch.ones(1, 1, 1), operators.Recipe("conv", (1,), (0,), (1,), 1, keeps_filters=True)
+    inputs = [torch.ones(1, 1, length) for length in range(1, 1001)]
+    with algosel.options(algorithm="direct"):
+        for x in inputs:
+            operators.LAYER(x, w, None, None, recipe.text(), [])
+        monkeypatch.delattr("algosel.dispatch.dispatcher.read_request")  # which only a new kind needs
+        assert all(torch.equal(operators.LAYER(x, w, None, None, recipe.text(), []), x) for x in inputs)
+
+
 def test_a_recipe_fits_into_a_string_literal_of_the_cpp_wrapper():
     recipe = operators.Recipe("conv", (1,), "same", (2,), 3, activation="leaky_relu(0.2)", strict=True)
     assert operators.recipe_of(recipe.text()) == recipe and not set(recipe.text()) & set('"\\')

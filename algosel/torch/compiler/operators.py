@@ -19,7 +19,7 @@ from algosel.selection import WITHOUT_TRANSFORMS
 from algosel.torch.compiler import graphs
 from algosel.torch.operators import empty_result
 
-_CALLS = 64  # kinds of call that are remembered for one constant weight
+_CALLS = 1024  # kinds of call that are remembered for one constant weight
 
 
 class Recipe(NamedTuple):
