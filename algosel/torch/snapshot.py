@@ -48,12 +48,15 @@ def _parts(value: Any, any_object: bool) -> Iterator[Any]:
 
 
 class Snapshot:
-    """Of the containers and the dense tensors among `values`. The copies take none of a GPU's memory."""
+    """Of the containers, arrays and dense tensors among `values`. The copies take none of a GPU's memory."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         distinct = {id(each): each for each in values}.values()
         self._containers = [
             (each, _contents(each)) for each in distinct if isinstance(each, dict | list | deque)
+        ]
+        self._arrays = [
+            (each, each.copy()) for each in distinct if isinstance(each, np.ndarray) and each.flags.writeable
         ]
         # A model may turn gradients on and call `backward` itself, as for guidance.
         self._gradients = [
@@ -77,6 +80,9 @@ class Snapshot:
     def restore(self) -> None:
         """Writes only what has changed, as not every tensor can be written to."""
         self.rewind()
+        for array, values in self._arrays:
+            if array.tobytes() != values.tobytes():
+                array[...] = values
         with torch.inference_mode():  # the one mode in which inference tensors can
             for _, data, saved in self._tensors:
                 if not torch.equal(_unexpanded(data).cpu(), saved):

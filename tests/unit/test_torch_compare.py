@@ -182,6 +182,17 @@ def test_strides_expanded_tensors_and_a_models_own_gradients_are_left_as_they_we
     assert x.stride() == strides and not count and layer.bias.grad is None and not layer.weight.grad.any()
 
 
+def test_numpy_arrays_that_the_model_changes_are_left_as_they_were():
+    def forward(self, x, steps):
+        steps += 1
+        self.counts += 1
+        return self.layer(x) * float(steps[0] + self.counts[0])
+
+    steps, model = np.ones(3), Wrapped(forward, layer=nn.Conv2d(2, 2, 1), counts=np.zeros(1))
+    assert compare(model, images(), steps).difference == 0
+    assert (steps.tolist(), model.counts.tolist()) == ([1, 1, 1], [0])
+
+
 def test_the_arguments_of_an_enclosing_block_are_followed(no_known_losses):
     with algosel.torch.enable(devices="cuda"):
         assert compare(small(), images()).rows[0].reason == "`devices` leaves out cpu"
