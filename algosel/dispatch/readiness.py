@@ -26,10 +26,13 @@ class NotCompiledError(BackendError):
 
     def __str__(self) -> str:
         problem = self.problem
+        layouts = f"--layout {problem.layout}"
+        if problem.weight_layout != problem.layout:
+            layouts += f" --vary weight_layout={problem.weight_layout}"
         return (
             f'no candidate for {problem} is compiled, and compile="never" forbids compiling one: run '
             f"`algosel warmup --all --workload FILE --precision {problem.precision} "
-            f"--layout {problem.layout} --direction {problem.direction}` on a workload with this layer"
+            f"{layouts} --direction {problem.direction}` on a workload with this layer"
         )
 
 

@@ -4,14 +4,20 @@ import os
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import algosel
+from algosel import cli
 from algosel.algorithms.registry import candidates
 from algosel.backends.cuda import background, compiler
 from algosel.device import H100
+from algosel.dispatch import reach
+from algosel.dispatch.readiness import NotCompiledError
+from algosel.problem import LAYOUTS
 from tests.support import fake_compiler, fake_dispatch
 
 BEST, SECOND, LAST = "winograd:f2", "fft:whole", "direct:plain"
@@ -103,6 +109,20 @@ def test_never_chooses_among_the_compiled_or_names_the_command(ran, nvrtc):
         ran("never")
     ran(algorithm=LAST), ran(algorithm=SECOND)
     assert ran("never") == SECOND and nvrtc.built == [LAST, SECOND]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("weight_layout", LAYOUTS)
+def test_the_command_that_never_names_warms_that_very_problem(layout, weight_layout, monkeypatch, tmp_path):
+    sizes, warmed = {"n": 1, "c": 8, "h": 9, "w": 9, "k": 8, "r": 3, "s": 3}, []
+    problem = algosel.Problem(**sizes, precision="fp16", layout=layout, weight_layout=weight_layout)
+    fake_compiler.Compiler(monkeypatch, tmp_path / "cache").close()  # so that it holds no thread back
+    monkeypatch.chdir(tmp_path)
+    Path("FILE.csv").write_text("c,h,w,k,r,s\n8,9,9,8,3,3\n")
+    monkeypatch.setattr(reach, "kernels_at_any_size", lambda problem, device: warmed.append(problem) or set())
+    _, *command = str(NotCompiledError(problem)).split("`")[1].replace("FILE", "FILE.csv").split()
+    assert cli.run([*command, "--device", "h100"]) == 0
+    assert [replace(each, n=1, h=9, w=9) for each in warmed] == [problem]
 
 
 def test_never_compiles_nothing_even_for_want_of_memory(ran, nvrtc, gpu):
