@@ -1,4 +1,4 @@
-"""The compiler back end through all of Inductor. The graphs fuse whole, so that no C++ has to be compiled."""
+"""The compiler back end through all of Inductor. Most graphs fuse whole, so that little C++ is compiled."""
 
 import subprocess
 import sys
@@ -15,6 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass  # noqa: E402
 from torch._inductor.utils import fresh_cache, run_and_get_code  # noqa: E402
 
 import algosel  # noqa: E402
+from algosel.selection import WITHOUT_TRANSFORMS  # noqa: E402
 from algosel.torch import compiler  # noqa: E402
 from algosel.torch.compiler import emitting, layouts, rewrite  # noqa: E402
 from tests.support.compiling import Net, assert_alike, batch_norm, conv  # noqa: E402
@@ -49,6 +50,24 @@ def test_a_cached_frozen_graph_serves_other_weights_and_other_sizes():
             assert_alike([y, compiled(other)], [model(x), model(other)])
             assert code.count("torch.ops.algosel.layer_in_place.default(") == 1 and "cpp_fused" not in code
             assert counters["inductor"]["fxgraph_cache_hit"] == hits
+
+
+def test_two_biases_in_bfloat16_share_a_gradient(monkeypatch):
+    monkeypatch.undo()
+    model = Net(lambda m, x: (m.a(x) + m.b(x)).relu(), a=conv(64, 64), b=conv(64, 64))
+    with torch.enable_grad(), torch.autocast("cpu"), algosel.options(algorithm=WITHOUT_TRANSFORMS):
+        y = torch.compile(model, backend="algosel")(torch.randn(2, 64, 12, 10))
+    gradient = torch.randn_like(y)
+    found = torch.autograd.grad(y, [model.a.bias, model.b.bias], gradient)
+    assert_alike(found, [(gradient.float() * (y > 0)).sum((0, 2, 3))] * 2, torch.bfloat16)
+    assert found[0].data_ptr() != found[1].data_ptr()
+
+
+def test_layers_that_freezing_packs_for_the_cpu_are_reported(monkeypatch):
+    monkeypatch.undo()
+    model, x = Net(lambda m, x: m.a(x), a=conv()), torch.randn(2, 4, 6, 5)
+    with fresh_cache(), config.patch(freezing=True), pytest.warns(RuntimeWarning, match=r"on the CPU \(1\)"):
+        torch.testing.assert_close(torch.compile(model, backend="algosel")(x), model(x))
 
 
 class Watching(CustomGraphPass):

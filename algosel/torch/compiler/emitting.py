@@ -40,11 +40,12 @@ def sum_for_bias(node: Node) -> None:
     """A bias's gradient becomes a sum of its own, which Inductor can fuse with what precedes it."""
     for index, user in layers.gradients_in_use(node) if node.target is BACKWARD else ():
         if index == 2:
-            axes = [0, *range(2, value(node.args[0]).ndim)]
-            with node.graph.inserting_before(user):
-                user.replace_all_uses_with(
-                    node.graph.call_function(aten.sum.dim_IntList, (node.args[0], axes))
-                )
+            graph, gradient = node.graph, node.args[0]
+            axes = [0, *range(2, value(gradient).ndim)]
+            with graph.inserting_before(user):
+                # Inductor's C++ for two equal sums in 16 bits does not compile.
+                total = graph.call_function(aten.sum.dim_IntList, (gradient, axes), {"dtype": torch.float32})
+                user.replace_all_uses_with(graph.call_function(graphs.CONVERT, (total, value(user).dtype)))
 
 
 def overwrite_residuals(nodes: Sequence[Node]) -> None:

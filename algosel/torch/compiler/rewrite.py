@@ -22,6 +22,7 @@ _log = logging.getLogger("algosel.compile")
 # Predictions are too rough to weigh a fused step against a separate one. They do show when fusing would
 # leave a layer to a far slower kernel.
 _MOST_SLOWDOWN = 2.0
+_PACKED = "mkldnn._convolution"  # how the operators begin that freezing makes of the CPU's convolutions
 
 
 def hold(graph: Graph) -> None:
@@ -67,7 +68,11 @@ def rewrite(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> N
         emitting.overwrite_residuals(large)
         emitting.drop_unused_constants(module)
         module.recompile()
-    _report(left)
+    packed = [node for node in graph.nodes if str(node.target).startswith(_PACKED)]
+    _report(
+        [(layers.describe(node), reason) for node, reason in left.items()]
+        + [(node.name, "packed for oneDNN on the CPU") for node in packed]
+    )
 
 
 def _reason(node: Node, costs: Costs) -> str | None:
@@ -130,9 +135,10 @@ def graph_modules(module: GraphModule) -> list[GraphModule]:
     return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
-def _report(left: dict[Node, str]) -> None:
-    for node, reason in left.items():
-        _log.info("%s: PyTorch (%s)", layers.describe(node), reason)
-    if left:
-        reasons = "; ".join(f"{reason} ({count})" for reason, count in Counter(left.values()).most_common())
+def _report(left: Sequence[tuple[str, str]]) -> None:
+    """Takes each convolution that stays with PyTorch, and the reason."""
+    for convolution, reason in left:
+        _log.info("%s: PyTorch (%s)", convolution, reason)
+    if counts := Counter(reason for _, reason in left).most_common():
+        reasons = "; ".join(f"{reason} ({count})" for reason, count in counts)
         warn(f"algosel leaves convolutions of a compiled graph to PyTorch: {reasons}")
