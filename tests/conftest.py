@@ -1,6 +1,5 @@
 """Tests are grouped by what they need; a group whose need is not met skips with the reason."""
 
-import gc
 import os
 import uuid
 from pathlib import Path
@@ -33,11 +32,6 @@ def data_home(monkeypatch):
 def no_known_losses(monkeypatch):
     """Makes `enable` route the CPU calls that it would leave to PyTorch for speed."""
     monkeypatch.setattr("algosel.torch.losses.reason", lambda request, in_onednn: None)
-
-
-def pytest_collection_finish():
-    """Or every full collection of garbage would walk all of PyTorch and the tests' parameters."""
-    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):
